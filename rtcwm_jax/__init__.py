@@ -1,0 +1,1 @@
+"""Fast, exact attention for streaming video world models."""
