@@ -1,0 +1,1 @@
+"""Attention over block-index tables. Internal: the public API is `rtcwm_jax`."""

@@ -1,0 +1,55 @@
+"""Boolean rows packed into 32-bit words. Column c is bit c % 32 of word c // 32.
+
+Like the tables, these work on NumPy arrays (static masks, at trace time) and on JAX arrays alike.
+"""
+
+from types import ModuleType
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Int, UInt32
+
+WORD = 32
+
+AnyArray = Any  # NumPy or JAX
+
+
+def namespace(*arrays: object) -> ModuleType:
+    """NumPy while everything is known on the host, otherwise `jax.numpy`."""
+    return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
+
+
+def pack(flags: Bool[AnyArray, "*rest columns"]) -> UInt32[AnyArray, "*rest words"]:
+    xp = namespace(flags)
+    flags = xp.pad(flags, [(0, 0)] * (flags.ndim - 1) + [(0, -flags.shape[-1] % WORD)])
+    octets = xp.packbits(flags.reshape(-1), bitorder="little")
+    return octets.view(xp.uint32).reshape(*flags.shape[:-1], flags.shape[-1] // WORD)
+
+
+def unpack(words: UInt32[AnyArray, "*rest words"], columns: int) -> Bool[AnyArray, "*rest columns"]:
+    flags = (words[..., None] >> np.arange(WORD, dtype=np.uint32)) & 1
+    return flags.reshape(*words.shape[:-1], words.shape[-1] * WORD)[..., :columns] == 1
+
+
+def leading_ones(count: Int[AnyArray, "*rest"], words: int) -> UInt32[AnyArray, "*rest words"]:
+    """Rows whose first `count` columns are set."""
+    xp = namespace(count)
+    in_word = count[..., None] - WORD * np.arange(words, dtype=np.int32)
+    some = (np.uint32(1) << xp.clip(in_word, 0, WORD - 1).astype(xp.uint32)) - np.uint32(1)
+    return xp.where(in_word >= WORD, ~np.uint32(0), some)
+
+
+def transpose(words: UInt32[AnyArray, "*rest rows words"]) -> UInt32[AnyArray, "*rest columns row_words"]:
+    """Transposes bit matrices whose sides are multiples of 32, without unpacking them."""
+    xp = namespace(words)
+    *rest, rows, width = words.shape
+    # Transposing a square swaps its off-diagonal quarters, then theirs, down to single bits.
+    for side, left in ((16, 0x0000FFFF), (8, 0x00FF00FF), (4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)):
+        halves = words.reshape(*rest, rows // (2 * side), 2, side, width)
+        upper, lower = halves[..., 0, :, :], halves[..., 1, :, :]
+        difference = ((upper >> side) ^ lower) & np.uint32(left)
+        words = xp.stack([upper ^ (difference << side), lower ^ difference], axis=-3)
+    squares = words.reshape(*rest, rows // WORD, WORD, width)
+    return xp.swapaxes(squares, -1, -3).reshape(*rest, width * WORD, rows // WORD)

@@ -1,0 +1,153 @@
+"""The table format: all that a kernel knows of a mask.
+
+The score matrix is cut into tiles, and each tile has a slot in a bank of bit patterns. Slot `EMPTY`
+is skipped, slot `FULL` needs no masking, and a later slot says which pairs of a partial tile are
+allowed. Many tiles share a slot, so the bank is small however long the rows are.
+
+Axes named `batch` and `heads` may have length 1, and are then shared.
+"""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from jaxtyping import Int32, UInt32
+
+from pallas_kernels import bits
+from pallas_kernels.bits import AnyArray, namespace
+
+EMPTY, FULL, FIRST_PARTIAL = 0, 1, 2
+
+
+def count_tiles(rows: int, block: int) -> int:
+    return -(-rows // block)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class TileMap:
+    """Every tile's slot, and the bank. Pairs outside the arrays mean nothing until `limit_keys`."""
+
+    slots: Int32[AnyArray, "batch heads q_tiles kv_tiles"]
+    patterns: UInt32[AnyArray, "batch slots block_q words"]
+    block_kv: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def of(
+        cls,
+        slots: Int32[AnyArray, "batch heads q_tiles kv_tiles"],
+        partial: UInt32[AnyArray, "batch partial block_q words"],
+        block_kv: int,
+    ) -> "TileMap":
+        """The map whose slots from `FIRST_PARTIAL` on are the `partial` patterns."""
+        fixed = bits.pack(np.repeat([[False], [True]], block_kv, axis=1))[:, None]
+        fixed = np.broadcast_to(fixed, (1, FIRST_PARTIAL, *partial.shape[2:]))
+        return cls(slots.astype(np.int32), _concatenate([fixed, partial], axis=1), block_kv)
+
+    @classmethod
+    def of_bits(
+        cls, tiles: UInt32[AnyArray, "batch heads q_tiles kv_tiles block_q words"], block_kv: int
+    ) -> "TileMap":
+        """The map that gives each tile a pattern of its own."""
+        bank = tiles.reshape(tiles.shape[0], -1, *tiles.shape[-2:])
+        return cls.of(_number(tiles, block_kv, FIRST_PARTIAL), bank, block_kv)
+
+    @property
+    def block_q(self) -> int:
+        return self.patterns.shape[2]
+
+    def transposed(self) -> "TileMap":
+        """The same mask as the keys see it. Both block sizes must be multiples of 32."""
+        return TileMap(self.slots.swapaxes(2, 3), bits.transpose(self.patterns), self.block_q)
+
+
+def _concatenate(arrays: Sequence[AnyArray], axis: int) -> AnyArray:
+    """Concatenates along `axis`, broadcasting the axes before it."""
+    xp = namespace(*arrays)
+    lead = np.broadcast_shapes(*(array.shape[:axis] for array in arrays))
+    return xp.concatenate([xp.broadcast_to(array, lead + array.shape[axis:]) for array in arrays], axis)
+
+
+def _number(
+    tiles: UInt32[AnyArray, "batch heads q_tiles kv_tiles block_q words"], block_kv: int, first: int
+) -> Int32[AnyArray, "batch heads q_tiles kv_tiles"]:
+    """Slots for tiles whose patterns stand in a bank, in order, from slot `first`."""
+    xp = namespace(tiles)
+    grid = tiles.shape[1:4]
+    own = first + xp.arange(np.prod(grid), dtype=xp.int32).reshape(grid)
+    full = (tiles == bits.pack(np.ones(block_kv, bool))).all((-2, -1))
+    return xp.where(full, FULL, xp.where((tiles != 0).any((-2, -1)), own, EMPTY))
+
+
+def limit_keys(tiles: TileMap, kv_rows: int, diagonal: Int32[AnyArray, " batch"] | None = None) -> TileMap:
+    """Hides keys past the array's end and, given a `diagonal`, each key j > query i + diagonal."""
+    block_q, block_kv = tiles.block_q, tiles.block_kv
+    if diagonal is None and kv_rows % block_kv == 0:
+        return tiles
+    xp = namespace(tiles.slots, diagonal)
+    q_tiles, kv_tiles = tiles.slots.shape[2:]
+    if diagonal is None:
+        limit, crossed = xp.full((1, 1, q_tiles, block_q), kv_rows, xp.int32), 1
+    else:
+        query = xp.arange(q_tiles * block_q, dtype=xp.int32).reshape(q_tiles, block_q)
+        limit = xp.clip(query + 1 + diagonal[:, None, None, None], 0, kv_rows)
+        crossed = count_tiles(block_q, block_kv) + 1
+
+    # Only the few tiles of each row that the limit crosses need a new pattern.
+    first = limit[..., :1] // block_kv
+    column = first + xp.arange(crossed, dtype=xp.int32)
+    old_slots = xp.take_along_axis(tiles.slots, xp.minimum(column, kv_tiles - 1), axis=3)
+    old = tiles.patterns[np.arange(len(tiles.patterns))[:, None, None, None], old_slots]
+    new = old & bits.leading_ones(limit[..., None, :] - column[..., None] * block_kv, old.shape[-1])
+    new_slots = _number(new, block_kv, first=tiles.patterns.shape[1])
+
+    past = xp.arange(kv_tiles, dtype=xp.int32) - first
+    slots = xp.where(past < 0, tiles.slots, EMPTY)
+    for index in range(crossed):
+        slots = xp.where(past == index, new_slots[..., index, None], slots)
+    bank = _concatenate([tiles.patterns, new.reshape(len(new), -1, *new.shape[-2:])], axis=1)
+    return TileMap(slots.astype(xp.int32), bank, block_kv)
+
+
+def join_keys(maps: Sequence[TileMap]) -> TileMap:
+    """One map over several key arrays, each starting on a new tile."""
+    if len(maps) == 1:
+        return maps[0]
+    slots, shift = [], 0
+    for tiles in maps:
+        slots.append(tiles.slots + (tiles.slots >= FIRST_PARTIAL) * np.int32(shift))
+        shift += tiles.patterns.shape[1] - FIRST_PARTIAL
+    bank = _concatenate([tiles.patterns[:, FIRST_PARTIAL:] for tiles in maps], axis=1)
+    return TileMap.of(_concatenate(slots, axis=3), bank, maps[0].block_kv)
+
+
+class TileLists(NamedTuple):
+    """For each row of tiles, the ones to visit: the full tiles in order, then the partial ones.
+
+    Entries past `live` repeat the first tile with slot `EMPTY`, so a kernel may round its count up.
+    """
+
+    full: Int32[AnyArray, "batch heads rows"]
+    live: Int32[AnyArray, "batch heads rows"]
+    tiles: Int32[AnyArray, "batch heads rows entries"]
+    slots: Int32[AnyArray, "batch heads rows entries"]
+    patterns: UInt32[AnyArray, "batch slots block words"]
+
+
+def list_tiles(tiles: TileMap, multiple: int = 1) -> TileLists:
+    """The lists of `tiles`, with room for a whole number of steps of `multiple` entries."""
+    xp = namespace(tiles.slots)
+    slots = xp.pad(tiles.slots, [(0, 0)] * 3 + [(0, -tiles.slots.shape[3] % multiple)])
+    entries = slots.shape[3]
+    rank = (slots != FULL).astype(xp.int32) + (slots == EMPTY)
+    order = xp.sort(rank * entries + xp.arange(entries, dtype=xp.int32), axis=3) % entries
+    ordered = xp.take_along_axis(slots, order, axis=3)
+    return TileLists(
+        full=(slots == FULL).sum(3, dtype=xp.int32),
+        live=(slots != EMPTY).sum(3, dtype=xp.int32),
+        tiles=xp.where(ordered == EMPTY, order[..., :1], order),
+        slots=ordered,
+        patterns=tiles.patterns,
+    )

@@ -1,0 +1,91 @@
+"""What the table-driven backends share: a call's tables, its gradient rule and its `vmap` rule."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.ad_checkpoint import checkpoint_name
+
+from pallas_kernels.operands import Gradients, Operands, Outputs
+from pallas_kernels.tables import TileMap, limit_keys
+from rtcwm_jax.call import Call, Segment
+from rtcwm_jax.masks.base import Mask, layout_of
+
+RESIDUAL_NAME = "rtcwm_attention"
+
+Forward = Callable[[Call], Outputs]
+Backward = Callable[[Call, Outputs, Outputs], Gradients]
+
+
+def tile_map(mask: Mask, block_q: int, block_kv: int, is_causal: bool = False) -> TileMap:
+    """The mask's table, exact to the pair: keys past the array's end are hidden."""
+    layout = layout_of(mask)
+    diagonal = None
+    if is_causal:
+        q_rows, kv_rows = layout.real_rows() or np.array(mask.shape[2:], np.int32)[:, None]
+        diagonal = kv_rows - q_rows
+    return limit_keys(layout.tile_map(block_q, block_kv), mask.shape[3], diagonal)
+
+
+def tile_maps(call: Call, block_q: int, block_kv: int) -> tuple[TileMap, ...]:
+    *earlier, last = (segment.mask for segment in call.segments)
+    return (
+        *(tile_map(mask, block_q, block_kv) for mask in earlier),
+        tile_map(last, block_q, block_kv, call.options.is_causal),
+    )
+
+
+def operands(call: Call) -> Operands:
+    k, v, masks = zip(*call.segments, strict=True)
+    q_rows, kv_rows = zip(*(layout_of(mask).real_rows() or (None, None) for mask in masks), strict=True)
+    return Operands(call.q, k, v, call.scale, q_rows[-1], kv_rows)
+
+
+def _folding_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `vmap` a larger batch of `function(call, *arrays)`: loops and kernels need no rule of their own."""
+    folded = jax.custom_batching.custom_vmap(function)
+
+    @folded.def_vmap
+    def rule(size: int, mapped: list[Any], call: Call, *arrays: Any) -> tuple[Any, Any]:
+        batch = call.q.shape[-4]
+
+        def fold(x: Any, is_mapped: bool, may_share: bool = False) -> Any:
+            if not is_mapped and may_share and len(x) == 1:
+                return x
+            rest = x.shape[1 + is_mapped :]
+            return jnp.broadcast_to(x, (size, batch, *rest)).reshape(size * batch, *rest)
+
+        def fold_part(part: Any, is_mapped: Any) -> Any:
+            return jax.tree.map(functools.partial(fold, may_share=isinstance(part, Mask)), part, is_mapped)
+
+        flat = jax.tree.map(fold_part, [call, *arrays], list(mapped), is_leaf=lambda x: isinstance(x, Mask))
+        results = jax.tree.map(lambda x: x.reshape(size, batch, *x.shape[1:]), folded(*flat))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return folded
+
+
+def differentiable(forward: Forward, backward: Backward) -> Forward:
+    """Joins two passes into one function. Only the inputs, `out` and `lse` are kept between them."""
+    forward, backward = _folding_vmap(forward), _folding_vmap(backward)
+
+    @jax.custom_vjp
+    def attend(call: Call) -> Outputs:
+        return forward(call)
+
+    def keep(call: Call) -> tuple[Outputs, tuple[Call, Outputs]]:
+        outputs = Outputs(*(checkpoint_name(x, RESIDUAL_NAME) for x in forward(call)))
+        return outputs, (call, outputs)
+
+    def pull_back(kept: tuple[Call, Outputs], cotangents: Outputs) -> tuple[Any]:
+        call, outputs = kept
+        dq, dk, dv = backward(call, outputs, cotangents)
+        unused: Any = None
+        segments = tuple(Segment(*pair, unused) for pair in zip(dk, dv, strict=True))
+        return (Call(dq, segments, unused, call.options),)
+
+    attend.defvjp(keep, pull_back)
+    return attend

@@ -1,0 +1,135 @@
+"""One checked attention call, as every backend receives it."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float32
+
+from pallas_kernels.operands import Keys, Queries, zero_padding
+from rtcwm_jax import checks
+from rtcwm_jax.masks.base import Mask, layout_of
+from rtcwm_jax.masks.blocks import BlockSelection, pair_mask
+from rtcwm_jax.masks.runs import everything
+
+_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+
+
+class Segment(NamedTuple):
+    """Keys and values, and what the queries see of them. A cache is several segments; a plain call is one."""
+
+    k: Keys
+    v: Keys
+    mask: Mask
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Options:
+    known_scale: float | None  # `Call.scale`, unless it is traced
+    is_causal: bool  # applies to the last segment: all earlier ones are the past
+    return_lse: bool
+    reproducible: bool
+
+
+class Call(NamedTuple):
+    q: Queries
+    segments: tuple[Segment, ...]
+    scale: Float32[Array, " batch"]  # positive, or NaN for a sample whose traced layout is unsound
+    options: Options
+
+
+def check_array(name: str, x: Any) -> None:
+    if not (hasattr(x, "shape") and hasattr(x, "dtype")):
+        raise TypeError(f"{name} must be an array, got {type(x).__name__}")
+    if len(x.shape) != 4 or 0 in x.shape:
+        raise ValueError(f"{name} must be [batch, rows, heads, dim] with no empty axis, got shape {x.shape}")
+    if not isinstance(x.dtype, np.dtype) or jax.dtypes.canonicalize_dtype(x.dtype) not in _DTYPES:
+        raise TypeError(f"{name} must be a JAX or NumPy array of bfloat16, float16 or float32, got {x.dtype}")
+    checks.static_int(f"the rows of {name}", x.shape[1], 1)
+
+
+def check_keys(q: Queries, k: Keys, name: str = "k") -> None:
+    check_array(name, k)
+    if jax.dtypes.canonicalize_dtype(k.dtype) != jax.dtypes.canonicalize_dtype(q.dtype):
+        raise TypeError(f"{name} must have q's dtype {q.dtype}, got {k.dtype}")
+    if (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]):
+        raise ValueError(f"{name} must have the batch and head dim of q {q.shape}, got shape {k.shape}")
+    if q.shape[2] % k.shape[2]:
+        raise ValueError(f"q's heads must be a multiple of {name}'s, got {q.shape[2]} and {k.shape[2]}")
+
+
+def _checked_segment(q: Queries, k: Keys, v: Keys, mask: Any) -> Segment:
+    check_keys(q, k)
+    check_keys(q, v, "v")
+    if v.shape != k.shape:
+        raise ValueError(f"v must have k's shape {k.shape}, got {v.shape}")
+    batch, q_rows, heads, _ = q.shape
+    if mask is None:
+        mask = everything(q_rows, k.shape[1])
+    elif not isinstance(mask, Mask):
+        mask = pair_mask(mask, q_rows, k.shape[1])
+    if mask.shape[2:] != (q_rows, k.shape[1]):
+        raise ValueError(
+            f"mask is for {mask.shape[2]} x {mask.shape[3]} rows, but q has {q_rows} and k has {k.shape[1]}"
+        )
+    if mask.shape[0] not in (1, batch):
+        raise ValueError(f"mask's batch must be 1 or q's {batch}, got {mask.shape[0]}")
+    if mask.shape[1] not in (1, heads):
+        raise ValueError(f"mask's heads must be 1 or q's {heads}, got {mask.shape[1]}")
+    return Segment(k, v, mask._with_batch_axis())
+
+
+def _flag(name: str, value: Any) -> bool:
+    if checks.is_traced(value):
+        raise TypeError(f"{name} must be a Python bool, got a traced value; make it a static argument of jit")
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(f"{name} must be a bool, got {value!r}")
+    return bool(value)
+
+
+def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: Any, **flags: Any) -> Call:
+    """Refuses bad arguments. The result still needs `prepare`; its `scale` is the caller's scalar."""
+    check_array("q", q)
+    scale = checks.as_array("scale", q.shape[3] ** -0.5 if scale is None else scale)
+    if scale.shape != () or not jnp.isdtype(
+        scale.dtype if scale.dtype.kind not in "OUS" else bool, ("integral", "real floating")
+    ):
+        raise TypeError(f"scale must be one real number, got {scale.dtype} of shape {scale.shape}")
+    known_scale = None if checks.is_traced(scale) else float(scale)
+    if known_scale is not None and not np.isfinite(known_scale):
+        raise ValueError(f"scale must be finite, got {known_scale}")
+    options = Options(known_scale, **{name: _flag(name, value) for name, value in flags.items()})
+    return Call(
+        q, tuple(_checked_segment(q, *segment) for segment in segments), scale.astype(np.float32), options
+    )
+
+
+def _without_hidden_keys(segment: Segment) -> Segment:
+    """A mask that is the same for all queries marks padding keys, which may hold NaN."""
+    k, v, mask = segment
+    if not isinstance(mask, BlockSelection) or mask.block_kv > 1 or mask.keep.shape[2] > 1:
+        return segment
+    seen = (mask.keep != 0).any((1, 2))[:, :, None, None]
+    return Segment(jnp.where(seen, k, 0), jnp.where(seen, v, 0), mask)
+
+
+def prepare(call: Call) -> Call:
+    """Gives a checked call the positive, per-sample scale that kernels rely on."""
+    q, segments, scale, options = call
+    layouts = [layout_of(segment.mask) for segment in segments]
+    if options.known_scale is None or options.known_scale <= 0:
+        # The sign moves into q, which is exact, and carries a traced scale's gradient.
+        size = lax.stop_gradient(jnp.where(scale == 0, 1, abs(scale)))
+        real = layouts[-1].real_rows()
+        q = (zero_padding(q, real and real[0]) * (scale / size)).astype(q.dtype)
+        scale = size
+        if options.known_scale is not None:
+            options = dataclasses.replace(options, known_scale=abs(options.known_scale) or 1.0)
+    scale = jnp.broadcast_to(scale, q.shape[:1])
+    for layout in layouts:
+        scale = jnp.where(layout.sound(), scale, jnp.nan)
+    return Call(q, tuple(map(_without_hidden_keys, segments)), scale, options)

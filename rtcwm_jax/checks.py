@@ -1,0 +1,70 @@
+"""Checks of sizes and lengths, with errors that name the argument, what was expected and what came."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Int32
+
+from pallas_kernels.bits import AnyArray
+
+# Tables grow with the square of the rows: about 1.5 GiB at this limit.
+MAX_ROWS = 2**20
+# `allows` grows with the square of the runs.
+MAX_RUNS = 2**14
+
+
+def is_traced(value: object) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
+
+
+def as_array(name: str, value: Any) -> AnyArray:
+    """A NumPy array where the value is known, so that it can be checked at once."""
+    try:
+        return jnp.asarray(value) if is_traced(value) else np.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a number or a rectangular array of numbers: {error}") from error
+
+
+def static_int(name: str, value: Any, lowest: int = 0, highest: int = MAX_ROWS, remedy: str = "") -> int:
+    """`value` as a Python integer within the bounds. `remedy` is for a traced or per-sample value."""
+    if is_traced(value) or np.ndim(value) > 0:
+        came = "a traced value" if is_traced(value) else f"an array of shape {np.shape(value)}"
+        raise ValueError(f"{name} must be one concrete integer, got {came}{remedy}")
+    number = np.asarray(value).item()
+    if not isinstance(number, numbers.Integral):
+        raise TypeError(f"{name} must be an integer, got {value!r}")
+    if not lowest <= int(number) <= highest:
+        raise ValueError(f"{name} must be between {lowest} and {highest}, got {number}")
+    return int(number)
+
+
+def int_leaf(name: str, value: Any, rank: int, highest: int = MAX_ROWS) -> Int32[AnyArray, "batch *rest"]:
+    """Counts of the given rank, or per-sample counts of one more, as int32 with a batch axis."""
+    array = as_array(name, value)
+    if array.ndim not in (rank, rank + 1) or array.size == 0:
+        shapes = "a scalar or [batch]" if rank == 0 else "[runs] or [batch, runs], and not empty"
+        raise ValueError(f"{name} must be {shapes}, got shape {array.shape}")
+    if array.dtype.kind not in "iub":
+        raise TypeError(f"{name} must hold integers, got {array.dtype}")
+    if not is_traced(array):
+        for extreme in (array.min(), array.max()):
+            static_int(name, extreme, highest=highest)
+    elif array.dtype.itemsize > 4:
+        array = array.clip(-1, np.iinfo(np.int32).max)  # too large must not wrap round to plausible
+    return array.astype(np.int32).reshape(-1, *array.shape[array.ndim - rank :])
+
+
+def common_batch(**leaves: AnyArray) -> int:
+    sizes = {name: len(leaf) for name, leaf in leaves.items() if len(leaf) != 1}
+    if len(set(sizes.values())) > 1:
+        raise ValueError(f"per-sample arguments must have the same batch size, got {sizes}")
+    return max(sizes.values(), default=1)
+
+
+def refuse_known(wrong: Bool[AnyArray, " batch"], message: str, value: AnyArray) -> None:
+    """Raises if a sample is known to be `wrong`. Traced faults become NaN later instead."""
+    if not is_traced(wrong) and np.any(wrong):
+        raise ValueError(f"{message}, got {np.broadcast_to(value, wrong.shape)[np.argmax(wrong)]}")

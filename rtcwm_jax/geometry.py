@@ -1,0 +1,101 @@
+"""The packed span: its runs, and which of them sees which."""
+
+import dataclasses
+from typing import Any
+
+from rtcwm_jax.checks import MAX_RUNS, static_int
+
+STATIC, DUV, VIDEO = 0, 1, 2
+ROLE_NAMES = ("static", "proxy", "video")
+NO_CHUNK = -1
+LAST_CHUNK = 2**31 - 1
+
+Run = tuple[int, int, int, int]  # start, end, role, chunk
+
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """The sizes that a model fixes. The defaults are the released model's.
+
+    Attributes:
+        frame_rows: rows in one latent frame.
+        chunk_frames: latent frames in one chunk.
+        span_chunks: how many video chunks a chunk sees, itself included, and the number of proxy chunks.
+    """
+
+    frame_rows: int = 1008
+    chunk_frames: int = 5
+    span_chunks: int = 6
+
+    def __post_init__(self) -> None:
+        for name in ("frame_rows", "chunk_frames"):
+            object.__setattr__(self, name, static_int(name, getattr(self, name), 1))
+        object.__setattr__(self, "span_chunks", static_int("span_chunks", self.span_chunks, 1, MAX_RUNS // 4))
+
+    @property
+    def chunk_rows(self) -> int:
+        """Rows in one video chunk."""
+        return self.frame_rows * self.chunk_frames
+
+
+RELEASED = Geometry()
+
+
+def check_geometry(geometry: Geometry) -> None:
+    if not isinstance(geometry, Geometry):
+        raise TypeError(f"geometry must be a Geometry, got {type(geometry).__name__}")
+
+
+def df_allows(
+    qr: Any, qc: Any, kr: Any, kc: Any, static_sees_first: Any, *, geometry: Geometry = RELEASED
+) -> Any:
+    """Whether a query of role `qr` in chunk `qc` sees a key of role `kr` in chunk `kc`.
+
+    Everything sees the static rows. Proxy and video rows see the proxy up to their own chunk, and video
+    rows also see the last `span_chunks` video chunks up to their own. With `static_sees_first`, static
+    rows see chunk 0 of both. Integers give a bool; arrays broadcast.
+    """
+    opening = (qr == STATIC) & (kc == 0) & (static_sees_first != 0)
+    proxy_so_far = (qr != STATIC) & (kr == DUV) & (kc <= qc)
+    recent_video = (qr == VIDEO) & (kr == VIDEO) & (kc <= qc) & (qc - kc < geometry.span_chunks)
+    return (kr == STATIC) | opening | proxy_so_far | recent_video
+
+
+def span_labels(video_chunks: int, geometry: Geometry) -> list[tuple[int, int]]:
+    """(role, chunk) of each run in packing order, with the video numbered from 0."""
+    proxy = [(DUV, chunk) for chunk in range(geometry.span_chunks)]
+    video = [(VIDEO, chunk) for chunk in range(video_chunks)]
+    return [(STATIC, NO_CHUNK), *proxy, (STATIC, NO_CHUNK), *video]
+
+
+def span_runs(
+    head_rows: int,
+    duv_rows: int,
+    audio_rows: int,
+    n_chunks: int,
+    first_chunk: int = 0,
+    *,
+    geometry: Geometry = RELEASED,
+) -> tuple[list[Run], int]:
+    """The non-empty runs `(start, end, role, chunk)` of [head | proxy | audio | video], and its rows.
+
+    `duv_rows` counts all the proxy chunks, which are numbered from 0. `first_chunk` renumbers the video
+    alone. Static runs have chunk -1.
+    """
+    check_geometry(geometry)
+    head_rows = static_int("head_rows", head_rows)
+    duv_rows = static_int("duv_rows", duv_rows)
+    audio_rows = static_int("audio_rows", audio_rows)
+    n_chunks = static_int("n_chunks", n_chunks, highest=MAX_RUNS)
+    first_chunk = static_int("first_chunk", first_chunk, highest=LAST_CHUNK)
+    proxy_rows, spare = divmod(duv_rows, geometry.span_chunks)
+    if spare:
+        raise ValueError(f"duv_rows must be a multiple of span_chunks={geometry.span_chunks}, got {duv_rows}")
+
+    lengths = [head_rows, *[proxy_rows] * geometry.span_chunks, audio_rows, *[geometry.chunk_rows] * n_chunks]
+    runs, row = [], 0
+    for length, (role, chunk) in zip(lengths, span_labels(n_chunks, geometry), strict=True):
+        if length:
+            runs.append((row, row + length, role, chunk + first_chunk * (role == VIDEO)))
+        row += length
+    return runs, row

@@ -1,0 +1,1 @@
+"""What is visible: the masks that users build, check and pass around."""

@@ -1,0 +1,127 @@
+"""`run_mask`: any runs of rows, and a matrix of which sees which."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Bool, Int32
+
+from pallas_kernels.bits import AnyArray
+from rtcwm_jax import checks
+from rtcwm_jax.layouts.runs import Runs
+from rtcwm_jax.masks.base import Mask, brief
+
+NEEDS_CAPACITY = "; pass capacity= to use traced or per-sample values"
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, repr=False)
+class StaticRunMask(Mask):
+    _q_lengths: tuple[int, ...]
+    _kv_lengths: tuple[int, ...]
+    _allows: bytes
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return 1, 1, sum(self._q_lengths), sum(self._kv_lengths)
+
+    def _layout(self) -> Runs:
+        q_lengths, kv_lengths = (np.array([x], np.int32) for x in (self._q_lengths, self._kv_lengths))
+        allows = np.frombuffer(self._allows, bool).reshape(1, q_lengths.size, kv_lengths.size)
+        return Runs(q_lengths, kv_lengths, allows, *self.shape[2:])
+
+    def __repr__(self) -> str:
+        q_lengths, kv_lengths = (brief(np.array(x)) for x in (self._q_lengths, self._kv_lengths))
+        return (
+            f"run_mask(lengths={q_lengths}, kv_lengths={kv_lengths}; {self.shape[2]} x {self.shape[3]} rows)"
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class PaddedRunMask(Mask):
+    _q_lengths: Int32[AnyArray, "batch q_runs"]
+    _kv_lengths: Int32[AnyArray, "batch kv_runs"]
+    _allows: Bool[AnyArray, "batch q_runs kv_runs"]
+    _capacities: tuple[int, int] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        return max(len(leaf) for leaf in jax.tree.leaves(self._with_batch_axis())), 1, *self._capacities
+
+    def _with_batch_axis(self) -> "PaddedRunMask":
+        q_lengths, kv_lengths = (x.reshape(-1, x.shape[-1]) for x in (self._q_lengths, self._kv_lengths))
+        allows = self._allows.reshape(-1, *self._allows.shape[-2:])
+        return PaddedRunMask(q_lengths, kv_lengths, allows, self._capacities)
+
+    def _layout(self) -> Runs:
+        q_lengths, kv_lengths, allows = map(jnp.asarray, jax.tree.leaves(self))
+        return Runs(q_lengths, kv_lengths, allows, *self._capacities)
+
+    def __repr__(self) -> str:
+        lengths = f"lengths={brief(self._q_lengths)}, kv_lengths={brief(self._kv_lengths)}"
+        return f"run_mask({lengths}; capacity {self._capacities[0]} x {self._capacities[1]} rows)"
+
+
+def everything(q_rows: int, kv_rows: int) -> StaticRunMask:
+    """No mask, as a mask."""
+    return StaticRunMask((q_rows,), (kv_rows,), np.ones(1, bool).tobytes())
+
+
+def _checked_lengths(name: str, lengths: Any, capacity_name: str, capacity: Any) -> tuple[AnyArray, int]:
+    """The lengths as a leaf, and the rows of the arrays they describe."""
+    leaf = checks.int_leaf(name, lengths, rank=1)
+    if leaf.shape[1] > checks.MAX_RUNS:
+        raise ValueError(f"{name} must have at most {checks.MAX_RUNS} runs, got {leaf.shape[1]}")
+    if capacity is None:
+        if checks.is_traced(leaf) or len(leaf) > 1:
+            raise ValueError(f"{name} must be concrete and [runs], got {brief(leaf)}{NEEDS_CAPACITY}")
+        return leaf, checks.static_int(f"the sum of {name}", leaf.sum(), 1)
+    capacity = checks.static_int(capacity_name, capacity, 1)
+    total = leaf.sum(1)
+    checks.refuse_known(
+        total > capacity, f"the sum of {name} must be at most {capacity_name}={capacity}", total
+    )
+    return leaf, capacity
+
+
+def run_mask(
+    lengths: Any,
+    allows: Any,
+    *,
+    kv_lengths: Any = None,
+    capacity: int | None = None,
+    kv_capacity: int | None = None,
+) -> Mask:
+    """A mask over consecutive runs of rows.
+
+    Args:
+        lengths: the rows in each run of queries, [runs] or [batch, runs]. A run may be empty.
+        allows: bool [q runs, kv runs] or [batch, q runs, kv runs]: whether that run sees that one.
+        kv_lengths: the runs of keys, if they are not the same.
+        capacity: the rows of q: the runs, then padding. With it the other arguments may be traced or
+            per sample, and new values do not recompile.
+        kv_capacity: the rows of k and v. Defaults to `capacity`.
+    """
+    q_leaf, q_rows = _checked_lengths("lengths", lengths, "capacity", capacity)
+    kv_leaf, kv_rows = _checked_lengths(
+        *(("lengths", lengths) if kv_lengths is None else ("kv_lengths", kv_lengths)),
+        *(("capacity", capacity) if kv_capacity is None else ("kv_capacity", kv_capacity)),
+    )
+    allows = checks.as_array("allows", allows)
+    runs = (q_leaf.shape[1], kv_leaf.shape[1])
+    if allows.ndim not in (2, 3) or allows.shape[-2:] != runs or allows.size == 0:
+        raise ValueError(f"allows must be [q runs, kv runs] = {runs}, or a batch of that, got {allows.shape}")
+    if allows.dtype.kind not in "biu":
+        raise TypeError(f"allows must be boolean, got {allows.dtype}")
+    allows = allows.astype(bool).reshape(-1, *runs)
+    batch = checks.common_batch(lengths=q_leaf, kv_lengths=kv_leaf, allows=allows)
+
+    if capacity is not None or kv_capacity is not None:
+        return PaddedRunMask(q_leaf, kv_leaf, allows, (q_rows, kv_rows))
+    if checks.is_traced(allows) or batch > 1:
+        came = "a traced value" if batch == 1 else f"a batch of {batch}"
+        raise ValueError(f"allows must be concrete and [q runs, kv runs], got {came}{NEEDS_CAPACITY}")
+    return StaticRunMask(tuple(q_leaf[0].tolist()), tuple(kv_leaf[0].tolist()), allows.tobytes())

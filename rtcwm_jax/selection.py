@@ -1,0 +1,86 @@
+"""`select_blocks`: choosing the tiles of block-sparse attention from q and k."""
+
+import functools
+import math
+import numbers
+from fractions import Fraction
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+from pallas_kernels.operands import Keys, Queries, pad_rows
+from pallas_kernels.tables import count_tiles
+from rtcwm_jax import checks
+from rtcwm_jax.call import check_array, check_keys
+from rtcwm_jax.masks.blocks import BlockSelection
+
+
+def _bounds(rows: int, block: int) -> tuple[Int32[np.ndarray, " tiles"], Int32[np.ndarray, " tiles"]]:
+    starts = np.arange(0, rows, block, dtype=np.int32)
+    return starts, np.minimum(starts + block, rows)
+
+
+def _tile_means(
+    x: Float[Array, "batch rows heads dim"], block: int
+) -> Float32[Array, "batch tiles heads dim"]:
+    starts, ends = _bounds(x.shape[1], block)
+    block = min(block, x.shape[1])
+    sums = pad_rows(x, block).reshape(len(x), -1, block, *x.shape[2:]).sum(2, dtype=jnp.float32)
+    return sums / (ends - starts).astype(np.float32)[:, None, None]
+
+
+@functools.partial(jax.jit, static_argnames=("budget", "block_q", "block_kv"))
+def _keep(
+    q: Queries, k: Keys, pins: Bool[Array, "..."], budget: float, block_q: int, block_kv: int
+) -> Bool[Array, "batch heads q_tiles kv_tiles"]:
+    keys = jnp.repeat(_tile_means(k, block_kv), q.shape[2] // k.shape[2], axis=2)
+    scores = jnp.einsum("bqhd,bkhd->bhqk", _tile_means(q, block_q), keys, precision="highest")
+
+    q_starts, q_ends = (
+        jnp.asarray(x[:, None]) + k.shape[1] - q.shape[1] for x in _bounds(q.shape[1], block_q)
+    )
+    kv_starts, kv_ends = _bounds(k.shape[1], block_kv)
+    always = jnp.broadcast_to(((q_starts < kv_ends) & (kv_starts < q_ends)) | pins, scores.shape)
+
+    # As a fraction, 0.3 of 10 candidates is 3; in floating point it could round up to 4.
+    share = Fraction(budget).limit_denominator(10**6) or Fraction(budget)
+    quota = jnp.array([math.ceil(share * candidates) for candidates in range(len(kv_starts) + 1)], jnp.int32)
+    place = jnp.argsort(jnp.lexsort((-scores, always), axis=-1), axis=-1)
+    return always | (place < quota[(~always).sum(-1, keepdims=True)])
+
+
+def select_blocks(
+    q: Queries, k: Keys, *, budget: float = 0.3, block_q: int = 128, block_kv: int = 64, pins: Any = None
+) -> BlockSelection:
+    """Keeps, for each query tile and head, the key tiles whose mean best matches its own.
+
+    Tiles on the diagonal (aligned so that the last query meets the last key) and pinned tiles are always
+    kept. Of the others, the `ceil(budget * their number)` with the highest dot product of tile means are
+    kept, and ties go to the earlier tile. No gradient flows through the choice.
+
+    Args:
+        q: [batch, q rows, heads, dim].
+        k: [batch, kv rows, kv heads, dim].
+        budget: from 0 to 1.
+        block_q, block_kv: the rows in a tile.
+        pins: broadcasts to [batch, heads, q tiles, kv tiles]; nonzero keeps a tile.
+    """
+    check_array("q", q)
+    check_keys(q, k)
+    block_q, block_kv = checks.static_int("block_q", block_q, 1), checks.static_int("block_kv", block_kv, 1)
+    if not isinstance(budget, numbers.Real) or not 0 <= float(budget) <= 1:
+        raise ValueError(f"budget must be a Python number from 0 to 1, got {budget!r}")
+    grid = (len(q), q.shape[2], count_tiles(q.shape[1], block_q), count_tiles(k.shape[1], block_kv))
+    pins = pins if isinstance(pins, jax.Array) else checks.as_array("pins", False if pins is None else pins)
+    if pins.ndim > 4 or any(
+        given not in (1, size) for given, size in zip(pins.shape[::-1], grid[::-1], strict=False)
+    ):
+        raise ValueError(
+            f"pins must broadcast to [batch, heads, q tiles, kv tiles] = {grid}, got {pins.shape}"
+        )
+    keep = _keep(lax.stop_gradient(q), lax.stop_gradient(k), pins != 0, float(budget), block_q, block_kv)
+    return BlockSelection(keep, block_q, block_kv, q.shape[1], k.shape[1])

@@ -1,0 +1,129 @@
+"""Dense float64 attention in NumPy, and the accuracy contract that every backend is held to."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import rtcwm_jax as rj
+
+# Head 37, six proxy chunks of 10, audio 5, six video chunks of 50: 402 rows.
+TOY = rj.Geometry(frame_rows=10, chunk_frames=5)
+TOY_SPAN = (37, 60, 5, 6)
+REAL_SPAN = (3655, 1980, 340, 6)
+NAMES = ("out", "dq", "dk", "dv")
+
+
+def random_inputs(
+    q_rows, kv_rows=None, *, batch=1, heads=2, kv_heads=None, dim=64, dtype=jnp.bfloat16, seed=0
+):
+    """NumPy q, k, v and a cotangent."""
+    rng = np.random.default_rng(seed)
+    q_shape, kv_shape = (batch, q_rows, heads, dim), (batch, kv_rows or q_rows, kv_heads or heads, dim)
+    return tuple(rng.standard_normal(shape).astype(dtype) for shape in (q_shape, kv_shape, kv_shape, q_shape))
+
+
+def dense_runs(q_lengths, kv_lengths, allows, q_rows=None, kv_rows=None):
+    """One sample's run mask, pair by pair."""
+    dense = np.repeat(np.repeat(np.asarray(allows, bool), q_lengths, 0), kv_lengths, 1)
+    rows = (q_rows or dense.shape[0], kv_rows or dense.shape[1])
+    return np.pad(dense, [(0, wanted - given) for wanted, given in zip(rows, dense.shape, strict=True)])
+
+
+def dense_span(head, duv, audio, n_chunks, first_chunk=0, sees_first=True, geometry=TOY, capacity=None):
+    """One sample's span mask, from the rule spelled out here rather than from `df_allows`."""
+    window = geometry.span_chunks
+    runs = [
+        ("static", None, head),
+        *[("proxy", c, duv // window) for c in range(window)],
+        ("static", None, audio),
+    ]
+    runs += [("video", first_chunk + c, geometry.chunk_rows) for c in range(n_chunks)]
+
+    def sees(query, key):
+        if key[0] == "static":
+            return True
+        if query[0] == "static":
+            return bool(sees_first) and key[1] == 0
+        if key[0] == "proxy":
+            return key[1] <= query[1]
+        return query[0] == "video" and query[1] - window < key[1] <= query[1]
+
+    lengths = [run[2] for run in runs]
+    return dense_runs(lengths, lengths, [[sees(a, b) for b in runs] for a in runs], capacity, capacity)
+
+
+def dense_causal(q_rows, kv_rows, diagonal=None):
+    return np.tri(q_rows, kv_rows, kv_rows - q_rows if diagonal is None else diagonal, dtype=bool)
+
+
+def exact(q, k, v, dout, allowed=True, scale=None, dlse=0.0):
+    """(out, dq, dk, dv, lse). `allowed` broadcasts to [batch, heads, q rows, kv rows]."""
+    q, k, v, dout = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (q, k, v, dout))
+    scale = q.shape[-1] ** -0.5 if scale is None else scale
+    group = q.shape[1] // k.shape[1]
+    k, v = k.repeat(group, 1), v.repeat(group, 1)
+    scores = np.where(allowed, q @ k.mT * scale, -np.inf)
+    lse = np.logaddexp.reduce(scores, -1, keepdims=True)
+    p = np.exp(scores - np.where(np.isinf(lse), 0, lse))
+    dp = dout @ v.mT
+    ds = p * (
+        dp - (p * dp).sum(-1, keepdims=True) + np.broadcast_to(dlse, lse[..., 0].mT.shape).mT[..., None]
+    )
+    dk, dv = (x.reshape(len(x), -1, group, *x.shape[2:]).sum(2) for x in (ds.mT @ q * scale, p.mT @ dout))
+    return tuple(x.swapaxes(1, 2) for x in (p @ v, ds @ k * scale, dk, dv, lse[..., 0]))
+
+
+@functools.partial(jax.jit, static_argnames="scale")
+def _baseline(q, k, v, dout, allowed, scale):
+    def attend(q, k, v):
+        if q.dtype == jnp.float16:  # jax.nn asks for a matmul that CPUs lack; this is its arithmetic
+            k, v = (x.repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
+            scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
+            scores *= q.shape[3] ** -0.5 if scale is None else scale
+            out = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=allowed).astype(q.dtype), v)
+        else:
+            out = jax.nn.dot_product_attention(q, k, v, mask=allowed, scale=scale, implementation="xla")
+        return jnp.where(allowed.any(-1).mT[..., None], out, 0)  # jax.nn averages V for a row with no key
+
+    out, pull_back = jax.vjp(attend, q, k, v)
+    return out, *pull_back(dout)
+
+
+def tolerances(q, k, v, dout, allowed=True, scale=None):
+    """The largest errors allowed in (out, dq, dk, dv).
+
+    Twice that of `jax.nn.dot_product_attention` plus one ulp of the largest value, or for float32 1e-5 of
+    it. Where softmax is constant, dq and dk are sums that cancel to exactly zero, and have no largest
+    value to go by: there the bound is float32's, for terms of size one.
+    """
+    largest = [np.abs(x).max() for x in exact(q, k, v, dout, allowed, scale)[:4]]
+    if q.dtype == np.float32:
+        return [1e-5 * (size if size > 1e-12 else 1) for size in largest]
+    pairs = np.broadcast_to(allowed, (q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
+    theirs = zip(_baseline(q, k, v, dout, pairs, scale), exact(q, k, v, dout, allowed, scale), strict=False)
+    errors = [np.abs(np.asarray(got, np.float64) - want).max() for got, want in theirs]
+    eps = float(jnp.finfo(q.dtype).eps)
+    return [
+        2 * error + eps * 2 ** np.floor(np.log2(size)) if size > 1e-12 else 1e-5
+        for error, size in zip(errors, largest, strict=True)
+    ]
+
+
+def assert_accurate(results, q, k, v, dout, allowed=True, scale=None):
+    """Holds `results`, which are (out,) or (out, dq, dk, dv), to the contract."""
+    wanted = zip(
+        NAMES, exact(q, k, v, dout, allowed, scale), tolerances(q, k, v, dout, allowed, scale), strict=False
+    )
+    for got, (name, want, tolerance) in zip(results, wanted, strict=False):
+        assert (got.shape, got.dtype) == (want.shape, q.dtype), name
+        error = np.abs(np.asarray(got, np.float64) - want).max()
+        assert error <= tolerance, f"{name} is off by {error:.3g}; the contract allows {tolerance:.3g}"
+
+
+@functools.partial(jax.jit, static_argnames=("backend", "scale", "is_causal", "reproducible", "sharding"))
+def both_passes(q, k, v, dout, mask=None, **options):
+    """(out, dq, dk, dv) through the public call."""
+    out, pull_back = jax.vjp(lambda *qkv: rj.attention(*qkv, mask, **options), q, k, v)
+    return out, *pull_back(dout)
