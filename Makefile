@@ -1,0 +1,55 @@
+# Every target sets up what it needs in $(VENV). Only make and Python 3.11 or later must be there.
+PYTHON ?= python3
+VENV ?= .venv
+# Passed on to pytest by `test`, and to the benchmark by `benchmark` and `tpu`.
+ARGS ?=
+
+RUN := "$(VENV)/bin/python"
+INSTALL := $(RUN) -m pip install --quiet --disable-pip-version-check
+HAS_NVIDIA_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
+at_least = -c 'import sys; sys.exit(sys.version_info < (3, $(1)))'
+# Make cannot name a file whose path has a space unless the space is escaped.
+STAMP := $(subst $(subst ,, ),\ ,$(VENV))/.installed
+
+.PHONY: demo test benchmark tpu
+.NOTPARALLEL:
+
+demo: $(STAMP)-library
+	$(RUN) -m rtcwm_jax
+
+# The workers share one GPU, so none may claim it whole.
+test: $(STAMP)-test
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -n auto --maxprocesses 8 tests parity $(ARGS)
+
+benchmark: $(STAMP)-peers
+	$(RUN) -m benchmarks $(ARGS)
+
+# One process at a time can hold a TPU. The benchmark runs even if a test fails.
+tpu: $(STAMP)-tpu
+	JAX_PLATFORMS=tpu,cpu $(RUN) -m pytest tests parity; tests=$$?; \
+	JAX_PLATFORMS=tpu,cpu $(RUN) -m benchmarks $(ARGS) && exit $$tests
+
+$(STAMP)-library: pyproject.toml
+	@test -x $(RUN) || "$(PYTHON)" $(call at_least,11) || \
+		{ echo "PYTHON must be Python 3.11 or later, got '$(PYTHON)'. Try: make PYTHON=python3.12" >&2; exit 1; }
+	$(RUN) -m pip --version >/dev/null 2>&1 || "$(PYTHON)" -m venv "$(VENV)"
+	@if ! $(HAS_NVIDIA_GPU); then target=.; \
+	elif $(RUN) $(call at_least,12); then target='.[cuda]'; \
+	else target=.; echo "The NVIDIA GPU needs Python 3.12 or later, so this runs on the CPU." \
+		"To use the GPU: make PYTHON=python3.12 VENV=.venv312" >&2; fi; \
+	echo "Installing $$target into $(VENV)"; $(INSTALL) --editable "$$target"
+	@touch "$@"
+
+$(STAMP)-test: $(STAMP)-library
+	$(INSTALL) --editable '.[test]'
+	@touch "$@"
+
+$(STAMP)-peers: $(STAMP)-library
+	if $(HAS_NVIDIA_GPU); then $(INSTALL) --editable '.[peers]'; fi
+	@touch "$@"
+
+$(STAMP)-tpu: $(STAMP)-test
+	@$(RUN) $(call at_least,12) || \
+		{ echo "A TPU needs Python 3.12 or later. Try: make tpu PYTHON=python3.12 VENV=.venv312" >&2; exit 1; }
+	$(INSTALL) --editable '.[tpu]'
+	@touch "$@"

@@ -1,0 +1,1 @@
+"""rtcwm_jax beside its peers: `python -m benchmarks` measures, `python -m benchmarks.report` draws."""

@@ -1,0 +1,116 @@
+"""The charts of the README and of docs/performance.md. A contender that failed is never drawn."""
+
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+
+from benchmarks.records import FORWARD, TRAINING, Record, fastest_peer, valid
+
+COLOURS = {"ours": "#1f6fd0", "peer": "#e08a2b", "yardstick": "#b4b9c0"}
+STYLE: Any = {
+    "axes.spines.right": False,
+    "axes.spines.top": False,
+    "figure.constrained_layout.use": True,
+    "savefig.dpi": 130,
+    "text.parse_math": False,
+}
+
+
+def draw(device: str, cases: dict[str, Record], folder: Path) -> dict[Path, str]:
+    """Saves each chart that `cases` has the figures for, and returns the files with their captions."""
+    folder.mkdir(exist_ok=True)
+    saved = {}
+    with matplotlib.rc_context(STYLE):
+        for name, caption, figure in (
+            ("speed.png", "Time on the real span", _real_span(cases)),
+            ("speedups.png", "Speed-up over the fastest peer", _speedups(cases)),
+            ("density.png", "Time against the share of tiles kept", _density(cases)),
+        ):
+            if figure is not None:
+                figure.suptitle(f"{caption}: {device}")
+                figure.savefig(folder / name)
+                saved[folder / name] = caption
+    return saved
+
+
+def milliseconds(ms: float) -> str:
+    return f"{ms:.1f}" if ms >= 20 else f"{ms:.2f}"
+
+
+def against_peers(cases: dict[str, Record]) -> dict[str, float]:
+    """Our default call's speed-up over the fastest peer, for all work but the density sweep."""
+    speedups = {}
+    for case in cases.values():
+        for comparison in case.get("comparisons", []):
+            ours, peer = comparison["contenders"][0], fastest_peer(comparison)
+            is_pass = comparison["name"] in (FORWARD, TRAINING)
+            if peer and ours in valid(comparison, "ours") and (is_pass or comparison["density"] is None):
+                label = f"{case['title']}, {comparison['name']}" if is_pass else case["title"]
+                speedups[label] = peer["ms"] / ours["ms"]
+    return speedups
+
+
+def _comparisons(cases: dict[str, Record], name: str) -> list[Record]:
+    return cases.get(name, {}).get("comparisons", [])
+
+
+def _real_span(cases: dict[str, Record]) -> Figure | None:
+    passes = [each for each in _comparisons(cases, "span") if each["name"] in (FORWARD, TRAINING)]
+    if not passes:
+        return None
+    figure = Figure(figsize=(10, 3.2))
+    for axes, comparison in zip(figure.subplots(1, len(passes), sharey=True), passes, strict=True):
+        ours = [each for each in comparison["contenders"][:1] if "failure" not in each]
+        shown = ours + valid(comparison, "peer") + valid(comparison, "yardstick")
+        times = [each["ms"] for each in shown]
+        bars = axes.barh(
+            [each["name"] for each in shown], times, color=[COLOURS[each["role"]] for each in shown]
+        )
+        axes.bar_label(bars, [milliseconds(ms) for ms in times], padding=3)
+        axes.set(xlabel=f"{comparison['name']}, ms", xmargin=0.15)
+    figure.axes[0].invert_yaxis()
+    figure.supxlabel(
+        f"{cases['span']['shape']}, bfloat16. Shorter is better; grey is for scale.", size="small"
+    )
+    return figure
+
+
+def _speedups(cases: dict[str, Record]) -> Figure | None:
+    speedups = against_peers(cases)
+    if not speedups:
+        return None
+    figure = Figure(figsize=(10, 1.2 + 0.26 * len(speedups)))
+    axes = figure.subplots()
+    axes.bar_label(
+        axes.barh(list(speedups), list(speedups.values()), color=COLOURS["ours"]), fmt="%.2fx", padding=3
+    )
+    axes.axvline(1, color=COLOURS["peer"])
+    axes.set(xlabel="the peer's time over ours; right of the line, we are faster", xmargin=0.1, ymargin=0.01)
+    axes.invert_yaxis()
+    return figure
+
+
+def _density(cases: dict[str, Record]) -> Figure | None:
+    sweep = [each for each in _comparisons(cases, "selection") if each["density"] is not None]
+    if not sweep:
+        return None
+    lines: dict[tuple[str, str], dict[float, float]] = {}
+    for comparison in sorted(sweep, key=lambda each: each["density"]):
+        for role in COLOURS:
+            for each in valid(comparison, role):
+                lines.setdefault((each["name"], role), {})[comparison["density"]] = each["ms"]
+    figure = Figure(figsize=(8, 4.2))
+    axes = figure.subplots()
+    for (name, role), times in lines.items():
+        if role == "yardstick":
+            axes.axhline(min(times.values()), color=COLOURS[role], linestyle="--", label=name)
+        else:
+            axes.plot(list(times), list(times.values()), marker="o", color=COLOURS[role], label=name)
+    axes.set(xlabel="tiles kept", ylabel="forward, ms", xlim=(0, 1.03), ylim=(0, None))
+    axes.set_title(cases["selection"]["shape"], size="small")
+    axes.xaxis.set_major_formatter(PercentFormatter(1))
+    axes.legend(frameon=False)
+    return figure

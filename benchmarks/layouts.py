@@ -1,0 +1,68 @@
+"""The run layouts that are measured, each described once for our masks, the peers and the oracle."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from jaxtyping import Bool
+
+import rtcwm_jax as rj
+from benchmarks.sizes import Sizes
+from rtcwm_jax._oracle import span_visibility
+
+
+@dataclass(frozen=True)
+class Runs:
+    """Runs of rows, which runs each sees, and key orders in which every run sees a prefix."""
+
+    lengths: list[int]
+    allows: Bool[np.ndarray, "runs runs"]
+    orders: list[list[int]]
+
+    @property
+    def rows(self) -> int:
+        return sum(self.lengths)
+
+
+@dataclass(frozen=True)
+class Span(Runs):
+    """A training span: video from chunk 0, which the static rows see."""
+
+    head_rows: int
+    duv_rows: int
+    audio_rows: int
+    n_chunks: int
+    geometry: rj.Geometry
+
+    def mask(self, capacity: int | None = None, head_rows: Any = None) -> Any:
+        head_rows = self.head_rows if head_rows is None else head_rows
+        return rj.df_mask(
+            head_rows,
+            self.duv_rows,
+            self.audio_rows,
+            self.n_chunks,
+            geometry=self.geometry,
+            capacity=capacity,
+        )
+
+
+def training_span(sizes: Sizes, *, long_caption: bool = False, n_chunks: int | None = None) -> Span:
+    head_rows = sizes.long_head_rows if long_caption else sizes.head_rows
+    layout = (head_rows, sizes.duv_rows, sizes.audio_rows, n_chunks or sizes.geometry.span_chunks)
+    runs, _ = rj.span_runs(*layout, geometry=sizes.geometry)
+    # Static rows, then proxy and video chunk by chunk; and the same without the video.
+    by_time = sorted(
+        range(len(runs)), key=lambda run: (runs[run][2] != rj.STATIC, runs[run][3], runs[run][2])
+    )
+    orders = [by_time, [run for run in by_time if runs[run][2] != rj.VIDEO]]
+    allows = span_visibility(*layout, geometry=sizes.geometry).allows[: len(runs), : len(runs)]
+    return Span([end - start for start, end, _, _ in runs], allows, orders, *layout, sizes.geometry)
+
+
+def block_causal(blocks: int, block_rows: int) -> Runs:
+    return Runs([block_rows] * blocks, np.tri(blocks, dtype=bool), [list(range(blocks))])
+
+
+def capacity_for(rows: int) -> int:
+    """The next whole number of 128-row tiles."""
+    return -(-rows // 128) * 128

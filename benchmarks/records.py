@@ -1,0 +1,55 @@
+"""The stored form of a run, and the choice of the current figures among many runs."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+RESULTS = Path(__file__).parent / "results"
+FORWARD, TRAINING = "forward", "forward with backward"
+
+Record = dict[str, Any]
+
+
+def load(path: Path) -> Record:
+    try:
+        run = json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise ValueError(f"{path} must be a JSON file from `python -m benchmarks`: {error}") from error
+    found = run.get("format") if isinstance(run, dict) else None
+    if found != FORMAT:
+        raise ValueError(f"{path} must be a benchmark result of format {FORMAT}, got format {found!r}")
+    return run
+
+
+def current(runs: Sequence[Record]) -> dict[str, dict[str, Record]]:
+    """For each device, the newest measurement of each case, whole, with its run under "run"."""
+    devices: dict[str, dict[str, Record]] = {}
+    for run in sorted(runs, key=lambda run: run["started"]):
+        cases = devices.setdefault(run["device"] + (", toy sizes" if run["small"] else ""), {})
+        cases |= {name: case | {"run": run} for name, case in run["cases"].items()}
+    return devices
+
+
+def valid(comparison: Record, role: str) -> list[Record]:
+    """The contenders of one role that ran and were right."""
+    return [each for each in comparison["contenders"] if each["role"] == role and "failure" not in each]
+
+
+def fastest_peer(comparison: Record) -> Record | None:
+    """None if a peer failed, since that one might have been the fastest."""
+    peers = [each for each in comparison["contenders"] if each["role"] == "peer"]
+    return min(peers, key=lambda peer: peer["ms"]) if peers and peers == valid(comparison, "peer") else None
+
+
+def failures(case: Record) -> list[str]:
+    """What went wrong in a measured case, one line each."""
+    if "failure" in case:
+        return [case["failure"]]
+    return [
+        f"{comparison['name']}: {contender['name']}: {contender['failure']}"
+        for comparison in case["comparisons"]
+        for contender in comparison["contenders"]
+        if "failure" in contender
+    ]

@@ -1,0 +1,67 @@
+"""The sizes of every case: the real ones, and toy ones that exercise the same code on a CPU."""
+
+from dataclasses import dataclass
+
+import rtcwm_jax as rj
+
+
+@dataclass(frozen=True)
+class Sizes:
+    geometry: rj.Geometry
+    head_rows: int
+    long_head_rows: int
+    duv_rows: int
+    audio_rows: int
+    heads: int
+    heads_per_device: int
+    dim: int
+    features: int
+    self_forcing_block_rows: int
+    self_forcing_blocks: int
+    self_forcing_heads: int
+    prefill_rows: int
+    prefill_heads: int
+    prefill_kv_heads: int
+    matmul_side: int
+    image: tuple[int, int]
+
+
+REAL = Sizes(
+    geometry=rj.Geometry(),
+    head_rows=3655,
+    long_head_rows=17308,
+    duv_rows=1980,
+    audio_rows=340,
+    heads=56,
+    heads_per_device=7,
+    dim=128,
+    features=5376,
+    self_forcing_block_rows=4680,
+    self_forcing_blocks=7,
+    self_forcing_heads=12,
+    prefill_rows=4096,
+    prefill_heads=32,
+    prefill_kv_heads=8,
+    matmul_side=8192,
+    image=(1080, 1920),
+)
+
+SMALL = Sizes(
+    geometry=rj.Geometry(frame_rows=30),
+    head_rows=37,
+    long_head_rows=173,
+    duv_rows=60,
+    audio_rows=6,
+    heads=2,
+    heads_per_device=1,
+    dim=32,
+    features=48,
+    self_forcing_block_rows=90,
+    self_forcing_blocks=7,
+    self_forcing_heads=2,
+    prefill_rows=200,
+    prefill_heads=4,
+    prefill_kv_heads=2,
+    matmul_side=64,
+    image=(54, 96),
+)
