@@ -1,0 +1,5 @@
+"""Read torch files without torch, and compare rtcwm_jax with the PyTorch originals (`pytest parity/`)."""
+
+from parity.files import load
+
+__all__ = ["load"]

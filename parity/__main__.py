@@ -1,0 +1,50 @@
+"""`python -m parity record|validate`."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from parity.fixture_format import COMMITTED
+from parity.validate import validate
+from rtcwm_jax.predictor_data import CANDIDATE_BLOCK_IDS
+
+
+def _block_ids(text: str) -> tuple[int, ...]:
+    return tuple(int(number) for number in text.split(","))
+
+
+def main(argv: list[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        "python -m parity", description="To compare results, run `pytest parity/`."
+    )
+    commands = parser.add_subparsers(dest="command", required=True)
+    recording = commands.add_parser(
+        "record", help="run the PyTorch originals and save the fixtures; needs torch"
+    )
+    recording.add_argument(
+        "--originals", type=Path, required=True, metavar="DIR", help="where they import from"
+    )
+    recording.add_argument("--out", type=Path, default=COMMITTED, metavar="DIR", help="default: %(default)s")
+    checking = commands.add_parser("validate", help="check files or folders of predictor data")
+    checking.add_argument("paths", type=Path, nargs="+", metavar="PATH")
+    checking.add_argument(
+        "--blocks",
+        type=_block_ids,
+        default=CANDIDATE_BLOCK_IDS,
+        metavar="N,N",
+        help="the blocks that a case file must hold; default: %(default)s",
+    )
+    arguments = parser.parse_args(argv)
+    if arguments.command == "validate":
+        return 0 if validate(arguments.paths, arguments.blocks) else 1
+    try:
+        from parity.record import record
+
+        record(arguments.originals, arguments.out)
+    except ModuleNotFoundError as error:
+        parser.error(f"{error}. Recording needs torch, numba, pytest and the originals under --originals")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

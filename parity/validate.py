@@ -1,0 +1,53 @@
+"""Check files of predictor data against `rj.predictor_data`."""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from tqdm import tqdm
+
+from parity.files import load, tensor_files
+from rtcwm_jax import predictor_data
+
+
+def _check(path: Path, tensors: object, block_ids: Sequence[int]) -> None:
+    if not isinstance(tensors, Mapping):
+        raise ValueError(f"expected a dict of tensors, got {type(tensors).__name__}")
+    names = [key for key in tensors if isinstance(key, str)]
+    if any(name.startswith("step_") for name in names):
+        predictor_data.validate_step_tensors(tensors)
+    elif {"self_attn_input", "start_frame", "num_frames"}.intersection(names):
+        # The file does not say which block it is from; its name or its folder's name may.
+        named = re.findall(r"block[_-]?(\d+)", f"{path.parent.name}/{path.name}")
+        block = int(named[-1]) if named else predictor_data.CANDIDATE_BLOCK_IDS[0]
+        predictor_data.validate_clean_prefeature(block, tensors)
+    elif any(name.startswith("block_") for name in names):
+        predictor_data.validate_case_tensors(tensors, block_ids)
+    else:
+        raise ValueError(f"expected keys step_N_*, self_attn_input or block_NN_cross_*, got {names[:5]}")
+
+
+def _report(path: Path, error: Exception) -> None:
+    for line in str(error).removeprefix(f"{path}: ").splitlines():
+        # Names come from the files, so nothing in them may steer the terminal.
+        tqdm.write("".join(c if c.isprintable() else ascii(c)[1:-1] for c in f"{path}: {line}"))
+
+
+def validate(paths: Iterable[Path], block_ids: Sequence[int]) -> bool:
+    """Print a line for each fault in each file, then a count. True if nothing was wrong."""
+    files, bad_folders = [], 0
+    for path in paths:
+        try:
+            files += tensor_files(path) if path.is_dir() else [path]
+        except (OSError, ValueError) as error:
+            _report(path, error)
+            bad_folders += 1
+    files, bad_files = list(dict.fromkeys(files)), 0
+    for path in tqdm(files, unit="file"):
+        try:
+            _check(path, load(path), block_ids)
+        except (OSError, ValueError) as error:
+            _report(path, error)
+            bad_files += 1
+    print(f"{len(files) - bad_files} of {len(files)} files are valid")
+    return not (bad_files or bad_folders)
