@@ -129,7 +129,7 @@ class _Machine:
                 return self.look_up(module, name)
             case "BINPERSID":
                 return self.persistent(self.stack.pop())
-            case "REDUCE":
+            case "REDUCE" | "NEWOBJ":
                 arguments = expect(self.stack.pop(), tuple, "an argument list")
                 return self.call(expect(self.stack.pop(), Constructor, "a constructor"), arguments)
         raise ValueError(

@@ -1,6 +1,7 @@
 """Which checks an attention case gets, and which of them are too slow to run unasked."""
 
 import itertools
+from fnmatch import fnmatchcase
 
 import jax
 import numpy as np
@@ -9,15 +10,26 @@ from parity.fixture_format import Case
 from parity.replay import Check, shape_of
 from rtcwm_jax.backends.choice import BACKENDS
 
-LARGE_ROWS = 2048
-_CHEAP_DIM = 16
-_KERNELS = {("hopper", "gpu"), ("prefix", "gpu"), ("splash", "tpu")}
-_ON_EVERY_BACKEND = {
-    "span/6_from_0_opening",
-    "block_sparse/ragged_grouped_128x64",
-    "prefill/mask_4d_all_true",
+LARGE_ROWS = 2048  # above this, interpreting splash takes minutes
+
+# A check costs its compilation, which the small spans share when they have a capacity.
+_QUICK_ANYWHERE = (
+    "span/?_from_*-xla-*-capacity",
+    "span/?_from_*-splash-float32-capacity",
+    "span/6_from_0_opening-xla-float32",
+    "span/6_from_0_opening-prefix-float32",
+    "block_sparse/*-xla-float32",
+    "block_sparse/ragged_*-xla-bfloat16",
+    "block_sparse/ragged_*-splash-float32",
+    "prefill/*-xla-float32",
+    "prefill/mask_*-xla-bfloat16",
+    "prefill/mask_4d_all_true-splash-bfloat16",
+)
+_QUICK_ON = {
+    "cpu": ("span/real_size_dim_16-xla-float32",),
+    "gpu": ("*-hopper-*", "*-prefix-bfloat16"),
+    "tpu": ("*-splash-*",),
 }
-_STATIC_IN_FLOAT32 = {"span/3_from_2_continuing", "span/9_from_0_continuing"}
 
 
 def _dtypes(case: Case) -> list[str]:
@@ -42,19 +54,8 @@ def checks(cases: list[Case]) -> list[Check]:
 
 
 def is_slow(check: Check, committed: bool) -> bool:
-    """A kernel on its own hardware runs everything. A user's dump is slow only if large and interpreted."""
-    case, platform, is_16_bit = check.case, jax.default_backend(), check.dtype != "float32"
-    if (check.backend, platform) in _KERNELS and (is_16_bit or check.backend == "splash"):
-        return False
-    _, rows, _, dim = shape_of(case, "k")
-    is_large, is_interpreted = rows > LARGE_ROWS, check.backend == "splash"
-    if not committed:
-        return is_large and is_interpreted
-    if is_large:
-        return is_interpreted or check.padded or dim > _CHEAP_DIM or is_16_bit == (platform == "cpu")
-    # What is left costs its compilation, which spans with a capacity share.
-    if check.padded or case.name in _ON_EVERY_BACKEND:
-        return False
-    if is_interpreted or case.kind == "prefill":
-        return is_interpreted
-    return is_16_bit or (case.kind == "span" and case.name not in _STATIC_IN_FLOAT32)
+    """A user's own dump is slow only if it is large and would be interpreted."""
+    platform = jax.default_backend()
+    if committed:
+        return not any(fnmatchcase(str(check), quick) for quick in _QUICK_ANYWHERE + _QUICK_ON[platform])
+    return check.backend == "splash" and platform != "tpu" and shape_of(check.case, "k")[1] > LARGE_ROWS

@@ -1,5 +1,8 @@
 """The suite's options and its closing table. Without the suite, this plugin does nothing."""
 
+# Every pytest in the environment loads this file, and an old one lacks some of the annotated types.
+from __future__ import annotations
+
 import itertools
 from collections import defaultdict
 from pathlib import Path

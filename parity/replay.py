@@ -91,11 +91,13 @@ def _options(check: Check) -> dict[str, Any]:
 
 def refusal(check: Check) -> str | None:
     """Why the backend cannot run this check here, if it cannot."""
-    capacity, shapes = _capacity(check), (shape_of(check.case, name) for name in "qkv")
-    operands: Any = (
-        jax.ShapeDtypeStruct((b, capacity or rows, h, d), check.dtype) for b, rows, h, d in shapes
-    )
-    q, k, v = operands
+    capacity = _capacity(check)
+
+    def operand(name: str) -> Any:
+        batch, rows, heads, dim = shape_of(check.case, name)
+        return jax.ShapeDtypeStruct((batch, capacity or rows, heads, dim), check.dtype)
+
+    q, k, v = map(operand, "qkv")
     try:
         rj.backend_for(q, k, v, _mask(check.case, capacity), **_options(check))
     except NotImplementedError as error:

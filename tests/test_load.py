@@ -44,6 +44,7 @@ def checkpoint():
         "torch": [(2, 3), np.dtype(ml_dtypes.bfloat16), "cuda:1", ones[:0]],
         "numpy": [array, array, array.T, array.astype(">f4"), np.float64(0.5), np.array(["ab"]), np.zeros(0)],
         "plain": [None, True, -(2**70), 1.5, 2j, "é", b"\xff", b"", bytearray(b"a"), {1}, frozenset([2])],
+        "odds": ["2.13", {"a": 1}, range(3), slice(1, 2)],
         (0, "key"): Counter([30, 30, 80]),
     }
 

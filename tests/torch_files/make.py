@@ -1,7 +1,7 @@
 """Write the files that the tests of `parity` read. Run it with torch installed."""
 
 import argparse
-from collections import Counter
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +35,7 @@ def checkpoint():
         "torch": [torch.Size([2, 3]), torch.bfloat16, torch.device("cuda:1"), torch.empty(0)],
         "numpy": [array, array, array.T, array.astype(">f4"), np.float64(0.5), np.array(["ab"]), np.zeros(0)],
         "plain": [None, True, -(2**70), 1.5, 2j, "é", b"\xff", b"", bytearray(b"a"), {1}, frozenset([2])],
+        "odds": [torch.torch_version.TorchVersion("2.13"), defaultdict(int, a=1), range(3), slice(1, 2)],
         (0, "key"): Counter([30, 30, 80]),
     }
 
