@@ -133,3 +133,12 @@ def prepare(call: Call) -> Call:
     for layout in layouts:
         scale = jnp.where(layout.sound(), scale, jnp.nan)
     return Call(q, tuple(map(_without_hidden_keys, segments)), scale, options)
+
+
+def repeat_kv_heads(call: Call, times: int) -> Call:
+    """The same attention with each kv head shared by fewer query heads."""
+
+    def repeat(x: Keys) -> Keys:
+        return x.astype(jnp.float32).repeat(times, axis=2).astype(x.dtype)  # gradients add up in float32
+
+    return call._replace(segments=tuple(Segment(repeat(k), repeat(v), mask) for k, v, mask in call.segments))

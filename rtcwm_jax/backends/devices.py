@@ -21,6 +21,11 @@ def gpu_generation() -> int | None:
         return None
 
 
+def kind_traced_for() -> str:
+    """The kind of device in the current mesh, or else of the default one, such as "TPU v6 lite"."""
+    return (jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]).device_kind
+
+
 def platform_of(array: Any, sharding: Any = None) -> str:
     """The platform that `sharding` or else `array` is on; the default one if neither says."""
     placed = sharding or (None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None))
@@ -47,3 +52,29 @@ mlir.register_lowering(_when_lowered_p, _lower)
 def when_lowered(x: Array, action: Callable[[], None]) -> Array:
     """`x`, which takes no gradient. Calls `action` if this branch of a `platform_dependent` is compiled."""
     return _when_lowered_p.bind(x, action=action)
+
+
+_deferred_p = Primitive("rtcwm_traced_when_lowered")
+_deferred_p.multiple_results = True
+_deferred_p.def_impl(lambda *leaves, function, types: function(*leaves))
+_deferred_p.def_abstract_eval(lambda *leaves, function, types: types)
+mlir.register_lowering(_deferred_p, mlir.lower_fun(_deferred_p.impl))
+
+
+def traced_when_lowered(function: Callable[..., Any], like: Any) -> Callable[..., Any]:
+    """`function`, which costs nothing in a branch of a `platform_dependent` that is not compiled.
+
+    Its results have the types of the arrays in `like`. It must be pure, and has no gradient or `vmap` rule.
+    """
+    results, result_tree = jax.tree.flatten(like)
+    types = tuple(map(jax.typeof, results))
+
+    def deferred(*arguments: Any) -> Any:
+        leaves, tree = jax.tree.flatten(arguments)
+
+        def flat(*leaves: Array) -> list[Array]:
+            return jax.tree.leaves(function(*tree.unflatten(leaves)))
+
+        return result_tree.unflatten(_deferred_p.bind(*leaves, function=flat, types=types))
+
+    return deferred

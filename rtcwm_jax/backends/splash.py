@@ -1,12 +1,107 @@
-"""`backend="splash"`."""
+"""`backend="splash"`: JAX's TPU kernels over our tables, interpreted on any other platform."""
 
-from pallas_kernels.operands import Outputs
-from rtcwm_jax.call import Call
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.operands import Gradients, Outputs
+from pallas_kernels.splash import passes
+from pallas_kernels.splash.plan import LANES, MAX_DIM, MAX_STEPS, Plan, Tile, fit_rows, largest_tile
+from rtcwm_jax.backends import devices, tabled
+from rtcwm_jax.call import Call, repeat_kv_heads
+from rtcwm_jax.layouts.blocks import MAX_CELLS
+from rtcwm_jax.masks.blocks import BlockSelection
+
+# Under this size a step's fixed cost outweighs its matmuls.
+_SMALLEST_FAST = 256
+# For a selection that follows no tile, which then takes a bit for every pair.
+_MAX_BITS = 2**33
+
+
+def _tile_following(selection: BlockSelection, largest: Tile) -> Tile | None:
+    """A tile made of a few of the selection's blocks, if there is one. It needs only a few patterns."""
+    blocks = selection.block_q, selection.block_kv
+    cell = [math.gcd(*pair) for pair in zip(blocks, largest, strict=True)]
+    for smallest in (_SMALLEST_FAST, LANES):
+        tile = Tile(*(min(max(side, smallest), most) for side, most in zip(cell, largest, strict=True)))
+        if math.prod(tile) <= MAX_CELLS * math.prod(cell):
+            return tile
+    return None
+
+
+def plan_for(call: Call) -> Plan:
+    _, q_rows, heads, dim = call.q.shape
+    kv_rows = tuple(segment.k.shape[1] for segment in call.segments)
+    itemsize = passes.kernel_dtype(call.q.dtype).itemsize
+    largest = largest_tile(devices.kind_traced_for(), dim, itemsize)
+    tile = Tile(fit_rows(largest.q, q_rows), fit_rows(largest.kv, sum(kv_rows) // len(kv_rows)))
+    if isinstance(mask := call.segments[-1].mask, BlockSelection):
+        tile = _tile_following(mask, tile) or tile
+    per_head = any(segment.mask.shape[1] > 1 for segment in call.segments)
+    return Plan(
+        tile, q_rows, kv_rows, heads, call.segments[0].k.shape[2], max(dim, LANES) * itemsize, per_head
+    )
 
 
 def refusal(call: Call) -> str | None:
-    return "its kernels are not written yet"
+    if call.q.shape[3] > MAX_DIM:
+        return f"it takes head dims up to {MAX_DIM}, got {call.q.shape[3]}"
+    plan = plan_for(call)
+    if math.prod(plan.grid) > MAX_STEPS:
+        return (
+            f"a TPU's scalar memory holds a table of at most {MAX_STEPS} tiles, and these rows make "
+            f"{plan.grid.q} x {plan.grid.kv} tiles of {plan.tile.q} x {plan.tile.kv}"
+        )
+    for _, _, mask in call.segments:
+        if not isinstance(mask, BlockSelection) or _tile_following(mask, plan.tile):
+            continue
+        pairs = math.prod(rows for rows, given in zip(mask.shape, mask.keep.shape, strict=True) if given > 1)
+        if pairs > max(_MAX_BITS, 8 * mask.keep.size):
+            return (
+                f"blocks of {mask.block_q} x {mask.block_kv} do not line up with its tiles, so it needs a bit "
+                f"for each of {pairs} pairs, past its limit of {_MAX_BITS}; use multiples of 64 rows"
+            )
+    return None
+
+
+def _forward(interpret: bool, call: Call) -> Outputs:
+    plan = plan_for(call)
+    return passes.forward(tabled.operands(call), tabled.tile_maps(call, *plan.tile), plan, interpret)
+
+
+def _backward(interpret: bool, call: Call, outputs: Outputs, cotangents: Outputs) -> Gradients:
+    plan = plan_for(call)
+    maps = tabled.tile_maps(call, *plan.tile)
+    return passes.backward(tabled.operands(call), maps, plan, interpret, outputs, cotangents)
+
+
+def _by_platform(function: Any, like: Any, *arguments: Any) -> Any:
+    """`auto` passes through here on every platform, so no table or kernel is traced until it is compiled."""
+    compiled, interpreted = (
+        devices.traced_when_lowered(functools.partial(function, interpret), like)
+        for interpret in (False, True)
+    )
+    return lax.platform_dependent(*arguments, tpu=compiled, default=interpreted)
+
+
+def _deferred_forward(call: Call) -> Outputs:
+    return _by_platform(_forward, Outputs(call.q, jnp.zeros(call.q.shape[:3], jnp.float32)), call)
+
+
+def _deferred_backward(call: Call, outputs: Outputs, cotangents: Outputs) -> Gradients:
+    k, v, _ = zip(*call.segments, strict=True)
+    return _by_platform(_backward, Gradients(call.q, k, v), call, outputs, cotangents)
+
+
+_attend = tabled.differentiable(_deferred_forward, _deferred_backward)
 
 
 def attend(call: Call) -> Outputs:
-    raise NotImplementedError(refusal(call))
+    plan = plan_for(call)
+    if plan.steps(kv_heads=1) > MAX_STEPS:
+        # The query heads of one kv head share a kernel, and their tables do not fit together.
+        call = repeat_kv_heads(call, plan.heads // plan.kv_heads)
+    return _attend(call)

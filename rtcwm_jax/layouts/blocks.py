@@ -12,7 +12,7 @@ from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_til
 from rtcwm_jax.layouts.base import Layout, TileFlags, tile_rows
 
 # A tile made of this many uniform cells has at most 256 patterns, so the bank lists them all.
-_MAX_CELLS = 8
+MAX_CELLS = 8
 
 
 def _sample(keep: Array, axis: int, block: int, rows: int, tile: int, stride: int) -> Array:
@@ -53,7 +53,7 @@ class Blocks(Layout):
 
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
         cell_q, cell_kv = math.gcd(self.block_q, block_q), math.gcd(self.block_kv, block_kv)
-        if (block_q // cell_q) * (block_kv // cell_kv) <= _MAX_CELLS:
+        if (block_q // cell_q) * (block_kv // cell_kv) <= MAX_CELLS:
             return self._from_cells(block_q, block_kv, cell_q, cell_kv)
         return self._from_pairs(block_q, block_kv)
 

@@ -1,0 +1,1 @@
+"""JAX's splash-attention kernels for TPUs, fed with our tables."""

@@ -1,0 +1,142 @@
+"""Attention over tables with splash's kernels, one sample and one group of heads at a time.
+
+The kernels need head-major, padded copies of their operands. Making them a group at a time bounds the
+memory that they take.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from pallas_kernels.bits import AnyArray
+from pallas_kernels.operands import (
+    Gradients,
+    Operands,
+    Outputs,
+    RealRows,
+    join_rows,
+    pad_rows,
+    softmax_terms,
+    split_rows,
+    zero_padding,
+)
+from pallas_kernels.splash.kernels import BackwardInputs, Kernels, KeyRows, QueryRows, Steps
+from pallas_kernels.splash.plan import Plan
+from pallas_kernels.splash.steps import Results, in_rounds
+from pallas_kernels.tables import TileMap, join_keys
+
+
+def kernel_dtype(dtype: Any) -> jnp.dtype:
+    """TPUs have no float16 matmul."""
+    return jnp.dtype(jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Group:
+    """One sample's share of the heads."""
+
+    operands: Operands
+    plan: Plan
+    sample: Int[Array, ""]
+    index: Int[Array, ""]
+    groups: int
+
+    def _of_sample(self, x: AnyArray) -> Any:
+        return x if x is None or len(x) == 1 else lax.dynamic_slice_in_dim(x, self.sample, 1)
+
+    def _start(self, x: Array) -> list[Array]:
+        zero = jnp.zeros_like(self.index)
+        return [self.sample, zero, self.index * (x.shape[2] // self.groups), zero][: x.ndim]
+
+    def read(self, x: Float[Array, "batch rows heads *dim"]) -> Array:
+        return lax.dynamic_slice(x, self._start(x), (1, x.shape[1], x.shape[2] // self.groups, *x.shape[3:]))
+
+    def write(self, x: Float[Array, "batch rows heads *dim"], part: Array) -> Array:
+        return lax.dynamic_update_slice(x, part[:, : x.shape[1]].astype(x.dtype), self._start(x))
+
+    def scaled(self, x: Array) -> Array:
+        return x.astype(jnp.float32) * self.operands.scale[self.sample]
+
+    def by_head(self, x: Float[Array, "1 q_rows heads *dim"], fill: float = 0) -> Array:
+        return pad_rows(x, self.plan.tile.q, fill)[0].swapaxes(0, 1)
+
+    def like_q(self, x: Float[Array, "1 q_rows heads dim"]) -> QueryRows:
+        x = zero_padding(x, self._of_sample(self.operands.q_rows))
+        return self.by_head(x.astype(kernel_dtype(self.operands.q.dtype)))
+
+    def qkv(self) -> tuple[QueryRows, KeyRows, KeyRows]:
+        q = self.like_q(self.scaled(self.read(self.operands.q)))
+        rows: tuple[RealRows, ...] = tuple(map(self._of_sample, self.operands.kv_rows))
+        k, v = (
+            join_rows(tuple(map(self.read, arrays)), rows, self.plan.tile.kv)[0].swapaxes(0, 1)
+            for arrays in (self.operands.k, self.operands.v)
+        )
+        return q, k.astype(q.dtype), v.astype(q.dtype)
+
+    def run(self, kernel: Callable[[Steps], Results], tiles: TileMap, *like: Array) -> list[Array]:
+        """`kernel`'s results over this group's tables, as [1, padded rows, heads, ...]."""
+        slots, patterns = self._of_sample(tiles.slots)[0], self._of_sample(tiles.patterns)[0]
+        if len(slots) > 1:
+            tables = len(slots) // self.groups
+            slots = lax.dynamic_slice_in_dim(slots, self.index * tables, tables)
+        # The TPU's default would round float32 operands to bfloat16, and it refuses "highest" for those.
+        with jax.default_matmul_precision("highest" if like[0].dtype == jnp.float32 else "default"):
+            results = in_rounds(
+                kernel, slots, patterns, self.plan.bank_size, tuple(map(jnp.zeros_like, like))
+            )
+        return [x.swapaxes(0, 1)[None] for x in results]
+
+
+def _each_group(operands: Operands, plan: Plan, compute: Callable[[_Group], Any], like: Any) -> Any:
+    """Assembles every group's results into arrays shaped `like`."""
+    groups = plan.kv_heads // plan.kv_heads_at_once
+
+    def step(item: Array, whole: Any) -> Any:
+        group = _Group(operands, plan, *divmod(item, groups), groups)
+        return jax.tree.map(group.write, whole, compute(group))
+
+    return lax.fori_loop(0, len(operands.q) * groups, step, jax.tree.map(jnp.zeros_like, like))
+
+
+def forward(operands: Operands, maps: tuple[TileMap, ...], plan: Plan, interpret: bool) -> Outputs:
+    kernels, tiles = Kernels(*plan.tile, interpret), join_keys(maps)
+
+    def attend(group: _Group) -> Outputs:
+        q, k, v = group.qkv()
+        lse = jnp.zeros(q.shape[:2], jnp.float32)
+        return Outputs(*group.run(functools.partial(kernels.forward, q, k, v), tiles, q, lse))
+
+    lse = jnp.zeros(operands.q.shape[:3], jnp.float32)
+    return _each_group(operands, plan, attend, Outputs(operands.q, lse))
+
+
+def backward(
+    operands: Operands,
+    maps: tuple[TileMap, ...],
+    plan: Plan,
+    interpret: bool,
+    outputs: Outputs,
+    cotangents: Outputs,
+) -> Gradients:
+    kernels, by_query = Kernels(*plan.tile, interpret), join_keys(maps)
+    by_key = by_query.transposed()
+    lse, delta = softmax_terms(outputs, cotangents)
+
+    def pull_back(group: _Group) -> Gradients:
+        inputs = BackwardInputs(
+            *group.qkv(),
+            lse=group.by_head(group.read(lse), jnp.inf),
+            dout=group.like_q(group.read(cotangents.out)),
+            delta=group.by_head(group.read(delta)),
+        )
+        (dq,) = group.run(functools.partial(kernels.dq, inputs), by_query, inputs.q)
+        dk, dv = group.run(functools.partial(kernels.dkv, inputs), by_key, inputs.k, inputs.v)
+        return Gradients(group.scaled(dq), *(split_rows(x, operands.k, plan.tile.kv) for x in (dk, dv)))
+
+    return _each_group(operands, plan, pull_back, Gradients(operands.q, operands.k, operands.v))

@@ -1,0 +1,84 @@
+"""Tile sizes, and how much of a call goes through the kernels at once, so that it fits a TPU."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from pallas_kernels.tables import count_tiles
+
+LANES = 128
+MAX_DIM = 512
+# Steps in one kernel's tables, which must fit the 1 MiB of scalar memory.
+MAX_STEPS = 2**16
+# Unpacked patterns, and the head-major copies of one group of heads, in device memory.
+_BANK_BYTES = 2**29
+_GROUP_BYTES = 2**30
+# q, k, v, the cotangent and three gradients; the forward has fewer, and an LSE as wide as two.
+_COPIES = 7
+
+
+class Tile(NamedTuple):
+    q: int
+    kv: int
+
+
+# The largest tile whose scores and pattern fit the vector memory, by the start of the device's kind.
+_LARGEST = {"TPU v6": Tile(1024, 1024)}
+_LARGEST_ANYWHERE = Tile(512, 1024)
+
+
+def largest_tile(device_kind: str, dim: int, itemsize: int) -> Tile:
+    tile = next((tile for kind, tile in _LARGEST.items() if device_kind.startswith(kind)), _LARGEST_ANYWHERE)
+    if dim * itemsize <= 2 * LANES:
+        return tile
+    return Tile(512, 512) if dim * itemsize <= 8 * LANES else Tile(256, 256)
+
+
+def fit_rows(block: int, rows: int) -> int:
+    """`block`, halved until padding `rows` to whole tiles adds less than half as many again."""
+    while block > LANES and 2 * block > rows:
+        block //= 2
+    return block
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """One call's sizes on the TPU."""
+
+    tile: Tile
+    q_rows: int
+    kv_rows: tuple[int, ...]  # of each array of keys
+    heads: int
+    kv_heads: int
+    row_bytes: int
+    tables_per_head: bool
+
+    @property
+    def grid(self) -> Tile:
+        """Tiles along each axis."""
+        kv_tiles = sum(count_tiles(rows, self.tile.kv) for rows in self.kv_rows)
+        return Tile(count_tiles(self.q_rows, self.tile.q), kv_tiles)
+
+    def _tables(self, kv_heads: int) -> int:
+        return kv_heads * self.heads // self.kv_heads if self.tables_per_head else 1
+
+    def steps(self, kv_heads: int) -> int:
+        """The size of the tables for that many kv heads."""
+        return self._tables(kv_heads) * math.prod(self.grid)
+
+    @property
+    def kv_heads_at_once(self) -> int:
+        """The largest equal groups that fit, or 1."""
+        group, grid = self.heads // self.kv_heads, self.grid
+        head_bytes = _COPIES * self.row_bytes * max(group * grid.q * self.tile.q, grid.kv * self.tile.kv)
+        sizes = (size for size in range(1, self.kv_heads + 1) if self.kv_heads % size == 0)
+        fitting = (
+            size for size in sizes if size * head_bytes <= _GROUP_BYTES and self.steps(size) <= MAX_STEPS
+        )
+        return max(fitting, default=1)
+
+    @property
+    def bank_size(self) -> int:
+        """Patterns unpacked at once: never fewer than one row or column of tiles can use."""
+        in_one_row = self._tables(self.kv_heads_at_once) * max(self.grid)
+        return max(_BANK_BYTES // (4 * math.prod(self.tile)), in_one_row)

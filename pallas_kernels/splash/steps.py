@@ -1,0 +1,85 @@
+"""Our tables as splash's.
+
+Splash reads a partial tile as a 32-bit word for every pair, where our bank has a bit. So only a bounded
+number of patterns are unpacked at a time, and a mask that uses more takes several rounds of the kernel.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Int32, UInt32
+
+from pallas_kernels import bits
+from pallas_kernels.bits import AnyArray, namespace
+from pallas_kernels.splash.kernels import MASKED, SKIP, UNMASKED, Steps
+from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, list_tiles
+
+Slots = Int32[AnyArray, "heads rows columns"]
+Patterns = UInt32[AnyArray, "patterns block_rows words"]
+# Arrays of [heads, rows, ...], whose rows are those of the tables.
+Results = tuple[Array, ...]
+
+
+def _unpack(patterns: Patterns) -> Bool[Array, "patterns block_rows block_columns"]:
+    # The barrier keeps XLA from folding a static mask's bits into a constant 32 times their size.
+    by_column = bits.transpose(lax.optimization_barrier(jnp.asarray(patterns))).swapaxes(1, 2)
+    # Spreading a word's bits down the rows leaves each column in its vector lane.
+    flags = by_column[:, :, None] >> np.arange(bits.WORD, dtype=np.uint32)[:, None] & 1
+    return flags.reshape(len(flags), -1, flags.shape[-1]) == 1
+
+
+def _steps(slots: Slots, partial: Patterns) -> Steps:
+    """A row's idle steps come first, then its full tiles, then its partial ones.
+
+    A kernel fetches what the next step names while it computes, and only if that has changed. So a step
+    that needs no tile or no pattern names the next one that will be needed.
+    """
+    xp = namespace(slots)
+    lists = list_tiles(TileMap(slots[None], partial[None], 0))
+    full, live = lists.full[0, ..., None], lists.live[0, ..., None]
+    width = max(int(live.max()), 1) if xp is np else slots.shape[2]
+    entry = xp.arange(width, dtype=xp.int32) - (width - live)
+    tile = xp.take_along_axis(lists.tiles[0], xp.maximum(entry, 0), axis=2).astype(xp.int16)
+    action = xp.where(entry < 0, SKIP, xp.where(entry < full, UNMASKED, MASKED)).astype(xp.int8)
+    if len(partial) == 0:
+        return Steps(jnp.asarray(tile), jnp.asarray(action), None, None)
+    next_partial = xp.minimum(xp.maximum(entry, full), slots.shape[2] - 1)
+    pattern = xp.maximum(xp.take_along_axis(lists.slots[0], next_partial, axis=2) - FIRST_PARTIAL, 0)
+    return Steps(*map(jnp.asarray, (tile, action, pattern.astype(xp.int16))), _unpack(partial))
+
+
+def in_rounds(
+    kernel: Callable[[Steps], Results], slots: Slots, patterns: Patterns, bank_size: int, zeros: Results
+) -> Results:
+    """Runs `kernel` over all rows of tiles, with at most `bank_size` patterns unpacked at a time.
+
+    `bank_size` must be enough for any one row. `zeros` has the shapes of the results.
+    """
+    if len(patterns) - FIRST_PARTIAL <= bank_size:
+        return kernel(_steps(slots, patterns[FIRST_PARTIAL:]))
+    slots, patterns = jnp.asarray(slots), jnp.asarray(patterns)
+    rows = slots.shape[1]
+    row = jnp.arange(rows, dtype=jnp.int32)[:, None]
+
+    def one_round(state: tuple[Array, Results]) -> tuple[Array, Results]:
+        """Takes as many rows from `start` as the bank has room for."""
+        start, results = state
+        needed_in = jnp.where((row >= start) & (slots > FULL), row, rows)
+        first_needed = jnp.full(len(patterns), rows, jnp.int32).at[slots].min(needed_in)
+        by_need = jnp.argsort(first_needed)
+        end = first_needed[by_need[bank_size]]
+        taken = (row >= start) & (row < end)
+
+        in_bank = FIRST_PARTIAL + jnp.argsort(by_need).astype(jnp.int32)
+        own_slots = jnp.where(taken, jnp.where(slots > FULL, in_bank[slots], slots), EMPTY)
+        fresh = kernel(_steps(own_slots, patterns[by_need[:bank_size]]))
+
+        def merge(new: Array, old: Array) -> Array:
+            is_new = taken.repeat(new.shape[1] // rows).reshape(-1, *[1] * (new.ndim - 2))
+            return jnp.where(is_new, new, old)
+
+        return end, tuple(map(merge, fresh, results))
+
+    return lax.while_loop(lambda state: state[0] < rows, one_round, (jnp.int32(0), zeros))[1]
