@@ -1,5 +1,6 @@
 """The JAX side of the harness: random data, programs and the check against the oracle."""
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -15,6 +16,8 @@ from benchmarks.records import Record
 from rtcwm_jax._oracle import sample_attention
 
 _BACKGROUND = ThreadPoolExecutor()
+# Lowering holds the interpreter, so more threads would only delay the first compilation.
+_ONE_LOWERING_AT_A_TIME = threading.Lock()
 
 
 @partial(jax.jit, static_argnames="shape")
@@ -68,10 +71,15 @@ class JaxProgram(Program):
             self._compilation: Future = self._same_as._compilation
             return
         start = time.perf_counter()
-        self._compilation = _BACKGROUND.submit(jax.jit(self._function).lower(*self._arguments).compile)
+        self._compilation = _BACKGROUND.submit(self._compile)
         if self.stage == ALONE:
             self._compilation.result()
             self._facts["compile_seconds"] = round(time.perf_counter() - start, 2)
+
+    def _compile(self) -> jax.stages.Compiled:
+        with _ONE_LOWERING_AT_A_TIME:
+            lowered = jax.jit(self._function).lower(*self._arguments)
+        return lowered.compile()
 
     def values(self) -> Sequence[Array]:
         self._executable: jax.stages.Compiled = self._compilation.result()

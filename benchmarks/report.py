@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         blocks += [f"## {_text(device)}", _provenance(cases)]
         if device == charted:
             blocks += [f"![{caption}](images/{path.name})" for path, caption in pictures.items()]
-        blocks += [block for case in cases.values() for block in _case(case)]
+        blocks += [block for name, case in cases.items() for block in _case(name, case)]
     page.write_text(before + "\n\n".join([START, *blocks, END]) + after, encoding="utf-8")
     print("wrote", page, *pictures)
     return 0
@@ -53,9 +53,9 @@ def _provenance(cases: dict[str, Record]) -> str:
     return "\n".join(lines)
 
 
-def _case(case: Record) -> list[str]:
+def _case(name: str, case: Record) -> list[str]:
     if "failure" in case:
-        return []
+        return [f"### {_text(name)}", "This case failed in its newest run."]
     rows = [["Work", "Contender", "ms", "TFLOP/s", "Speed-up", "Temporaries, GiB", "Compile, s", "Error"]]
     rows.append(["---", "---", *["---:"] * 6])
     for comparison in case["comparisons"]:

@@ -82,10 +82,8 @@ def test_a_run_saves_after_each_case_and_outlives_a_failing_one(tmp_path, monkey
 
 def test_real_cases_run_at_toy_sizes(tmp_path):
     out = tmp_path / "run.json"
-    assert (
-        run.main(["--small", "--no-torch", "--cases", "two-captions", "patches-cpu", "--out", str(out)]) == 0
-    )
-    forward, training = json.loads(out.read_text())["cases"]["two-captions"]["comparisons"]
+    assert run.main(["--small", "--no-torch", "--cases", "one-chunk", "patches-cpu", "--out", str(out)]) == 0
+    forward, training = json.loads(out.read_text())["cases"]["one-chunk"]["comparisons"]
     assert training["flops"] == 3.5 * forward["flops"]
     assert list(training["contenders"][0]["errors"]) == ["out", "dq", "dk", "dv"]
 

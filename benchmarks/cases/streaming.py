@@ -27,7 +27,7 @@ def step(sizes: Sizes, peers: bool) -> Case:
     check = oracle_check(q, k, v, visibility=full_visibility(chunk_rows, rows))
 
     @jax.jit
-    def fill(k: Array, v: Array) -> tuple[Any, Array, Array]:
+    def fill(k: Array, v: Array) -> tuple[Any, ...]:
         static, *history, current = zip(
             *(jnp.split(array, np.cumsum(lengths)[:-1], axis=1) for array in (k, v)), strict=True
         )
