@@ -36,7 +36,8 @@ def run_suite(launcher, *options):
 
 def test_rule_off_by_one_chunk_turns_the_suite_red():
     # Only the nine-chunk spans are long enough to tell. bfloat16 has the widest tolerance.
-    chosen = "test_rule or test_runs_and_tiles or (xla-bfloat16-capacity and (6_from_0_opening or 9_from_0_opening))"
+    spans = "xla-bfloat16-capacity and (6_from_0_opening or 9_from_0_opening)"
+    chosen = f"test_rule or test_runs_and_tiles or ({spans})"
     status, table, printed = run_suite(["-c", OFF_BY_ONE_CHUNK], "-k", chosen)
     assert status == pytest.ExitCode.TESTS_FAILED, printed
     assert table == {
