@@ -10,7 +10,7 @@ from parity.fixture_format import Case
 from parity.replay import Check, shape_of
 from rtcwm_jax.backends.choice import BACKENDS
 
-LARGE_ROWS = 2048  # above this, interpreting splash takes minutes
+LARGE_ROWS = 2048  # above this, interpreting splash is slow
 
 # A check costs its compilation, which the small spans share when they have a capacity.
 _QUICK_ANYWHERE = (
