@@ -1,13 +1,22 @@
 """Fast, exact attention for streaming video world models."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from rtcwm_jax import compat, predictor_data
+from rtcwm_jax.cache import KVCache
 from rtcwm_jax.dispatch import attention, backend_for
 from rtcwm_jax.geometry import DUV, STATIC, VIDEO, Geometry, df_allows, span_runs
 from rtcwm_jax.masks.blocks import BlockSelection
 from rtcwm_jax.masks.runs import run_mask
 from rtcwm_jax.masks.span import DenseDF, df_mask
+from rtcwm_jax.packing import pack_span
 from rtcwm_jax.patches import patchify
 from rtcwm_jax.selection import select_blocks
+
+if TYPE_CHECKING:
+    from rtcwm_jax import nn
+    from rtcwm_jax.pictures import plot_mask
 
 __all__ = [
     "DUV",
@@ -16,14 +25,31 @@ __all__ = [
     "BlockSelection",
     "DenseDF",
     "Geometry",
+    "KVCache",
     "attention",
     "backend_for",
     "compat",
     "df_allows",
     "df_mask",
+    "nn",
+    "pack_span",
     "patchify",
+    "plot_mask",
     "predictor_data",
     "run_mask",
     "select_blocks",
     "span_runs",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """Flax and matplotlib are slow to import, so they wait until they are needed."""
+    if name == "nn":
+        return importlib.import_module("rtcwm_jax.nn")
+    if name == "plot_mask":
+        return importlib.import_module("rtcwm_jax.pictures").plot_mask
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

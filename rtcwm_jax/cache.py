@@ -1,0 +1,236 @@
+"""`KVCache`: the keys and values that a stream still needs, in rings that attention reads in place."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int32
+
+from pallas_kernels.operands import Keys, Queries
+from rtcwm_jax import checks
+from rtcwm_jax.call import check_array
+from rtcwm_jax.dispatch import attend_segments
+from rtcwm_jax.geometry import DUV, RELEASED, ROLE_NAMES, VIDEO, Geometry, check_geometry
+from rtcwm_jax.masks.base import Mask, brief
+from rtcwm_jax.masks.runs import run_mask
+
+Count = Int32[Array, ""]
+
+
+def check_chunk_role(role: int) -> None:
+    if checks.is_traced(role) or not isinstance(role, int | np.integer) or role not in (DUV, VIDEO):
+        raise ValueError(f"role must be rj.VIDEO or rj.DUV, and not traced, got {role!r}")
+
+
+def _with_rows(x: Keys, rows: int) -> Keys:
+    """A new buffer that starts with `x`, so that donating a cache never takes the caller's array."""
+    return jnp.pad(x, [(0, 0), (0, rows - x.shape[1]), (0, 0), (0, 0)])
+
+
+def _first_rows(q_rows: int, kv_rows: Int32[Array, "*batch"], capacity: int) -> Mask:
+    return run_mask([q_rows], [[True]], kv_lengths=kv_rows[..., None], kv_capacity=capacity)
+
+
+def _check_pair(k: Keys, v: Keys, like: Keys, names: tuple[str, str] = ("k", "v")) -> None:
+    for name, x in zip(names, (k, v), strict=True):
+        check_array(name, x)
+        if jax.dtypes.canonicalize_dtype(x.dtype) != jax.dtypes.canonicalize_dtype(like.dtype):
+            raise TypeError(f"{name} must have the cache's dtype {like.dtype}, got {x.dtype}")
+        batch, _, heads, dim = like.shape
+        if (x.shape[0], *x.shape[2:]) != (batch, heads, dim):
+            raise ValueError(f"{name} must be [{batch}, rows, {heads}, {dim}] like the cache, got {x.shape}")
+    if v.shape != k.shape:
+        raise ValueError(f"{names[1]} must have {names[0]}'s shape {k.shape}, got {v.shape}")
+
+
+def _checked_static_rows(static_rows: Any, k: Keys) -> Int32[Array, " batch"]:
+    batch, rows = k.shape[:2]
+    leaf = checks.int_leaf("static_rows", rows if static_rows is None else static_rows, 0, highest=rows)
+    if len(leaf) not in (1, batch):
+        raise ValueError(f"static_rows must be one integer or [batch] = [{batch}], got {len(leaf)} values")
+    # Past k's rows but inside the cache's, a traced length would otherwise pass for a sound one.
+    return jnp.broadcast_to(jnp.where(leaf <= rows, leaf, -1), (batch,))
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Ring:
+    """Chunk c lies in slot c % slots, so the slots not yet written are always the arrays' tail."""
+
+    k: Keys
+    v: Keys
+    pushed: Count
+    slots: int = dataclasses.field(metadata={"static": True})
+    chunk_rows: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def empty(cls, like: Keys, slots: int, chunk_rows: int) -> "_Ring":
+        rows = checks.static_int("the rows of a cache's ring", slots * chunk_rows)
+        # Spreading one row, unlike `jnp.zeros`, keeps the way `like` is split over devices.
+        k, v = (jnp.repeat(jnp.zeros_like(like[:, :1]), rows, axis=1) for _ in "kv")
+        return cls(k, v, jnp.zeros((), jnp.int32), slots, chunk_rows)
+
+    def push(self, k: Keys, v: Keys) -> "_Ring":
+        chunks, spare = divmod(k.shape[1], self.chunk_rows)
+        if spare:
+            raise ValueError(f"k and v must be whole chunks of {self.chunk_rows} rows, got {k.shape[1]} rows")
+
+        def write(ring: Keys, new: Keys) -> Keys:
+            for chunk in range(max(chunks - self.slots, 0), chunks):
+                rows = new[:, chunk * self.chunk_rows : (chunk + 1) * self.chunk_rows]
+                start = (self.pushed + chunk) % self.slots * self.chunk_rows
+                ring = lax.dynamic_update_slice_in_dim(ring, rows, start, axis=1)
+            return ring
+
+        return dataclasses.replace(self, k=write(self.k, k), v=write(self.v, v), pushed=self.pushed + chunks)
+
+    def first_slots(self, q_rows: int, slots: Count) -> Mask:
+        return _first_rows(q_rows, jnp.minimum(slots, self.slots) * self.chunk_rows, self.k.shape[1])
+
+    def all_but_next_slot(self, q_rows: int) -> Mask:
+        """Every written slot except the one that the next push overwrites."""
+        slot = np.arange(self.slots, dtype=np.int32)
+        lengths, allows = (slot < self.pushed) * self.chunk_rows, slot != self.pushed % self.slots
+        return run_mask([q_rows], allows[None], kv_lengths=lengths, kv_capacity=self.k.shape[1])
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class KVCache:
+    """One attention layer's memory of a stream. Make one with `create`.
+
+    Video chunk c sees what the last chunk sees in the span that ends at c: the static rows, and the proxy
+    and video chunks from c - span_chunks + 1 to c. The cache is a frozen pytree whose shapes never
+    change, so one compilation serves every chunk. Under `jit` with the cache donated, pushes write in place.
+
+    Attributes:
+        static_k, static_v: [batch, static capacity, kv heads, dim].
+        static_rows: int32 [batch]: how many of those rows are real.
+        geometry: the model's sizes.
+    """
+
+    static_k: Keys
+    static_v: Keys
+    static_rows: Int32[Array, " batch"]
+    _proxy: _Ring
+    _video: _Ring
+    geometry: Geometry = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def create(
+        cls,
+        static_k: Keys,
+        static_v: Keys,
+        *,
+        proxy_chunk_rows: int,
+        static_rows: Any = None,
+        geometry: Geometry = RELEASED,
+    ) -> "KVCache":
+        """A cache that holds the static rows and no chunk.
+
+        Args:
+            static_k, static_v: [batch, rows, kv heads, dim]: the rows that every chunk sees.
+            proxy_chunk_rows: the rows in one proxy chunk; 0 for a model with no proxy.
+            static_rows: an integer or [batch], traced or not: the real rows, before the padding.
+            geometry: the model's sizes.
+        """
+        check_geometry(geometry)
+        _check_pair(static_k, static_v, static_k, ("static_k", "static_v"))
+        k, v = (_with_rows(x, x.shape[1]) for x in (static_k, static_v))
+        proxy = _Ring.empty(k, geometry.span_chunks, checks.static_int("proxy_chunk_rows", proxy_chunk_rows))
+        video = _Ring.empty(
+            k, geometry.span_chunks - 1, geometry.chunk_rows
+        )  # the last chunk is the caller's
+        return cls(k, v, _checked_static_rows(static_rows, k), proxy, video, geometry)
+
+    @property
+    def chunk(self) -> Count:
+        """The video chunks pushed so far, which is the number of the one being made."""
+        return self._video.pushed
+
+    @property
+    def proxy_chunk(self) -> Count:
+        """The proxy chunks pushed so far."""
+        return self._proxy.pushed
+
+    def push_proxy(self, k: Keys, v: Keys) -> "KVCache":
+        """The cache with one or more proxy chunks added. Proxy c must be in before video c attends."""
+        _check_pair(k, v, self.static_k)
+        return dataclasses.replace(self, _proxy=self._ring(DUV).push(k, v))
+
+    def push_video(self, k: Keys, v: Keys) -> "KVCache":
+        """The cache with one or more finished video chunks added."""
+        _check_pair(k, v, self.static_k)
+        return dataclasses.replace(self, _video=self._video.push(k, v))
+
+    def replace_static(self, k: Keys, v: Keys, static_rows: Any = None) -> "KVCache":
+        """The cache with other static rows. Its shapes change only if they outnumber its static capacity."""
+        _check_pair(k, v, self.static_k)
+        capacity = max(self.static_k.shape[1], k.shape[1])
+        return dataclasses.replace(
+            self,
+            static_k=_with_rows(k, capacity),
+            static_v=_with_rows(v, capacity),
+            static_rows=_checked_static_rows(static_rows, k),
+        )
+
+    def attend(self, q: Queries, k: Keys, v: Keys, *, role: int = VIDEO, **options: Any) -> Any:
+        """Attention for the next chunk, over the cache and the chunk's own k and v. Changes nothing.
+
+        Args:
+            q: [batch, rows, heads, dim].
+            k, v: [batch, the rows of one chunk of `role`, kv heads, dim].
+            role: `VIDEO`, or `DUV` for the next proxy chunk, which sees no video.
+            **options: as for `attention`. `is_causal` applies within the chunk.
+        """
+        check_array("q", q)
+        _check_pair(k, v, self.static_k)
+        q_rows, chunk_rows = q.shape[1], self._ring(role).chunk_rows
+        if k.shape[1] != chunk_rows:
+            raise ValueError(
+                f"k and v must be one {ROLE_NAMES[role]} chunk of {chunk_rows} rows, got {k.shape[1]} rows"
+            )
+        proxy, video = self._proxy, self._video
+        seen = [(self.static_k, self.static_v, _first_rows(q_rows, self.static_rows, self.static_k.shape[1]))]
+        if role == DUV:
+            seen.append((proxy.k, proxy.v, proxy.all_but_next_slot(q_rows)))
+        if role == VIDEO and proxy.chunk_rows:
+            seen.append((proxy.k, proxy.v, proxy.first_slots(q_rows, self._proxies_in_view())))
+        if role == VIDEO and video.slots:
+            seen.append((video.k, video.v, video.first_slots(q_rows, self.chunk)))
+        return attend_segments(q, (*seen, (k, v, None)), **options)
+
+    def _ring(self, role: int) -> _Ring:
+        check_chunk_role(role)
+        if role == DUV and not self._proxy.chunk_rows:
+            raise ValueError("this cache has no proxy: it was created with proxy_chunk_rows=0")
+        return self._proxy if role == DUV else self._video
+
+    def _proxies_in_view(self) -> Count:
+        """The proxy chunks up to the next video chunk, or -1 if the ring does not hold its window."""
+        window = self.geometry.span_chunks
+        if not checks.is_traced((self.chunk, self.proxy_chunk)):
+            chunk, proxies = int(self.chunk), int(self.proxy_chunk)
+            if proxies <= chunk:
+                raise ValueError(
+                    f"video chunk {chunk} needs {chunk + 1} proxy chunks pushed, got {proxies}; "
+                    "call push_proxy first"
+                )
+            if proxies > max(chunk + 1, window):
+                raise ValueError(
+                    f"video chunk {chunk} needs proxy chunk {max(chunk + 1 - window, 0)}, which was "
+                    f"overwritten: at most {max(chunk + 1, window)} may be pushed by then, got {proxies}"
+                )
+        needed = self.chunk + 1
+        held = (needed <= self.proxy_chunk) & (self.proxy_chunk <= jnp.maximum(needed, window))
+        return jnp.where(held, needed, -1)
+
+    def __repr__(self) -> str:
+        return (
+            f"KVCache(chunk={brief(self.chunk)}, proxy_chunk={brief(self.proxy_chunk)}, "
+            f"static_rows={brief(self.static_rows)}; {self.geometry.span_chunks} chunks of "
+            f"{self._proxy.chunk_rows} proxy and {self._video.chunk_rows} video rows)"
+        )
