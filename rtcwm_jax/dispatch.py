@@ -8,12 +8,17 @@ from jax.sharding import NamedSharding
 
 from pallas_kernels.operands import Keys, Outputs, Queries
 from rtcwm_jax.backends import choice, devices
+from rtcwm_jax.backends.sealed import vary_alike
 from rtcwm_jax.call import Call, check_call, prepare
+from rtcwm_jax.sharding import check_sharding, on_many_devices, on_one_device, sharding_of
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "sharding"))
 def _attend(call: Call, backend: str, sharding: NamedSharding | None) -> Any:
-    outputs: Outputs = choice.run(prepare(call), backend)
+    def attend(call: Call) -> Outputs:
+        return choice.run(prepare(vary_alike(call)), backend)
+
+    outputs = on_one_device(attend, call) if sharding is None else on_many_devices(attend, call, sharding)
     return tuple(outputs) if call.options.return_lse else outputs.out
 
 
@@ -32,8 +37,9 @@ def _checked(
         q, segments, scale, is_causal=is_causal, return_lse=return_lse, reproducible=reproducible
     )
     choice.check_backend(backend, call)
+    sharding = sharding_of(call) if sharding is None else sharding
     if sharding is not None:
-        raise NotImplementedError("sharding= is not written yet")
+        check_sharding(sharding, call)
     return call, backend, sharding
 
 
@@ -72,7 +78,9 @@ def attention(
         return_lse: also return each row's log-sum-exp: float32 [batch, q rows, heads], differentiable,
             and -inf for a row that sees no key.
         reproducible: make the gradients the same bits on every run, as the output always is.
-        sharding: `NamedSharding(mesh, P(batch, rows, heads))`, to split the work over devices.
+        sharding: `NamedSharding(mesh, P(batch, rows, heads))`, to split the work over devices. Without
+            it, the arguments' own split of batch and heads is kept where JAX shows it: on concrete arrays
+            and on Explicit mesh axes. Any other call over several devices raises.
 
     Returns:
         [batch, q rows, heads, dim] in q's dtype, or `(out, lse)`.

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.bits import AnyArray
@@ -37,6 +38,17 @@ def kernel_dtype(dtype: Any) -> jnp.dtype:
     return jnp.dtype(jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32)
 
 
+def _row_major(x: Array) -> Array:
+    """Without this XLA transposes whole arrays before the loop, and not a group at a time."""
+    return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if x.ndim == 4 else x
+
+
+def _tables(maps: tuple[TileMap, ...]) -> tuple[AnyArray, AnyArray]:
+    """Each sample's `Slots` and `Patterns`."""
+    tiles = join_keys(maps)
+    return tiles.slots, tiles.patterns.swapaxes(2, 3)
+
+
 @dataclasses.dataclass(frozen=True)
 class _Group:
     """One sample's share of the heads."""
@@ -55,10 +67,11 @@ class _Group:
         return [self.sample, zero, self.index * (x.shape[2] // self.groups), zero][: x.ndim]
 
     def read(self, x: Float[Array, "batch rows heads *dim"]) -> Array:
-        return lax.dynamic_slice(x, self._start(x), (1, x.shape[1], x.shape[2] // self.groups, *x.shape[3:]))
+        size = (1, x.shape[1], x.shape[2] // self.groups, *x.shape[3:])
+        return _row_major(lax.dynamic_slice(x, self._start(x), size))
 
     def write(self, x: Float[Array, "batch rows heads *dim"], part: Array) -> Array:
-        return lax.dynamic_update_slice(x, part[:, : x.shape[1]].astype(x.dtype), self._start(x))
+        return lax.dynamic_update_slice(x, _row_major(part[:, : x.shape[1]].astype(x.dtype)), self._start(x))
 
     def scaled(self, x: Array) -> Array:
         return x.astype(jnp.float32) * self.operands.scale[self.sample]
@@ -79,16 +92,22 @@ class _Group:
         )
         return q, k.astype(q.dtype), v.astype(q.dtype)
 
-    def run(self, kernel: Callable[[Steps], Results], tiles: TileMap, *like: Array) -> list[Array]:
+    def run(
+        self,
+        kernel: Callable[[Steps], Results],
+        tables: tuple[AnyArray, AnyArray],
+        *like: Array,
+        by_key: bool = False,
+    ) -> list[Array]:
         """`kernel`'s results over this group's tables, as [1, padded rows, heads, ...]."""
-        slots, patterns = self._of_sample(tiles.slots)[0], self._of_sample(tiles.patterns)[0]
+        slots, patterns = (self._of_sample(x)[0] for x in tables)
         if len(slots) > 1:
-            tables = len(slots) // self.groups
-            slots = lax.dynamic_slice_in_dim(slots, self.index * tables, tables)
+            heads = len(slots) // self.groups
+            slots = lax.dynamic_slice_in_dim(slots, self.index * heads, heads)
         # The TPU's default would round float32 operands to bfloat16, and it refuses "highest" for those.
         with jax.default_matmul_precision("highest" if like[0].dtype == jnp.float32 else "default"):
             results = in_rounds(
-                kernel, slots, patterns, self.plan.bank_size, tuple(map(jnp.zeros_like, like))
+                kernel, slots, patterns, by_key, self.plan.bank_size, tuple(map(jnp.zeros_like, like))
             )
         return [x.swapaxes(0, 1)[None] for x in results]
 
@@ -105,12 +124,12 @@ def _each_group(operands: Operands, plan: Plan, compute: Callable[[_Group], Any]
 
 
 def forward(operands: Operands, maps: tuple[TileMap, ...], plan: Plan, interpret: bool) -> Outputs:
-    kernels, tiles = Kernels(*plan.tile, interpret), join_keys(maps)
+    kernels, tables = Kernels(*plan.tile, interpret), _tables(maps)
 
     def attend(group: _Group) -> Outputs:
         q, k, v = group.qkv()
         lse = jnp.zeros(q.shape[:2], jnp.float32)
-        return Outputs(*group.run(functools.partial(kernels.forward, q, k, v), tiles, q, lse))
+        return Outputs(*group.run(functools.partial(kernels.forward, q, k, v), tables, q, lse))
 
     lse = jnp.zeros(operands.q.shape[:3], jnp.float32)
     return _each_group(operands, plan, attend, Outputs(operands.q, lse))
@@ -124,8 +143,7 @@ def backward(
     outputs: Outputs,
     cotangents: Outputs,
 ) -> Gradients:
-    kernels, by_query = Kernels(*plan.tile, interpret), join_keys(maps)
-    by_key = by_query.transposed()
+    kernels, tables = Kernels(*plan.tile, interpret), _tables(maps)
     lse, delta = softmax_terms(outputs, cotangents)
 
     def pull_back(group: _Group) -> Gradients:
@@ -135,8 +153,8 @@ def backward(
             dout=group.like_q(group.read(cotangents.out)),
             delta=group.by_head(group.read(delta)),
         )
-        (dq,) = group.run(functools.partial(kernels.dq, inputs), by_query, inputs.q)
-        dk, dv = group.run(functools.partial(kernels.dkv, inputs), by_key, inputs.k, inputs.v)
+        (dq,) = group.run(functools.partial(kernels.dq, inputs), tables, inputs.q)
+        dk, dv = group.run(functools.partial(kernels.dkv, inputs), tables, inputs.k, inputs.v, by_key=True)
         return Gradients(group.scaled(dq), *(split_rows(x, operands.k, plan.tile.kv) for x in (dk, dv)))
 
     return _each_group(operands, plan, pull_back, Gradients(operands.q, operands.k, operands.v))

@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
 
 # The largest tile whose scores and pattern fit the vector memory, by the start of the device's kind.
-_LARGEST = {"TPU v6": Tile(1024, 1024)}
+_LARGEST = {"TPU v5": Tile(1024, 1024), "TPU v6": Tile(1024, 1024)}
 _LARGEST_ANYWHERE = Tile(512, 1024)
 
 

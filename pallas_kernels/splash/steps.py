@@ -17,20 +17,22 @@ from pallas_kernels.splash.kernels import MASKED, SKIP, UNMASKED, Steps
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, list_tiles
 
 Slots = Int32[AnyArray, "heads rows columns"]
-Patterns = UInt32[AnyArray, "patterns block_rows words"]
+# Words before rows: a TPU pads an array's last axis to 128.
+Patterns = UInt32[AnyArray, "patterns words block_q"]
 # Arrays of [heads, rows, ...], whose rows are those of the tables.
 Results = tuple[Array, ...]
 
 
-def _unpack(patterns: Patterns) -> Bool[Array, "patterns block_rows block_columns"]:
+def _unpack(patterns: Patterns, by_key: bool) -> Bool[Array, "patterns block_rows block_columns"]:
     # The barrier keeps XLA from folding a static mask's bits into a constant 32 times their size.
-    by_column = bits.transpose(lax.optimization_barrier(jnp.asarray(patterns))).swapaxes(1, 2)
+    words = lax.optimization_barrier(jnp.asarray(patterns))
+    if not by_key:
+        words = bits.transpose(words.swapaxes(1, 2)).swapaxes(1, 2)
     # Spreading a word's bits down the rows leaves each column in its vector lane.
-    flags = by_column[:, :, None] >> np.arange(bits.WORD, dtype=np.uint32)[:, None] & 1
-    return flags.reshape(len(flags), -1, flags.shape[-1]) == 1
+    return lax.collapse(words[:, :, None] >> np.arange(bits.WORD, dtype=np.uint32)[:, None] & 1 == 1, 1, 3)
 
 
-def _steps(slots: Slots, partial: Patterns) -> Steps:
+def _steps(slots: Slots, partial: Patterns, by_key: bool) -> Steps:
     """A row's idle steps come first, then its full tiles, then its partial ones.
 
     A kernel fetches what the next step names while it computes, and only if that has changed. So a step
@@ -47,18 +49,25 @@ def _steps(slots: Slots, partial: Patterns) -> Steps:
         return Steps(jnp.asarray(tile), jnp.asarray(action), None, None)
     next_partial = xp.minimum(xp.maximum(entry, full), slots.shape[2] - 1)
     pattern = xp.maximum(xp.take_along_axis(lists.slots[0], next_partial, axis=2) - FIRST_PARTIAL, 0)
-    return Steps(*map(jnp.asarray, (tile, action, pattern.astype(xp.int16))), _unpack(partial))
+    return Steps(*map(jnp.asarray, (tile, action, pattern.astype(xp.int16))), _unpack(partial, by_key))
 
 
 def in_rounds(
-    kernel: Callable[[Steps], Results], slots: Slots, patterns: Patterns, bank_size: int, zeros: Results
+    kernel: Callable[[Steps], Results],
+    slots: Slots,
+    patterns: Patterns,
+    by_key: bool,
+    bank_size: int,
+    zeros: Results,
 ) -> Results:
     """Runs `kernel` over all rows of tiles, with at most `bank_size` patterns unpacked at a time.
 
-    `bank_size` must be enough for any one row. `zeros` has the shapes of the results.
+    The rows are the keys if `by_key`. `bank_size` must be enough for any one row. `zeros` has the shapes of
+    the results.
     """
+    slots = slots.swapaxes(1, 2) if by_key else slots
     if len(patterns) - FIRST_PARTIAL <= bank_size:
-        return kernel(_steps(slots, patterns[FIRST_PARTIAL:]))
+        return kernel(_steps(slots, patterns[FIRST_PARTIAL:], by_key))
     slots, patterns = jnp.asarray(slots), jnp.asarray(patterns)
     rows = slots.shape[1]
     row = jnp.arange(rows, dtype=jnp.int32)[:, None]
@@ -74,7 +83,7 @@ def in_rounds(
 
         in_bank = FIRST_PARTIAL + jnp.argsort(by_need).astype(jnp.int32)
         own_slots = jnp.where(taken, jnp.where(slots > FULL, in_bank[slots], slots), EMPTY)
-        fresh = kernel(_steps(own_slots, patterns[by_need[:bank_size]]))
+        fresh = kernel(_steps(own_slots, patterns[by_need[:bank_size]], by_key))
 
         def merge(new: Array, old: Array) -> Array:
             is_new = taken.repeat(new.shape[1] // rows).reshape(-1, *[1] * (new.ndim - 2))

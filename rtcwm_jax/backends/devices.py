@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 HOPPER = 9
@@ -38,11 +38,13 @@ def platform_of(array: Any, sharding: Any = None) -> str:
 
 _when_lowered_p = Primitive("rtcwm_when_lowered")
 _when_lowered_p.def_abstract_eval(lambda x, *, action: x)
+_when_lowered_p.def_impl(lambda x, *, action: x)
 batching.defvectorized(_when_lowered_p)
+ad.deflinear2(_when_lowered_p, lambda cotangent, x, *, action: [cotangent])
 
 
-def _lower(_: Any, x: Any, *, action: Callable[[], None]) -> list[Any]:
-    action()
+def _lower(context: Any, x: Any, *, action: Callable[[Any], None]) -> list[Any]:
+    action(context)
     return [x]
 
 
@@ -50,31 +52,22 @@ mlir.register_lowering(_when_lowered_p, _lower)
 
 
 def when_lowered(x: Array, action: Callable[[], None]) -> Array:
-    """`x`, which takes no gradient. Calls `action` if this branch of a `platform_dependent` is compiled."""
-    return _when_lowered_p.bind(x, action=action)
+    """`x`. Calls `action` if this branch of a `platform_dependent` is compiled."""
+    return _when_lowered_p.bind(x, action=lambda _: action())
 
 
-_deferred_p = Primitive("rtcwm_traced_when_lowered")
-_deferred_p.multiple_results = True
-_deferred_p.def_impl(lambda *leaves, function, types: function(*leaves))
-_deferred_p.def_abstract_eval(lambda *leaves, function, types: types)
-mlir.register_lowering(_deferred_p, mlir.lower_fun(_deferred_p.impl))
+def when_partitioned(x: Array, action: Callable[[], None]) -> Array:
+    """`x`. Calls `action` if this code is compiled for several devices, with the split left to XLA."""
 
+    def check(context: Any) -> None:
+        axes = context.module_context.axis_context
+        if hasattr(axes, "manual_axes"):  # inside a shard_map
+            partitioned = any(
+                size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes
+            )
+        else:
+            partitioned = axes.num_devices > 1
+        if partitioned:
+            action()
 
-def traced_when_lowered(function: Callable[..., Any], like: Any) -> Callable[..., Any]:
-    """`function`, which costs nothing in a branch of a `platform_dependent` that is not compiled.
-
-    Its results have the types of the arrays in `like`. It must be pure, and has no gradient or `vmap` rule.
-    """
-    results, result_tree = jax.tree.flatten(like)
-    types = tuple(map(jax.typeof, results))
-
-    def deferred(*arguments: Any) -> Any:
-        leaves, tree = jax.tree.flatten(arguments)
-
-        def flat(*leaves: Array) -> list[Array]:
-            return jax.tree.leaves(function(*tree.unflatten(leaves)))
-
-        return result_tree.unflatten(_deferred_p.bind(*leaves, function=flat, types=types))
-
-    return deferred
+    return _when_lowered_p.bind(x, action=check)

@@ -2,9 +2,9 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
-import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.operands import Gradients, Outputs
@@ -61,8 +61,8 @@ def refusal(call: Call) -> str | None:
         pairs = math.prod(rows for rows, given in zip(mask.shape, mask.keep.shape, strict=True) if given > 1)
         if pairs > max(_MAX_BITS, 8 * mask.keep.size):
             return (
-                f"blocks of {mask.block_q} x {mask.block_kv} do not line up with its tiles, so it needs a bit "
-                f"for each of {pairs} pairs, past its limit of {_MAX_BITS}; use multiples of 64 rows"
+                f"blocks of {mask.block_q} x {mask.block_kv} do not line up with its tiles, so it needs "
+                f"a bit for each of {pairs} pairs, past its limit of {_MAX_BITS}; use multiples of 64 rows"
             )
     return None
 
@@ -78,25 +78,15 @@ def _backward(interpret: bool, call: Call, outputs: Outputs, cotangents: Outputs
     return passes.backward(tabled.operands(call), maps, plan, interpret, outputs, cotangents)
 
 
-def _by_platform(function: Any, like: Any, *arguments: Any) -> Any:
-    """`auto` passes through here on every platform, so no table or kernel is traced until it is compiled."""
-    compiled, interpreted = (
-        devices.traced_when_lowered(functools.partial(function, interpret), like)
-        for interpret in (False, True)
-    )
+def _by_platform(function: Callable[..., Any], *arguments: Any) -> Any:
+    compiled, interpreted = (functools.partial(function, interpret) for interpret in (False, True))
     return lax.platform_dependent(*arguments, tpu=compiled, default=interpreted)
 
 
-def _deferred_forward(call: Call) -> Outputs:
-    return _by_platform(_forward, Outputs(call.q, jnp.zeros(call.q.shape[:3], jnp.float32)), call)
-
-
-def _deferred_backward(call: Call, outputs: Outputs, cotangents: Outputs) -> Gradients:
-    k, v, _ = zip(*call.segments, strict=True)
-    return _by_platform(_backward, Gradients(call.q, k, v), call, outputs, cotangents)
-
-
-_attend = tabled.differentiable(_deferred_forward, _deferred_backward)
+# `auto` passes through here on every platform, so no table or kernel is traced until it is compiled.
+_attend = tabled.differentiable(
+    functools.partial(_by_platform, _forward), functools.partial(_by_platform, _backward), lazy=True
+)
 
 
 def attend(call: Call) -> Outputs:

@@ -11,6 +11,7 @@ from jax.ad_checkpoint import checkpoint_name
 
 from pallas_kernels.operands import Gradients, Operands, Outputs
 from pallas_kernels.tables import TileMap, limit_keys
+from rtcwm_jax.backends.sealed import run_sealed
 from rtcwm_jax.call import Call, Segment
 from rtcwm_jax.masks.base import Mask, layout_of
 
@@ -68,9 +69,31 @@ def _folding_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     return folded
 
 
-def differentiable(forward: Forward, backward: Backward) -> Forward:
-    """Joins two passes into one function. Only the inputs, `out` and `lse` are kept between them."""
-    forward, backward = _folding_vmap(forward), _folding_vmap(backward)
+def _output_types(call: Call) -> Any:
+    return Outputs(jax.typeof(call.q), jax.typeof(call.q[..., 0].astype(jnp.float32)))
+
+
+def _gradient_types(call: Call) -> Any:
+    k, v, _ = zip(*call.segments, strict=True)
+    return jax.tree.map(jax.typeof, Gradients(call.q, k, v))
+
+
+def _sealing(function: Callable[..., Any], types: Callable[[Call], Any], always: bool) -> Callable[..., Any]:
+    def run(call: Call, *arrays: Any) -> Any:
+        if always or jax.sharding.get_abstract_mesh().manual_axes:
+            return run_sealed(function, types(call), call, *arrays)
+        return function(call, *arrays)
+
+    return run
+
+
+def differentiable(forward: Forward, backward: Backward, lazy: bool = False) -> Forward:
+    """Joins two passes into one function. Only the inputs, `out` and `lse` are kept between them.
+
+    The passes are traced only when they are compiled if `lazy`, and always so inside a `shard_map`.
+    """
+    forward = _folding_vmap(_sealing(forward, _output_types, lazy))
+    backward = _folding_vmap(_sealing(backward, _gradient_types, lazy))
 
     @jax.custom_vjp
     def attend(call: Call) -> Outputs:

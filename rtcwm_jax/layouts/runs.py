@@ -71,11 +71,17 @@ def _slots_and_patterns(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[An
     full, partial = _states(queries, keys, allows)
     # With traced lengths any pair of kinds may turn out partial, so each gets a slot.
     stored = partial if xp is np else np.ones(partial.shape, bool)
-    q_kind, kv_kind = np.nonzero(stored)
     own = (FIRST_PARTIAL - 1 + np.cumsum(stored, dtype=np.int32)).reshape(stored.shape)
     slots = xp.where(partial, own, xp.where(full, FULL, EMPTY)).astype(xp.int32)
     seen_by_run = bits.pack(allows[:, keys.run_of_row])
-    return _on_grid(queries, keys, slots), seen_by_run[queries.run_of_row[q_kind], kv_kind[:, None]]
+    if xp is np:
+        q_kind, kv_kind = np.nonzero(stored)
+        patterns = seen_by_run[queries.run_of_row[q_kind], kv_kind[:, None]]
+    else:  # the same for all pairs, in a few long reads: a TPU gathers short ones slowly
+        by_row = seen_by_run.reshape(len(allows), -1)[queries.run_of_row]
+        by_kinds = by_row.reshape(*by_row.shape[:2], *seen_by_run.shape[1:]).swapaxes(1, 2)
+        patterns = by_kinds.reshape(-1, *by_kinds.shape[2:])
+    return _on_grid(queries, keys, slots), patterns
 
 
 @dataclasses.dataclass(frozen=True)
