@@ -12,9 +12,19 @@ from rtcwm_jax.backends import devices
 jax.config.update("jax_num_cpu_devices", 8)
 
 
+def _runnable(name):
+    if name == "hopper" and devices.gpu_generation() != devices.HOPPER:
+        pytest.skip("needs an H100 or H200")
+    return name
+
+
 @pytest.fixture(params=["xla", "prefix", "splash", "hopper"])
 def backend(request):
     """Each backend that runs on this machine."""
-    if request.param == "hopper" and devices.gpu_generation() != devices.HOPPER:
-        pytest.skip("needs an H100 or H200")
-    return request.param
+    return _runnable(request.param)
+
+
+@pytest.fixture(params=["xla", "splash", "hopper"])
+def table_backend(request):
+    """Each backend that takes every mask."""
+    return _runnable(request.param)

@@ -5,6 +5,7 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import logsumexp
 
 import rtcwm_jax as rj
 
@@ -65,7 +66,7 @@ def exact(q, k, v, dout, allowed=True, scale=None, dlse=0.0):
     group = q.shape[1] // k.shape[1]
     k, v = k.repeat(group, 1), v.repeat(group, 1)
     scores = np.where(allowed, q @ k.mT * scale, -np.inf)
-    lse = np.logaddexp.reduce(scores, -1, keepdims=True)
+    lse = logsumexp(scores, -1, keepdims=True)
     p = np.exp(scores - np.where(np.isinf(lse), 0, lse))
     dp = dout @ v.mT
     ds = p * (
@@ -75,13 +76,17 @@ def exact(q, k, v, dout, allowed=True, scale=None, dlse=0.0):
     return tuple(x.swapaxes(1, 2) for x in (p @ v, ds @ k * scale, dk, dv, lse[..., 0]))
 
 
-@functools.partial(jax.jit, static_argnames="scale")
-def _baseline(q, k, v, dout, allowed, scale):
+@functools.partial(jax.jit, static_argnames=("scale", "scale_q"))
+def _baseline(q, k, v, dout, allowed, scale, scale_q):
+    scale = q.shape[3] ** -0.5 if scale is None else scale
+    before, scale = (scale, 1.0) if scale_q else (1.0, scale)
+
     def attend(q, k, v):
+        q = (q.astype(jnp.float32) * before).astype(q.dtype)
         if q.dtype == jnp.float16:  # jax.nn asks for a matmul that CPUs lack; this is its arithmetic
             k, v = (x.repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
             scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
-            scores *= q.shape[3] ** -0.5 if scale is None else scale
+            scores *= scale
             out = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=allowed).astype(q.dtype), v)
         else:
             out = jax.nn.dot_product_attention(q, k, v, mask=allowed, scale=scale, implementation="xla")
@@ -91,32 +96,35 @@ def _baseline(q, k, v, dout, allowed, scale):
     return out, *pull_back(dout)
 
 
-def tolerances(q, k, v, dout, allowed=True, scale=None):
-    """The largest errors allowed in (out, dq, dk, dv).
+def one_ulp(x, dtype):
+    """The spacing of `dtype` at the largest value of `x`."""
+    return float(jnp.finfo(dtype).eps) * 2 ** np.floor(np.log2(np.abs(x).max()))
+
+
+def tolerances(wanted, q, k, v, dout, allowed=True, scale=None, backend=None):
+    """The largest errors allowed in (out, dq, dk, dv), given their exact values.
 
     Twice that of `jax.nn.dot_product_attention` plus one ulp of the largest value, or for float32 1e-5 of
-    it. Where softmax is constant, dq and dk are sums that cancel to exactly zero, and have no largest
-    value to go by: there the bound is float32's, for terms of size one.
+    it. Splash needs q scaled beforehand, so its baseline gets the same. Where softmax is constant, dq and
+    dk are sums that cancel to exactly zero and have no largest value to go by: there the bound is
+    float32's, for terms of size one.
     """
-    largest = [np.abs(x).max() for x in exact(q, k, v, dout, allowed, scale)[:4]]
+    cancels = [np.abs(x).max() < 1e-12 for x in wanted[:4]]
     if q.dtype == np.float32:
-        return [1e-5 * (size if size > 1e-12 else 1) for size in largest]
+        return [1e-5 * (1 if zero else np.abs(x).max()) for x, zero in zip(wanted, cancels, strict=False)]
     pairs = np.broadcast_to(allowed, (q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
-    theirs = zip(_baseline(q, k, v, dout, pairs, scale), exact(q, k, v, dout, allowed, scale), strict=False)
-    errors = [np.abs(np.asarray(got, np.float64) - want).max() for got, want in theirs]
-    eps = float(jnp.finfo(q.dtype).eps)
+    theirs = _baseline(q, k, v, dout, pairs, scale, backend == "splash")
     return [
-        2 * error + eps * 2 ** np.floor(np.log2(size)) if size > 1e-12 else 1e-5
-        for error, size in zip(errors, largest, strict=True)
+        1e-5 if zero else 2 * np.abs(np.asarray(got, np.float64) - want).max() + one_ulp(want, q.dtype)
+        for got, want, zero in zip(theirs, wanted, cancels, strict=False)
     ]
 
 
-def assert_accurate(results, q, k, v, dout, allowed=True, scale=None):
+def assert_accurate(results, q, k, v, dout, allowed=True, scale=None, backend=None):
     """Holds `results`, which are (out,) or (out, dq, dk, dv), to the contract."""
-    wanted = zip(
-        NAMES, exact(q, k, v, dout, allowed, scale), tolerances(q, k, v, dout, allowed, scale), strict=False
-    )
-    for got, (name, want, tolerance) in zip(results, wanted, strict=False):
+    wanted = exact(q, k, v, dout, allowed, scale)
+    bounds = tolerances(wanted, q, k, v, dout, allowed, scale, backend)
+    for got, name, want, tolerance in zip(results, NAMES, wanted, bounds, strict=False):
         assert (got.shape, got.dtype) == (want.shape, q.dtype), name
         error = np.abs(np.asarray(got, np.float64) - want).max()
         assert error <= tolerance, f"{name} is off by {error:.3g}; the contract allows {tolerance:.3g}"

@@ -1,16 +1,107 @@
-"""`backend="hopper"`."""
+"""`backend="hopper"`: our Mosaic GPU kernels. They load on first use, since older JAX cannot import them."""
 
-from pallas_kernels.operands import Outputs
+import functools
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.hopper.interpreter import interpreting
+from pallas_kernels.operands import Gradients, Outputs
+from pallas_kernels.tables import TileMap, count_tiles
+from rtcwm_jax.backends import devices, tabled
 from rtcwm_jax.call import Call
+from rtcwm_jax.masks.base import Mask
+from rtcwm_jax.masks.blocks import BlockSelection
+
+_OLDEST_JAX = (0, 11, 2)
+_DIMS = (64, 128)  # others are padded to the next
+_MAX_GRID_AXIS = 65535  # CUDA's limit, on the batch and on the heads
+_MAX_TABLE_ENTRIES = 2**31 - 1
+_FINEST_TILE = 64
 
 
 def refusal(call: Call) -> str | None:
-    return "its kernels are not written yet"
-
-
-def attend(call: Call) -> Outputs:
-    raise NotImplementedError(refusal(call))
+    batch, rows, heads, dim = call.q.shape
+    if jax.__version_info__ < _OLDEST_JAX:
+        return f"it needs jax 0.11.2 or later, and so Python 3.12; this is jax {jax.__version__}"
+    if devices.gpu_generation() not in (None, devices.HOPPER):
+        return (
+            f"it needs an H100 or H200 (compute capability 9), and this GPU's is {devices.gpu_generation()}"
+        )
+    if call.q.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"it takes bfloat16 or float16, got {call.q.dtype}"
+    if dim > _DIMS[-1]:
+        return f"it takes head dims up to {_DIMS[-1]}, got {dim}"
+    if max(batch, heads) > _MAX_GRID_AXIS:
+        return f"it takes a batch and heads of up to {_MAX_GRID_AXIS}, got {batch} and {heads}"
+    tables = math.prod(map(max, zip(*(segment.mask.shape[:2] for segment in call.segments), strict=True)))
+    kv_tiles = sum(count_tiles(segment.k.shape[1], _FINEST_TILE) for segment in call.segments)
+    entries = tables * count_tiles(rows, 2 * _FINEST_TILE) * kv_tiles
+    if entries > _MAX_TABLE_ENTRIES:
+        return f"its tables hold up to {_MAX_TABLE_ENTRIES} tiles, and this mask has {entries}"
+    return None
 
 
 def check_platform(platform: str) -> None:
-    raise NotImplementedError("not written yet")
+    if platform != "cuda" and not interpreting():
+        _refuse_platform()
+
+
+def _refuse_platform() -> None:
+    raise NotImplementedError("backend 'hopper' cannot take this call: it runs only on an H100 or H200 GPU")
+
+
+def _selective(mask: Mask) -> bool:
+    return isinstance(mask, BlockSelection) and 1 not in (mask.block_q, mask.block_kv)
+
+
+def build_tables(mask: Mask) -> Any:
+    """The tables that both passes make from `mask` at head dim 128, for the benchmark to time."""
+    from pallas_kernels.hopper.backward import schedules
+    from pallas_kernels.hopper.forward import choose_tiling
+
+    def tiles(block_q: int, block_kv: int) -> tuple[TileMap]:
+        return (tabled.tile_map(mask, block_q, block_kv),)
+
+    return choose_tiling(128, _selective(mask)).schedule(tiles), schedules(tiles, 128)
+
+
+def _forward(call: Call) -> Outputs:
+    from pallas_kernels.hopper.forward import forward
+
+    tiles = functools.partial(tabled.tile_maps, call)
+    return forward(tabled.operands(call), tiles, selective=_selective(call.segments[-1].mask))
+
+
+def _backward(call: Call, outputs: Outputs, cotangents: Outputs) -> Gradients:
+    from pallas_kernels.hopper.backward import backward
+
+    return backward(
+        tabled.operands(call),
+        functools.partial(tabled.tile_maps, call),
+        outputs,
+        cotangents,
+        reproducible=call.options.reproducible,
+        selective=_selective(call.segments[-1].mask),
+    )
+
+
+_attend = tabled.differentiable(_forward, _backward)
+
+
+def attend(call: Call) -> Outputs:
+    dim = call.q.shape[3]
+
+    def widen(x: Any) -> Any:
+        return jnp.pad(x, [(0, 0)] * 3 + [(0, next(size for size in _DIMS if size >= dim) - dim)])
+
+    scale = call.scale
+    if not interpreting():
+        elsewhere = functools.partial(devices.when_lowered, action=_refuse_platform)
+        scale = lax.platform_dependent(scale, cuda=lambda scale: scale, default=elsewhere)
+    segments = tuple(segment._replace(k=widen(segment.k), v=widen(segment.v)) for segment in call.segments)
+    out, lse = _attend(Call(widen(call.q), segments, scale, call.options))
+    return Outputs(out[..., :dim], lse)

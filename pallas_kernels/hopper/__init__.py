@@ -1,0 +1,1 @@
+"""Attention over tables on NVIDIA Hopper GPUs, in Pallas Mosaic GPU."""

@@ -1,0 +1,74 @@
+"""The Hopper kernels in JAX's GPU interpreter, which checks their values, barriers and races on a CPU.
+
+It cannot run the two things that `matmul.start` and `add_dq` replace: wgmma itself, and TMA's sums.
+"""
+
+import jax
+import numpy as np
+import pytest
+
+import rtcwm_jax as rj
+from pallas_kernels.hopper.interpreter import interpreting
+from rtcwm_jax.dispatch import attend_segments
+from tests import cases
+from tests.oracle import assert_accurate, random_inputs
+
+pytestmark = [
+    pytest.mark.gpu_interpreter,
+    pytest.mark.skipif(jax.__version_info__ < (0, 12, 1), reason="needs the interpreter of jax 0.12.1"),
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="the interpreter is for a CPU"),
+]
+
+
+def interpreted(detect_races):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    return plgpu.force_gpu_interpret_mode(plgpu.InterpretGPUParams(detect_races=detect_races))
+
+
+def test_the_interpreter_is_noticed():
+    assert not interpreting()
+    with interpreted(detect_races=False):
+        assert interpreting()
+
+
+@pytest.mark.parametrize("make", [cases.span, cases.selection_64x64, cases.causal_with_blind_rows])
+def test_separate_passes_are_right_and_free_of_races(make):
+    with interpreted(detect_races=True):
+        make().check("hopper", reproducible=True)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        cases.two_captions_causal,
+        cases.selection_128x64,
+        cases.no_mask_in_float16,
+        cases.causal_with_blind_rows,
+    ],
+)
+def test_the_fused_backward_is_right(make):
+    with interpreted(detect_races=False):  # blocks add to one dq, which it would take for a race
+        make().check("hopper")
+
+
+def test_the_fused_backward_is_free_of_races_within_a_block():
+    inputs = random_inputs(500, 128, kv_heads=1, dim=128)
+    with interpreted(detect_races=True):
+        cases.Case(inputs, None, True, {}).check("hopper")
+
+
+def test_several_key_arrays_with_nan_padding():
+    q, k, v, dout = inputs = random_inputs(70, 370, heads=1, dim=128)
+    written = (np.arange(370) < 150) | (np.arange(370) >= 300)
+    ring = rj.run_mask([70], [[True]], kv_lengths=[150], kv_capacity=300)
+
+    def attend(q, k, v):
+        segments = (k[:, :300], v[:, :300], ring), (k[:, 300:], v[:, 300:], None)
+        return attend_segments(q, segments, backend="hopper")
+
+    with interpreted(detect_races=False):
+        out, pull_back = jax.vjp(
+            attend, q, *(np.where(written[:, None, None], x, x * np.nan).astype(x.dtype) for x in (k, v))
+        )
+        assert_accurate((out, *pull_back(dout)), *inputs, written)

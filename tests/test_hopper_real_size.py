@@ -1,0 +1,89 @@
+"""The real span on an H100: 56 heads x 128, sampled against a float64 oracle."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rtcwm_jax as rj
+from rtcwm_jax._oracle import BFLOAT16_TOLERANCE, sample_attention, span_visibility
+from rtcwm_jax.backends import devices
+from tests.oracle import REAL_SPAN, both_passes, one_ulp
+
+pytestmark = [
+    pytest.mark.skipif(devices.gpu_generation() != devices.HOPPER, reason="needs an H100 or H200"),
+    pytest.mark.xdist_group("large"),  # one process, so that they do not need the memory all at once
+]
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def random_arrays(shape, count=4):
+    return [jax.random.normal(jax.random.key(i, impl="rbg"), shape, jnp.bfloat16) for i in range(count)]
+
+
+def assert_right(results, inputs, visibility):
+    errors = sample_attention(*inputs, visibility=visibility).errors(results)
+    assert all(error < BFLOAT16_TOLERANCE for error in errors.values()), errors
+
+
+@jax.jit
+def largest_differences(these, those):
+    return jnp.stack([abs(a.astype(jnp.float32) - b).max() for a, b in zip(these, those, strict=True)])
+
+
+def test_200_calls_neither_hang_nor_drift():
+    inputs, mask = random_arrays((1, 36215, 56, 128)), rj.df_mask(*REAL_SPAN)
+    assert rj.backend_for(*inputs[:3], mask) == "hopper"
+    first = both_passes(*inputs, mask)
+    assert_right(first, inputs, span_visibility(*REAL_SPAN))
+    out, dq, dk, dv = np.max(
+        [largest_differences(first, both_passes(*inputs, mask)) for _ in range(200)], axis=0
+    )
+    assert out == dk == dv == 0
+    assert dq <= float(
+        jnp.finfo(jnp.bfloat16).eps * abs(first[1]).max()
+    )  # only its order of summation varies
+
+
+def test_reproducible_gradients_are_the_same_bits_100_times():
+    inputs, mask = random_arrays((1, 36215, 56, 128)), rj.df_mask(*REAL_SPAN)
+    first = both_passes(*inputs, mask, reproducible=True)
+    assert_right(first, inputs, span_visibility(*REAL_SPAN))
+    assert not np.any(
+        [largest_differences(first, both_passes(*inputs, mask, reproducible=True)) for _ in range(100)]
+    )
+
+
+def test_one_compilation_serves_short_and_long_captions_in_a_batch():
+    capacity = 49920
+
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def run(inputs, heads):
+        mask = rj.df_mask(heads, *REAL_SPAN[1:], capacity=capacity)
+        padding = (jnp.arange(capacity) >= heads[:, None] + 32560)[..., None, None]
+        return both_passes(*(jnp.where(padding, jnp.nan, x) for x in inputs), mask)
+
+    inputs = random_arrays((2, capacity, 56, 128))
+    for heads in [(1, 17308), (3655, 1)]:
+        visible = [span_visibility(head, *REAL_SPAN[1:], capacity=capacity) for head in heads]
+        assert_right(run(inputs, np.array(heads)), inputs, lambda sample, _, visible=visible: visible[sample])
+
+
+def test_offsets_past_2_to_the_31():
+    q, dout = random_arrays((10, 128, 48, 128), 2)
+    (k,) = random_arrays((10, 36000, 48, 128), 1)
+    last = jax.jit(lambda q, k, dout: [x[9:] for x in both_passes(q, k, k, dout, reproducible=True)])(
+        q, k, dout
+    )
+    alone = both_passes(q[9:], k[9:], k[9:], dout[9:], reproducible=True)
+    out, *gradients = largest_differences(last, alone)
+    assert out == 0
+    # XLA sums out * dout in another order at another batch size, which can move a gradient's last bit.
+    assert all(
+        difference <= one_ulp(np.float32(x), x.dtype)
+        for difference, x in zip(gradients, alone[1:], strict=True)
+    )
