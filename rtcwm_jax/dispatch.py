@@ -10,7 +10,8 @@ from pallas_kernels.operands import Keys, Outputs, Queries
 from rtcwm_jax.backends import choice, devices
 from rtcwm_jax.backends.sealed import vary_alike
 from rtcwm_jax.call import Call, check_call, prepare
-from rtcwm_jax.sharding import check_sharding, on_many_devices, on_one_device, sharding_of
+from rtcwm_jax.placement import check_sharding, refuse_gathers, sharding_of
+from rtcwm_jax.sharding import on_many_devices
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "sharding"))
@@ -18,7 +19,8 @@ def _attend(call: Call, backend: str, sharding: NamedSharding | None) -> Any:
     def attend(call: Call) -> Outputs:
         return choice.run(prepare(vary_alike(call)), backend)
 
-    outputs = on_one_device(attend, call) if sharding is None else on_many_devices(attend, call, sharding)
+    call = refuse_gathers(call, sharding)
+    outputs = attend(call) if sharding is None else on_many_devices(attend, call, sharding)
     return tuple(outputs) if call.options.return_lse else outputs.out
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import jax
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import batching, mlir
 from jaxtyping import Array
 
 HOPPER = 9
@@ -38,13 +38,11 @@ def platform_of(array: Any, sharding: Any = None) -> str:
 
 _when_lowered_p = Primitive("rtcwm_when_lowered")
 _when_lowered_p.def_abstract_eval(lambda x, *, action: x)
-_when_lowered_p.def_impl(lambda x, *, action: x)
 batching.defvectorized(_when_lowered_p)
-ad.deflinear2(_when_lowered_p, lambda cotangent, x, *, action: [cotangent])
 
 
-def _lower(context: Any, x: Any, *, action: Callable[[Any], None]) -> list[Any]:
-    action(context)
+def _lower(_: Any, x: Any, *, action: Callable[[], None]) -> list[Any]:
+    action()
     return [x]
 
 
@@ -52,22 +50,5 @@ mlir.register_lowering(_when_lowered_p, _lower)
 
 
 def when_lowered(x: Array, action: Callable[[], None]) -> Array:
-    """`x`. Calls `action` if this branch of a `platform_dependent` is compiled."""
-    return _when_lowered_p.bind(x, action=lambda _: action())
-
-
-def when_partitioned(x: Array, action: Callable[[], None]) -> Array:
-    """`x`. Calls `action` if this code is compiled for several devices, with the split left to XLA."""
-
-    def check(context: Any) -> None:
-        axes = context.module_context.axis_context
-        if hasattr(axes, "manual_axes"):  # inside a shard_map
-            partitioned = any(
-                size > 1 for name, size in axes.mesh.shape.items() if name not in axes.manual_axes
-            )
-        else:
-            partitioned = axes.num_devices > 1
-        if partitioned:
-            action()
-
-    return _when_lowered_p.bind(x, action=check)
+    """`x`, which takes no gradient. Calls `action` if this branch of a `platform_dependent` is compiled."""
+    return _when_lowered_p.bind(x, action=action)
