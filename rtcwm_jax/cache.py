@@ -15,7 +15,9 @@ from rtcwm_jax.call import check_array
 from rtcwm_jax.dispatch import attend_segments
 from rtcwm_jax.geometry import DUV, RELEASED, ROLE_NAMES, VIDEO, Geometry, check_geometry
 from rtcwm_jax.masks.base import Mask, brief
+from rtcwm_jax.masks.first_keys import FirstKeys
 from rtcwm_jax.masks.runs import run_mask
+from rtcwm_jax.resharding import placed_as, with_whole_rows
 
 Count = Int32[Array, ""]
 
@@ -27,11 +29,7 @@ def check_chunk_role(role: int) -> None:
 
 def _with_rows(x: Keys, rows: int) -> Keys:
     """A new buffer that starts with `x`, so that donating a cache never takes the caller's array."""
-    return jnp.pad(x, [(0, 0), (0, rows - x.shape[1]), (0, 0), (0, 0)])
-
-
-def _first_rows(q_rows: int, kv_rows: Int32[Array, "*batch"], capacity: int) -> Mask:
-    return run_mask([q_rows], [[True]], kv_lengths=kv_rows[..., None], kv_capacity=capacity)
+    return jnp.pad(with_whole_rows(x), [(0, 0), (0, rows - x.shape[1]), (0, 0), (0, 0)])
 
 
 def _check_pair(k: Keys, v: Keys, like: Keys, names: tuple[str, str] = ("k", "v")) -> None:
@@ -79,6 +77,7 @@ class _Ring:
             raise ValueError(f"k and v must be whole chunks of {self.chunk_rows} rows, got {k.shape[1]} rows")
 
         def write(ring: Keys, new: Keys) -> Keys:
+            new = placed_as(new, ring)
             for chunk in range(max(chunks - self.slots, 0), chunks):
                 rows = new[:, chunk * self.chunk_rows : (chunk + 1) * self.chunk_rows]
                 start = (self.pushed + chunk) % self.slots * self.chunk_rows
@@ -88,7 +87,7 @@ class _Ring:
         return dataclasses.replace(self, k=write(self.k, k), v=write(self.v, v), pushed=self.pushed + chunks)
 
     def first_slots(self, q_rows: int, slots: Count) -> Mask:
-        return _first_rows(q_rows, jnp.minimum(slots, self.slots) * self.chunk_rows, self.k.shape[1])
+        return FirstKeys(jnp.minimum(slots, self.slots) * self.chunk_rows, q_rows, self.k.shape[1])
 
     def all_but_next_slot(self, q_rows: int) -> Mask:
         """Every written slot except the one that the next push overwrites."""
@@ -172,9 +171,9 @@ class KVCache:
         capacity = max(self.static_k.shape[1], k.shape[1])
         return dataclasses.replace(
             self,
-            static_k=_with_rows(k, capacity),
-            static_v=_with_rows(v, capacity),
-            static_rows=_checked_static_rows(static_rows, k),
+            static_k=placed_as(_with_rows(k, capacity), self.static_k),
+            static_v=placed_as(_with_rows(v, capacity), self.static_v),
+            static_rows=placed_as(_checked_static_rows(static_rows, k), self.static_rows),
         )
 
     def attend(self, q: Queries, k: Keys, v: Keys, *, role: int = VIDEO, **options: Any) -> Any:
@@ -194,7 +193,9 @@ class KVCache:
                 f"k and v must be one {ROLE_NAMES[role]} chunk of {chunk_rows} rows, got {k.shape[1]} rows"
             )
         proxy, video = self._proxy, self._video
-        seen = [(self.static_k, self.static_v, _first_rows(q_rows, self.static_rows, self.static_k.shape[1]))]
+        seen: list[Any] = [
+            (self.static_k, self.static_v, FirstKeys(self.static_rows, q_rows, self.static_k.shape[1]))
+        ]
         if role == DUV:
             seen.append((proxy.k, proxy.v, proxy.all_but_next_slot(q_rows)))
         if role == VIDEO and proxy.chunk_rows:

@@ -13,6 +13,7 @@ from rtcwm_jax.cache import check_chunk_role
 from rtcwm_jax.geometry import RELEASED, VIDEO, Geometry, check_geometry
 from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.masks.span import PaddedSpanMask, StaticSpanMask, df_mask
+from rtcwm_jax.resharding import placed_alike, with_whole_rows
 
 Grid = tuple[int, int]  # a frame's height and width, in rows
 Rows = Shaped[Array, "batch rows *features"]
@@ -67,6 +68,7 @@ def close_gap(x: Rows, head_room: int, head_rows: Int32[Array, " #batch"] | None
 def split_parts(x: Rows, mask: Any) -> Parts:
     """Undoes packing. The head fills its room, with zeros after its real rows."""
     room, head_rows = part_sizes(mask)
+    x = with_whole_rows(x)
     if head_rows is not None:
         row, head = jnp.arange(x.shape[1]), head_rows[:, None]
         in_head = row < room.head
@@ -95,7 +97,7 @@ def _arrays(parts: Parts) -> Parts:
 
 def _joined(parts: Parts, mask: Mask) -> Rows:
     room, head_rows = part_sizes(mask)
-    x = jnp.concatenate([_fitted(*pair) for pair in zip(parts, room, strict=True)], axis=1)
+    x = jnp.concatenate([_fitted(*pair) for pair in zip(placed_alike(parts), room, strict=True)], axis=1)
     return close_gap(x, room.head, head_rows)
 
 

@@ -9,19 +9,15 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
+from rtcwm_jax.backends.tabled import tile_map
+from rtcwm_jax.masks.base import layout_of
+from rtcwm_jax.masks.first_keys import FirstKeys
 from tests import oracle
 from tests.oracle import TOY
 
 CHUNKS, PROXY, STATIC_ROOM, WINDOW = 20, 10, 37, TOY.span_chunks
 CAPTIONS, NEW_CAPTIONS, SWAP = (37, 5), (12, 1), 13
 SMALL = rj.Geometry(frame_rows=2, chunk_frames=2, span_chunks=3)
-
-
-@pytest.fixture
-def cache_backend(backend):
-    if backend == "prefix":
-        pytest.skip("refuses a cache, as test_prefix_refuses_a_cache shows")
-    return backend
 
 
 def qkv(rows, seed):
@@ -67,13 +63,13 @@ def window_of(chunk, static, captions, proxies, videos):
     return k, v, *(np.array(x)[:, None, None] for x in (by_proxy, by_video))
 
 
-def test_twenty_chunks_equal_their_windows_with_one_compilation_and_no_new_buffers(cache_backend):
+def test_twenty_chunks_equal_their_windows_with_one_compilation_and_no_new_buffers(table_backend):
     @functools.partial(jax.jit, donate_argnums=0)
     @chex.assert_max_traces(n=1)
     def advance(cache, proxy, video):
-        proxy_out = cache.attend(*proxy, role=rj.DUV, backend=cache_backend)
+        proxy_out = cache.attend(*proxy, role=rj.DUV, backend=table_backend)
         cache = cache.push_proxy(*proxy[1:])
-        return cache.push_video(*video[1:]), proxy_out, cache.attend(*video, backend=cache_backend)
+        return cache.push_video(*video[1:]), proxy_out, cache.attend(*video, backend=table_backend)
 
     def ring_addresses(cache):
         return {x.unsafe_buffer_pointer() for x in jax.tree.leaves(cache) if x.ndim == 4 and x.shape[1] > 37}
@@ -103,7 +99,7 @@ def test_twenty_chunks_equal_their_windows_with_one_compilation_and_no_new_buffe
         assert all(map(np.array_equal, outs, outputs[chunk])) == (chunk < 2)
 
 
-def test_gradients_reach_the_cache_and_skip_its_padding(cache_backend):
+def test_gradients_reach_the_cache_and_skip_its_padding(table_backend):
     (_, *proxy), (_, *history) = qkv(3 * PROXY, 1), qkv(TOY.chunk_rows, 2)
     q, *own, dout = oracle.random_inputs(TOY.chunk_rows, batch=2, kv_heads=1, seed=3)
     pieces = (static_pair(CAPTIONS, 0), proxy, history, own)
@@ -115,7 +111,7 @@ def test_gradients_reach_the_cache_and_skip_its_padding(cache_backend):
             static, proxy, history, own = pieces
             cache = rj.KVCache.create(*static, proxy_chunk_rows=PROXY, static_rows=CAPTIONS, geometry=TOY)
             cache = poisoned(cache).push_proxy(*proxy).push_video(*history)
-            return cache.attend(q, *own, backend=cache_backend)
+            return cache.attend(q, *own, backend=table_backend)
 
         out, pull_back = jax.vjp(attend, q, pieces)
         dq, by_piece = pull_back(dout)
@@ -234,3 +230,22 @@ K, V = numbered([0], 4)
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         call(small_cache())
+
+
+def test_the_tables_of_a_partly_filled_array_are_those_of_the_run_mask():
+    counts = np.array([0, 1, 39, 40, 41, 80, 99, 100, 101, -1], np.int32)
+
+    @jax.jit
+    def views(counts):
+        general = rj.run_mask([5], [[True]], kv_lengths=counts[:, None], kv_capacity=100)
+        for_each = []
+        for mask in (FirstKeys(counts, 5, 100), general):
+            tiles = tile_map(mask, 4, 40)
+            patterns = jax.vmap(lambda bank, slots: bank[slots])(tiles.patterns, tiles.slots)
+            layout = layout_of(mask)
+            for_each.append(
+                (patterns, mask.to_dense(), mask.tiles(4, 40), layout.real_rows(), layout.sound())
+            )
+        return for_each
+
+    chex.assert_trees_all_equal(*views(counts))

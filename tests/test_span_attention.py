@@ -10,6 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import parity
 import rtcwm_jax as rj
@@ -212,10 +214,8 @@ def test_a_window_gives_the_same_output_however_late_it_comes(windows, skipped):
     assert_close([x[full] for x in streamed(new_layer(), skipped)], [x[full] for x in windows])
 
 
-def test_streaming_in_bfloat16_is_as_accurate_as_the_span(backend, windows):
-    if backend == "prefix":
-        pytest.skip("refuses a cache")
-    layer, plain = new_layer(dtype=jnp.bfloat16, backend=backend), new_layer(dtype=jnp.bfloat16)
+def test_streaming_in_bfloat16_is_as_accurate_as_the_span(table_backend, windows):
+    layer, plain = new_layer(dtype=jnp.bfloat16, backend=table_backend), new_layer(dtype=jnp.bfloat16)
     spans = last_chunks(plain, np.arange(CHUNKS - WINDOW + 1))
     for skipped, chunks in ((0, slice(None)), (10_000, slice(WINDOW - 1, None))):
         for got, baseline, want in zip(streamed(layer, skipped), spans, windows, strict=True):
@@ -270,6 +270,7 @@ def test_saving_the_named_residual_spares_remat_a_second_attention():
     assert attention_passes(jax.checkpoint_policies.save_only_these_names("rtcwm_attention")) == 1
 
 
+@pytest.mark.slow
 def test_prefill_takes_a_model_with_nothing_but_video():
     @nnx.jit
     def both_ways(layer):
@@ -283,6 +284,42 @@ def test_prefill_takes_a_model_with_nothing_but_video():
         ]
 
     assert_close(*both_ways(new_layer()))
+
+
+@nnx.jit
+def train_and_stream(layer, head, head_rows, proxies, videos):
+    span = rj.pack_span(head, proxies[0], None, videos[0], head_rows=head_rows, capacity=32, **GRIDS)
+    gradients = nnx.grad(
+        lambda layer: jnp.square(span.unpack(layer(span.x, span.mask, span.positions)).video).sum()
+    )(layer)
+    cache = layer.prefill(span.x, span.mask, span.positions)[1]
+    return (gradients, stream(layer, cache, span, proxies[1:], videos[1:])), cache
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("axis_type", "spec"),
+    [
+        (AxisType.Explicit, P("data", None, "model")),
+        (AxisType.Explicit, P("data", "model")),
+        (AxisType.Auto, P("data", "model")),
+    ],
+    ids=["heads", "rows", "rows on Auto axes"],
+)
+def test_four_devices_train_and_stream_as_one_does_with_the_cache_split_by_heads(axis_type, spec):
+    inputs = (HEAD, CAPTIONS, PROXY[:8], VIDEO[:8])
+    wanted, _ = train_and_stream(new_layer(), *inputs)
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])
+    with jax.set_mesh(mesh):
+        layer = new_layer(sharding=NamedSharding(mesh, spec))
+        for kernel, split in ((layer.qkv.kernel, P(None, None, "model")), (layer.out.kernel, P("model"))):
+            kernel.set_value(jax.device_put(kernel[...], split if len(spec) == 3 else P()))
+        by_chunk = P(None, *spec[:2])
+        got, cache = train_and_stream(
+            layer, *jax.device_put(inputs, (P("data"), P("data"), by_chunk, by_chunk))
+        )
+    assert_close(*jax.device_get((got, wanted)))
+    assert {x.sharding.shard_shape(x.shape)[::2] for x in jax.tree.leaves(cache) if x.ndim == 4} == {(1, 1)}
 
 
 X, POSITIONS = normal(0, 2, 56), np.zeros((1, 56, 3), np.float32)

@@ -1,12 +1,13 @@
 """Rotary positions over time, height and width, with angles that stay exact in an endless stream."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Float32, Int32
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Float32, Int32
 
 from rtcwm_jax import checks
 
@@ -58,8 +59,18 @@ class Rope(NamedTuple):
         return signed[None, None] * np.float32(2 * np.pi / _TURN)
 
 
-def rotate(x: Float32[Array, "batch rows heads dim"], cos: Any, sin: Any) -> Array:
-    """Turns the first 2 * pairs channels by angles whose `cos` and `sin` are [batch, rows, pairs]."""
-    cos, sin, pairs = cos[:, :, None], sin[:, :, None], cos.shape[-1]
-    first, second, rest = jnp.split(x, [pairs, 2 * pairs], axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1)
+def widened(x: Float[Array, "*rest dim"], pairs: int) -> list[Float32[Array, "*rest channels"]]:
+    """The pairs' first channels, their second ones, and the channels that do not turn.
+
+    Splitting before widening matters: XLA would write out a whole float32 array that is split afterwards.
+    """
+    return [piece.astype(jnp.float32) for piece in jnp.split(x, [pairs, 2 * pairs], axis=-1)]
+
+
+def rotated(
+    pieces: Sequence[Float32[Array, "batch rows heads channels"]], cos: Angles, sin: Angles, dtype: DTypeLike
+) -> Float[Array, "batch rows heads dim"]:
+    """Turns and joins what `widened` gave."""
+    (first, second, rest), cos, sin = pieces, cos[:, :, None], sin[:, :, None]
+    turned = first * cos - second * sin, second * cos + first * sin, rest
+    return jnp.concatenate([piece.astype(dtype) for piece in turned], axis=-1)

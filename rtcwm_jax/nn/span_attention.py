@@ -21,8 +21,9 @@ from rtcwm_jax.cache import KVCache, check_chunk_role
 from rtcwm_jax.dispatch import attention
 from rtcwm_jax.geometry import DUV, VIDEO
 from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.nn.rope import AXES, Angles, Rope, rotate
+from rtcwm_jax.nn.rope import AXES, Angles, Rope, rotated, widened
 from rtcwm_jax.packing import close_gap, part_sizes, split_parts
+from rtcwm_jax.resharding import as_cache, explicit_sharding
 
 _NORM_EPSILON = 1e-5
 
@@ -37,9 +38,10 @@ def _heads(
     """q and k, normalised and rotated in float32 and rounded once, and v."""
 
     def finish(x: Array, gain: Array) -> Array:
-        wide = x.astype(jnp.float32)
-        wide *= lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + _NORM_EPSILON)
-        return rotate(wide * gain.astype(jnp.float32)[None, None, None], cos, sin).astype(x.dtype)
+        pieces, weights = (widened(array, cos.shape[-1]) for array in (x, gain[None, None, None]))
+        squares = sum(jnp.square(piece).sum(-1, keepdims=True) for piece in pieces)
+        scale = lax.rsqrt(squares / x.shape[-1] + _NORM_EPSILON)
+        return rotated([p * scale * w for p, w in zip(pieces, weights, strict=True)], cos, sin, x.dtype)
 
     q, k, v = jnp.unstack(qkv, axis=2)
     return finish(q, gains[0]), finish(k, gains[1]), v
@@ -132,6 +134,7 @@ class SpanAttention(nnx.Module):
             raise ValueError(f"prefill starts a stream, so first_chunk must be 0, got {mask.first_chunk}")
 
         y, *pair = self._span(x, mask, positions)
+        pair = [as_cache(array, self.sharding) for array in pair]
         k, v = (split_parts(array, mask) for array in pair)
         static = [close_gap(jnp.concatenate([p.head, p.audio], 1), room.head, head_rows) for p in (k, v)]
         static_rows: Any = room.head + room.audio
@@ -170,9 +173,11 @@ class SpanAttention(nnx.Module):
         # Scores depend on differences of time alone. So chunks keep their absolute time, and the static keys
         # move up to the window's start: always from the stored ones, so that no rounding builds up.
         moved = self.rope.delay(jnp.maximum(chunk - (cache.geometry.span_chunks - 1), 0), chunk_time)
-        static_k = rotate(cache.static_k.astype(jnp.float32), jnp.cos(moved), jnp.sin(moved))
-        cache = dataclasses.replace(cache, static_k=static_k.astype(cache.static_k.dtype))
-        return self.out(cache.attend(q, k, v, role=role, **self._options)), (k, v)
+        pieces = widened(cache.static_k, moved.shape[-1])
+        static_k = rotated(pieces, jnp.cos(moved), jnp.sin(moved), cache.static_k.dtype)
+        cache = dataclasses.replace(cache, static_k=static_k)
+        out = cache.attend(q, k, v, role=role, **self._options)
+        return self.out(out, out_sharding=explicit_sharding(x)), (k, v)
 
     def load_torch(self, state_dict: Mapping[str, Any], prefix: str = "") -> None:
         """Takes the weights of a torch layer, as `parity.load` reads them. On an error nothing changes.
@@ -237,5 +242,6 @@ class SpanAttention(nnx.Module):
                 f"mask is for a batch of {mask.shape[0]} with {mask.shape[2]} rows, but x has shape {x.shape}"
             )
         q, k, v = self._project(_without_padding(x, mask), self._angles(_without_padding(positions, mask)))
+        y = self.out(attention(q, k, v, mask, **self._options), out_sharding=explicit_sharding(x))
         # The rows are zero already; this keeps their cotangents from the projection's gradient.
-        return _without_padding(self.out(attention(q, k, v, mask, **self._options)), mask), k, v
+        return _without_padding(y, mask), k, v
