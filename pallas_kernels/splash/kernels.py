@@ -21,7 +21,7 @@ SKIP, MASKED, UNMASKED = 0, 1, 2
 # The score of a hidden pair. With -inf, a row whose first tile is all hidden would be NaN.
 _HIDDEN = -0.7 * float(jnp.finfo(jnp.float32).max)
 # Keys that go through the matrix unit at once.
-_KEYS_AT_ONCE = 512
+KEYS_AT_ONCE = 512
 
 
 class Steps(NamedTuple):
@@ -61,7 +61,7 @@ class Kernels:
 
     @property
     def _block_compute(self) -> int:
-        return min(self.block_kv, _KEYS_AT_ONCE)
+        return min(self.block_kv, KEYS_AT_ONCE)
 
     def _common(self) -> dict[str, Any]:
         unused = dict.fromkeys(("segment_ids", "sinks", "mask_function", "attn_logits_soft_cap"))

@@ -62,9 +62,15 @@ class Plan:
     def _tables(self, kv_heads: int) -> int:
         return kv_heads * self.heads // self.kv_heads if self.tables_per_head else 1
 
-    def steps(self, kv_heads: int) -> int:
-        """The size of the tables for that many kv heads."""
-        return self._tables(kv_heads) * math.prod(self.grid)
+    @property
+    def _bank_room(self) -> int:
+        return _BANK_BYTES // (4 * math.prod(self.tile))
+
+    def tables_fit(self, kv_heads: int) -> bool:
+        """Whether one kernel has room for the tables and patterns that this many kv heads bring."""
+        tables = self._tables(kv_heads)
+        steps, patterns_in_a_row = tables * math.prod(self.grid), tables * max(self.grid)
+        return tables == 1 or (steps <= MAX_STEPS and patterns_in_a_row <= self._bank_room)
 
     @property
     def kv_heads_at_once(self) -> int:
@@ -72,13 +78,9 @@ class Plan:
         group, grid = self.heads // self.kv_heads, self.grid
         head_bytes = _COPIES * self.row_bytes * max(group * grid.q * self.tile.q, grid.kv * self.tile.kv)
         sizes = (size for size in range(1, self.kv_heads + 1) if self.kv_heads % size == 0)
-        fitting = (
-            size for size in sizes if size * head_bytes <= _GROUP_BYTES and self.steps(size) <= MAX_STEPS
-        )
-        return max(fitting, default=1)
+        return max((n for n in sizes if n * head_bytes <= _GROUP_BYTES and self.tables_fit(n)), default=1)
 
     @property
     def bank_size(self) -> int:
         """Patterns unpacked at once: never fewer than one row or column of tiles can use."""
-        in_one_row = self._tables(self.kv_heads_at_once) * max(self.grid)
-        return max(_BANK_BYTES // (4 * math.prod(self.tile)), in_one_row)
+        return max(self._bank_room, *self.grid)

@@ -49,7 +49,9 @@ def _steps(slots: Slots, partial: Patterns, by_key: bool) -> Steps:
         return Steps(jnp.asarray(tile), jnp.asarray(action), None, None)
     next_partial = xp.minimum(xp.maximum(entry, full), slots.shape[2] - 1)
     pattern = xp.maximum(xp.take_along_axis(lists.slots[0], next_partial, axis=2) - FIRST_PARTIAL, 0)
-    return Steps(*map(jnp.asarray, (tile, action, pattern.astype(xp.int16))), _unpack(partial, by_key))
+    return Steps(
+        jnp.asarray(tile), jnp.asarray(action), jnp.asarray(pattern, jnp.int16), _unpack(partial, by_key)
+    )
 
 
 def in_rounds(

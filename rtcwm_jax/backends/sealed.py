@@ -34,9 +34,9 @@ def run_sealed(function: Callable[..., Any], types: Any, *arguments: Any) -> Any
     result_types, result_tree = jax.tree.flatten(types)
 
     def flat(*leaves: Array) -> list[Array]:
-        return jax.tree.leaves(function(*tree.unflatten(leaves)))
+        return jax.tree.leaves(function(*jax.tree.unflatten(tree, leaves)))
 
-    return result_tree.unflatten(_sealed_p.bind(*leaves, function=flat, types=tuple(result_types)))
+    return jax.tree.unflatten(result_tree, _sealed_p.bind(*leaves, function=flat, types=tuple(result_types)))
 
 
 def vary_alike(tree: Any) -> Any:

@@ -2,8 +2,6 @@
 
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
 
 from jax import lax
 
@@ -78,20 +76,18 @@ def _backward(interpret: bool, call: Call, outputs: Outputs, cotangents: Outputs
     return passes.backward(tabled.operands(call), maps, plan, interpret, outputs, cotangents)
 
 
-def _by_platform(function: Callable[..., Any], *arguments: Any) -> Any:
-    compiled, interpreted = (functools.partial(function, interpret) for interpret in (False, True))
-    return lax.platform_dependent(*arguments, tpu=compiled, default=interpreted)
-
-
 # `auto` passes through here on every platform, so no table or kernel is traced until it is compiled.
-_attend = tabled.differentiable(
-    functools.partial(_by_platform, _forward), functools.partial(_by_platform, _backward), lazy=True
+_compiled, _interpreted = (
+    tabled.differentiable(
+        functools.partial(_forward, interpret), functools.partial(_backward, interpret), lazy=True
+    )
+    for interpret in (False, True)
 )
 
 
 def attend(call: Call) -> Outputs:
     plan = plan_for(call)
-    if plan.steps(kv_heads=1) > MAX_STEPS:
+    if not plan.tables_fit(kv_heads=1):
         # The query heads of one kv head share a kernel, and their tables do not fit together.
         call = repeat_kv_heads(call, plan.heads // plan.kv_heads)
-    return _attend(call)
+    return lax.platform_dependent(call, tpu=_compiled, default=_interpreted)

@@ -1,0 +1,251 @@
+"""Attention over 8 CPU devices: `sharding=`, sharded arguments, and the caller's own `shard_map`."""
+
+import functools
+from collections import Counter
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import rtcwm_jax as rj
+from benchmarks.tpu_compiler import collectives
+from rtcwm_jax.backends.devices import HOPPER, gpu_generation
+from tests.oracle import assert_accurate, both_passes, dense_span, exact, random_inputs
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+SMALL = rj.Geometry(frame_rows=2, chunk_frames=2, span_chunks=3)
+ROWS = 32
+slow = functools.partial(pytest.param, marks=pytest.mark.slow)
+
+
+def on(*spec, types=AUTO):
+    types = types if isinstance(types, tuple) else (types,) * 3
+    return NamedSharding(jax.make_mesh((2, 2, 2), tuple("abc"), types, devices=jax.devices("cpu")), P(*spec))
+
+
+def inputs_of(heads=4, kv_heads=None, batch=2, rows=ROWS, seed=0):
+    return random_inputs(
+        rows, batch=batch, heads=heads, kv_heads=kv_heads, dim=8, dtype=np.float32, seed=seed
+    )
+
+
+def spans(batch=2):
+    """A different caption for each sample, and the same pair by pair."""
+    head_rows = np.arange(batch) + 3
+    dense = [dense_span(head, 6, 1, 3, geometry=SMALL, capacity=ROWS) for head in head_rows]
+    return rj.df_mask(head_rows, 6, 1, 3, geometry=SMALL, capacity=ROWS), np.stack(dense)[:, None]
+
+
+def run(function, *arguments, **options):
+    """The results, and how many collectives of each kind made them."""
+    compiled = function.lower(*arguments, **options).compile()
+    return compiled(*arguments), Counter(name for name, _ in collectives(compiled))
+
+
+def assert_split(results, sharding):
+    assert all(x.sharding.is_equivalent_to(sharding, x.ndim) for x in results)
+
+
+@pytest.mark.parametrize(
+    ("spec", "types", "name"),
+    [
+        pytest.param([tuple("abc")], AUTO, "xla", id="data"),
+        pytest.param([None, None, tuple("abc")], EXPLICIT, "xla", id="heads"),
+        pytest.param([None, tuple("abc")], AUTO, "xla", id="rows"),
+        pytest.param(["a", "c", "b"], (EXPLICIT, AUTO, EXPLICIT), "splash", id="mixed"),
+        pytest.param(["c", None, "a"], AUTO, "prefix", id="spare-axis"),
+        slow([None, ("c", "a")], EXPLICIT, "prefix", id="rows-prefix"),
+        slow(["a", None, ("b", "c")], AUTO, "splash", id="heads-splash"),
+        slow(["a", "b", "c"], EXPLICIT, "auto", id="mixed-auto"),
+    ],
+)
+def test_results_are_one_devices_and_only_a_row_split_communicates(spec, types, name):
+    sharding, inputs = on(*spec, types=types), inputs_of(heads=16, kv_heads=8, batch=8)
+    mask, allowed = (None, True) if name == "prefix" else spans(8)
+    results, found = run(
+        both_passes, *jax.device_put(inputs, sharding), mask, backend=name, sharding=sharding
+    )
+    assert_accurate(results, *inputs, allowed)
+    assert_split(results, sharding)
+    assert set(found) == ({"all-to-all"} if spec[1:2] not in ([], [None]) else set())
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "spec"),
+    [
+        slow(6, 6, [None, ("a", "c"), "b"], id="padded"),
+        pytest.param(12, 2, [None, ("a", "c"), "b"], id="repeated-and-padded"),
+        slow(1, 1, [None, tuple("abc")], id="one-head"),
+    ],
+)
+def test_heads_that_do_not_divide_keep_their_own_masks(heads, kv_heads, spec):
+    sharding, inputs = on(*spec, types=EXPLICIT), inputs_of(heads, kv_heads)
+    mask = rj.BlockSelection(np.random.default_rng(0).random((2, heads, 2, 2)) < 0.6, 16, 16, ROWS, ROWS)
+    placed = jax.device_put(inputs, sharding)
+    compiled = both_passes.lower(*placed, mask, backend="xla", sharding=sharding).compile()
+    assert_accurate(compiled(*placed, mask), *inputs, np.asarray(mask.to_dense()))
+    # XLA may pass pieces of the padded mask around, but nothing larger.
+    assert {name for name, size in collectives(compiled) if size > mask.keep.size} == {"all-to-all"}
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(8, 1), slow(3, 3)])
+def test_a_head_split_takes_arguments_that_are_not_split_and_a_whole_cotangent(heads, kv_heads):
+    inputs = inputs_of(heads, kv_heads)
+    assert_accurate(both_passes(*inputs, backend="xla", sharding=on(None, None, ("a", "b"))), *inputs)
+
+
+def test_the_lse_and_a_traced_scale_are_differentiable_under_checkpoint():
+    (q, k, v, dout), (mask, allowed) = inputs_of(), spans()
+    dlse = np.where(allowed.any(-1).mT, dout[..., 0], 0)
+
+    @jax.jit
+    def gradients(q, k, v, scale):
+        options = {"backend": "xla", "return_lse": True, "sharding": on("a", "b", "c")}
+        attend = jax.checkpoint(lambda *qkv, scale: rj.attention(*qkv, mask, scale=scale, **options))
+        return jax.vjp(lambda q, k, v, scale: attend(q, k, v, scale=scale), q, k, v, scale)[1]((dout, dlse))
+
+    wanted = exact(q, k, v, dout, allowed, -0.3, dlse)[1:4]
+    for got, want in zip(gradients(q, k, v, -0.3), (*wanted, (wanted[0] * q).sum() / -0.3), strict=True):
+        np.testing.assert_allclose(got, want, atol=1e-5 * np.abs(want).max())
+
+
+@pytest.mark.parametrize("name", ["xla", slow("splash")])
+def test_a_cache_stays_split_by_heads_while_the_chunks_rows_are_exchanged(name):
+    static, proxy, video, (q, *own) = (
+        inputs_of(rows=rows, seed=i)[:3] for i, rows in enumerate((7, 6, 4, 4))
+    )
+    cache = rj.KVCache.create(*static[1:], proxy_chunk_rows=3, static_rows=np.array([7, 2]), geometry=SMALL)
+    cache = cache.push_proxy(*proxy[1:]).push_video(*video[1:])
+    cache = jax.tree.map(
+        lambda x: jax.device_put(x, on("a", None, ("b", "c")) if x.ndim == 4 else on()), cache
+    )
+    sharding = on("a", "c", "b")
+    step = jax.jit(functools.partial(rj.KVCache.attend, backend=name, sharding=sharding))
+    out, found = run(step, cache, *jax.device_put((q, *own), sharding))
+
+    k, v = (np.concatenate(parts, 1) for parts in zip(static[1:], proxy[1:], video[1:], own, strict=True))
+    hidden = (np.arange(21) >= np.array([[7], [2]])) & (np.arange(21) < 7)
+    assert_accurate((out,), q, k, v, q, ~hidden[:, None, None])
+    assert found == {"all-to-all": 4}  # q, k, v and the output
+
+
+@pytest.mark.parametrize("name", ["xla", "splash", "prefix", slow("auto")])
+def test_inside_the_callers_shard_map_with_keys_that_every_device_shares(name):
+    inputs, (mask, allowed) = inputs_of(kv_heads=1), (None, True) if name == "prefix" else spans()
+    queries, keys = P("a", None, "b"), P("a")
+    each = jax.shard_map(
+        lambda q, k, v, mask: rj.attention(q, k, v, mask, backend=name),
+        mesh=on().mesh,
+        in_specs=(queries, keys, keys, jax.tree.map(lambda x: P("a") if len(x) > 1 else P(), mask)),
+        out_specs=queries,
+    )
+
+    @jax.jit
+    def passes(q, k, v, dout):
+        out, pull_back = jax.vjp(lambda *qkv: each(*qkv, mask), q, k, v)
+        return out, *pull_back(dout)
+
+    assert_accurate(passes(*inputs), *inputs, allowed)
+
+
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the Hopper kernels need jax 0.11.2")
+@pytest.mark.skipif(gpu_generation() not in (None, HOPPER), reason="this machine's GPU is not a Hopper")
+@pytest.mark.parametrize("name", ["hopper", slow("auto")])
+def test_the_hopper_kernels_lower_on_a_mesh(name):
+    x = jax.ShapeDtypeStruct((2, 256, 4, 64), jnp.bfloat16, sharding=on("a", "b", "c"))
+    traced = both_passes.trace(x, x, x, x, backend=name, sharding=x.sharding)
+    assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") >= 2
+
+
+@pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs an accelerator")
+def test_rows_split_over_this_machines_accelerators(backend):
+    devices = jax.device_count()
+    sharding = NamedSharding(jax.make_mesh((devices,), ("rows",)), P(None, "rows"))
+    inputs = random_inputs(192 * devices, heads=4)
+    assert_accurate(
+        both_passes(*jax.device_put(inputs, sharding), backend=backend, sharding=sharding), *inputs
+    )
+
+
+def test_a_split_of_batch_and_heads_is_kept_without_being_asked_for():
+    inputs, sharding = inputs_of(), on("a", None, "b", types=EXPLICIT)
+    results, found = run(both_passes, *jax.device_put(inputs, sharding), backend="xla")
+    assert_accurate(results, *inputs)
+    assert_split(results, sharding)
+    assert not found
+
+    sharding = on("a", None, "b")
+    out = rj.attention(*jax.device_put(inputs[:3], sharding), backend="xla")
+    assert_accurate((out,), *inputs)
+    assert_split([out], sharding)
+
+
+def _attend(q, k=None, mask=None):
+    k = q if k is None else k
+    return rj.attention(q, k, k, mask, backend="xla")
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda q: _attend(jax.device_put(q, on(None, "a"))),
+        lambda q: _attend(q, jax.device_put(q, on(None, None, None, "a"))),
+        lambda q: _attend(jax.device_put(q, on("a")), jax.device_put(q, on("b"))),
+        lambda q: _attend(jax.device_put(q, on("a")), jax.device_put(q, on(None, None, "a"))),
+        lambda q: _attend(q, mask=jax.device_put(np.ones((1, 1, ROWS, ROWS), bool), on(None, None, "a"))),
+        lambda q: jax.jit(_attend)(jax.device_put(q, on(None, "a", types=EXPLICIT))),
+        lambda q: jax.jit(_attend)(jax.device_put(q, on("a"))),
+        lambda q: jax.jit(_attend, out_shardings=on("a"))(q),
+        lambda q: jax.jit(
+            jax.shard_map(_attend, mesh=on().mesh, axis_names={"a"}, in_specs=P("a"), out_specs=P("a"))
+        )(q),
+        lambda q: jax.vmap(_attend)(jax.device_put(q[:, None], on("a", types=EXPLICIT))),
+    ],
+    ids=[
+        "rows",
+        "dim",
+        "two-ways",
+        "one-axis-twice",
+        "mask-rows",
+        "explicit-rows",
+        "auto-in-jit",
+        "late",
+        "partly-manual",
+        "vmap",
+    ],
+)
+def test_a_call_that_would_gather_raises_and_names_sharding(call):
+    with pytest.raises(ValueError, match="sharding=NamedSharding"):
+        call(inputs_of()[0])
+
+
+@pytest.mark.parametrize(
+    ("sharding", "error", "message"),
+    [
+        (lambda: P("a"), TypeError, "sharding must be a NamedSharding"),
+        (lambda: on(None, None, None, "a"), ValueError, r"P\(batch, rows, heads\)"),
+        (lambda: on(P.UNCONSTRAINED), ValueError, r"P\(batch, rows, heads\)"),
+        (lambda: on(("a", "b")), ValueError, "batch 4 ways.*got 2"),
+        (lambda: on(None, tuple("abc")), ValueError, "q needs a multiple of 8, got 36.* capacity=40"),
+        (lambda: on(None, ("a", "b")), ValueError, "k needs a multiple of 4, got 33.* kv_capacity=36"),
+    ],
+)
+def test_a_sharding_that_does_not_fit_says_what_would(sharding, error, message):
+    q, k, v, _ = random_inputs(36, 33, batch=2)
+    with pytest.raises(error, match=message):
+        rj.attention(q, k, v, sharding=sharding())
+
+
+def test_the_private_switch_still_turns_off_the_record_of_what_varies():
+    from jax._src.config import _check_vma
+
+    def varies(x):
+        with _check_vma(False):
+            assert not jax.typeof(x + x).manual_axis_type.varying
+        assert jax.typeof(x + x).manual_axis_type.varying == {"a"}
+        return x
+
+    jax.eval_shape(jax.shard_map(varies, mesh=on().mesh, in_specs=P("a"), out_specs=P("a")), np.ones(2))
