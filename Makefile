@@ -19,7 +19,7 @@ demo: $(STAMP)-library
 
 # The workers share one GPU, so none may claim it whole.
 test: $(STAMP)-test
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -n auto --maxprocesses 8 tests parity $(ARGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -n auto --maxprocesses 8 --dist loadgroup tests parity $(ARGS)
 
 benchmark: $(STAMP)-peers
 	$(RUN) -m benchmarks $(ARGS)

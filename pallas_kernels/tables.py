@@ -139,11 +139,11 @@ class TileLists(NamedTuple):
 def list_tiles(tiles: TileMap, multiple: int = 1) -> TileLists:
     """The lists of `tiles`, with room for a whole number of steps of `multiple` entries."""
     xp = namespace(tiles.slots)
-    slots = xp.pad(tiles.slots, [(0, 0)] * 3 + [(0, -tiles.slots.shape[3] % multiple)])
-    entries = slots.shape[3]
+    slots, entries = tiles.slots, tiles.slots.shape[3]
     rank = (slots != FULL).astype(xp.int32) + (slots == EMPTY)
     order = xp.sort(rank * entries + xp.arange(entries, dtype=xp.int32), axis=3) % entries
     ordered = xp.take_along_axis(slots, order, axis=3)
+    order, ordered = (xp.pad(x, [(0, 0)] * 3 + [(0, -entries % multiple)]) for x in (order, ordered))
     return TileLists(
         full=(slots == FULL).sum(3, dtype=xp.int32),
         live=(slots != EMPTY).sum(3, dtype=xp.int32),

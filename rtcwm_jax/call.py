@@ -100,7 +100,7 @@ def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: 
     ):
         raise TypeError(f"scale must be one real number, got {scale.dtype} of shape {scale.shape}")
     known_scale = None if checks.is_traced(scale) else float(scale)
-    if known_scale is not None and not np.isfinite(known_scale):
+    if known_scale is not None and not abs(known_scale) <= float(np.finfo(np.float32).max):
         raise ValueError(f"scale must be finite, got {known_scale}")
     options = Options(known_scale, **{name: _flag(name, value) for name, value in flags.items()})
     return Call(

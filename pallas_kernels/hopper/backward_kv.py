@@ -20,7 +20,7 @@ from jaxtyping import Array, Float32
 from pallas_kernels.hopper import matmul, memory
 from pallas_kernels.hopper.interpreter import interpreting
 from pallas_kernels.hopper.matmul import GROUP_ROWS, PER_COLUMN, SLAB, Product, Ref
-from pallas_kernels.hopper.memory import STAGES, Index, Ring, Source
+from pallas_kernels.hopper.memory import SLOTS, Index, Ring, Source
 from pallas_kernels.hopper.schedule import LOG2_E, Schedule, Visits, launch
 from pallas_kernels.operands import Keys
 
@@ -35,10 +35,17 @@ def block_q(dim: int) -> int:
     return GROUPS * GROUP_ROWS * SLAB // dim
 
 
+class RowTerms(NamedTuple):
+    """What each query adds to its scaled scores, in base 2, and to its dP."""
+
+    minus_lse: Float32[Array, "batch heads padded_rows"]
+    minus_delta: Float32[Array, "batch heads padded_rows"]
+
+
 class Inputs(NamedTuple):
     q: Source
     dout: Source
-    offsets: tuple[Float32[Array, "batch heads padded_rows"], ...]  # what scores and dP start from
+    terms: RowTerms
     k: Source
     v: Source
     scale: Float32[Array, " batch"]
@@ -59,10 +66,9 @@ class _Scratch(NamedTuple):
     k: Ref  # [1, slabs, 128, 64]
     v: Ref
     kv_loaded: Ref
-    q: Ref  # [STAGES, slabs, block_q, 64]
-    dout: Ref
-    offsets: Ref  # [STAGES, 2, block_q]
-    ring: Ring
+    q: Ring
+    dout: Ring  # apart from q's, since it is free sooner and needed later: 5% faster
+    terms: Ref  # [SLOTS, 2, block_q], filled and freed with q
     dq: _DqScratch | None
 
 
@@ -73,7 +79,7 @@ class _Visit(NamedTuple):
 
 
 class _Carry(NamedTuple):
-    count: Index  # steps so far, over all the query heads
+    steps: Index  # taken so far, over all the query heads
     last: _Visit
     dk: Product
     dv: Product
@@ -83,7 +89,7 @@ def _load(inputs: Inputs, scratch: _Scratch) -> None:
     sample, kv_head, row = inputs.schedule.block()
     inputs.k.load(sample, kv_head, row, scratch.k.at[0], scratch.kv_loaded)
     inputs.v.load(sample, kv_head, row, scratch.v.at[0], scratch.kv_loaded)
-    queries = scratch.q.shape[2]
+    queries = scratch.q.tiles.shape[2]
 
     def load_head(member: Index, count: Index) -> Index:
         head = kv_head * inputs.heads_per_kv_head + member
@@ -92,19 +98,21 @@ def _load(inputs: Inputs, scratch: _Scratch) -> None:
         @pl.loop(0, visits.steps)
         def _(step: Index) -> None:
             tile = visits.tile(step)
-
-            def copy(slot: Index, barrier: Ref) -> None:
-                inputs.q.load(sample, head, tile, scratch.q.at[slot], barrier)
-                inputs.dout.load(sample, head, tile, scratch.dout.at[slot], barrier)
-                for index, offsets in enumerate(inputs.offsets):
-                    own = offsets.at[sample, head, pl.ds(tile * queries, queries)]
-                    plgpu.copy_gmem_to_smem(own, scratch.offsets.at[slot, index], barrier)
-
-            scratch.ring.fill(count + step, copy)
+            into, barrier = scratch.q.claim(count + step)
+            inputs.q.load(sample, head, tile, into, barrier)
+            for index, term in enumerate(inputs.terms):
+                own: Ref = term.at[sample, head, pl.ds(tile * queries, queries)]
+                plgpu.copy_gmem_to_smem(own, scratch.terms.at[memory.slot(count + step), index], barrier)
+            inputs.dout.load(sample, head, tile, *scratch.dout.claim(count + step))
 
         return count + visits.steps
 
     lax.fori_loop(0, inputs.heads_per_kv_head, load_head, jnp.int32(0))
+
+
+def _along_columns(per_query: Ref) -> Product:
+    values = plgpu.load(per_query, layout=PER_COLUMN)
+    return lax.broadcast_in_dim(values, (GROUP_ROWS, len(values)), [1])
 
 
 class _Group:
@@ -115,8 +123,9 @@ class _Group:
         self.sample, self.kv_head, self.row = inputs.schedule.block()
         self.scale = inputs.scale[self.sample]
         self.own_keys = pl.ds(pl.multiple_of(index * GROUP_ROWS, GROUP_ROWS), GROUP_ROWS)
-        _, slabs, self.queries, _ = scratch.q.shape
-        self.dq_query_slab, self.dq_dim_slab = (0, index) if slabs == GROUPS else (index, 0)
+        _, slabs, self.queries, _ = scratch.q.tiles.shape
+        self.dq_query_slab: Index | int = 0 if slabs == GROUPS else index
+        self.dq_dim_slab: Index | int = index if slabs == GROUPS else 0
 
     def start_dq(self, visit: _Visit, resident: Index | int) -> Product:
         assert self.scratch.dq
@@ -143,18 +152,21 @@ class _Group:
         visit = _Visit(head, visits.tile(step), jnp.where(last.ds_slot == _DS_SLOTS - 1, 0, last.ds_slot + 1))
         # Always 0, but the compiler cannot tell, so it does not hoist 24 wgmma descriptors and spill them.
         resident = count >> 30
-        slot = scratch.ring.take(count)
-        q, dout = scratch.q.at[slot], scratch.dout.at[slot]
+        q = scratch.q.take(count)
+        minus_lse, minus_delta = (scratch.terms.at[memory.slot(count), index] for index in range(2))
 
-        # Starting from -lse / scale and -delta saves clearing the accumulators and subtracting later.
-        offsets = [plgpu.load(scratch.offsets.at[slot, i], layout=PER_COLUMN) for i in range(2)]
-        scores, dp = matmul.ready([lax.broadcast_in_dim(x, (GROUP_ROWS, self.queries), [1]) for x in offsets])
-        scores = matmul.start(scores, scratch.k.at[resident, :, self.own_keys], q, flip_b=True)
-        dp = matmul.start(dp, scratch.v.at[resident, :, self.own_keys], dout, flip_b=True)
-        p = visits.masked(
-            step, self.index, matmul.finish(scores, later=1), lambda x: jnp.exp2(x * (self.scale * LOG2_E))
+        dp = matmul.ready(_along_columns(minus_delta))
+        scores = matmul.start(
+            matmul.zeros(self.queries), scratch.k.at[resident, :, self.own_keys], q, flip_b=True
         )
-        if self.queries == 64:
+        dout = scratch.dout.take(count)
+        dp = matmul.start(dp, scratch.v.at[resident, :, self.own_keys], dout, flip_b=True)
+
+        def weights(scores: Product) -> Product:
+            return jnp.exp2(scores * (self.scale * LOG2_E) + _along_columns(minus_lse))
+
+        p = visits.masked(step, self.index, matmul.finish(scores, later=1), weights)
+        if self.queries == GROUP_ROWS:
             dv = matmul.start(dv, p.astype(q.dtype), dout)
             ds = (p * matmul.finish(dp, later=1)).astype(q.dtype)
         else:  # with 128 queries there are no registers for a second copy of P while dP is whole
@@ -163,6 +175,8 @@ class _Group:
 
         if scratch.dq is None:
             dk = matmul.start(dk, ds, q)
+            dv = matmul.finish(dv, later=1)
+            scratch.dout.release(count)
         else:
             plgpu.barrier_wait(scratch.dq.ds_written)
             memory.write_tile(scratch.dq.ds.at[visit.ds_slot, :, self.own_keys], ds)
@@ -170,9 +184,11 @@ class _Group:
             dk = matmul.start(dk, ds, q)
             plgpu.commit_smem()
             plgpu.barrier_arrive(scratch.dq.ds_written)
+            dv = matmul.finish(dv, later=2)
+            scratch.dout.release(count)
             self.add_dq(last, matmul.finish(dq, later=1), real=count > 0)
-        dk, dv = matmul.finish((dk, dv))
-        scratch.ring.release(count)
+        dk = matmul.finish(dk)
+        scratch.q.release(count)
         return _Carry(count + 1, visit, dk, dv)
 
     def sweep(self, dk_out: Ref, dv_out: Ref) -> None:
@@ -206,22 +222,20 @@ def key_gradients(inputs: Inputs, dq_sum: Ref | None) -> tuple[Keys, ...]:
     k = inputs.k.array
     batch, _, kv_heads, dim = k.shape
     slabs, queries = dim // SLAB, block_q(dim)
-    float_tiles = (plgpu.TilingTransform((8, 32)), *matmul.SWIZZLED)
+    float_tiles = (plgpu.TilingTransform((8, 32)), *matmul.SWIZZLED)  # type: ignore[abstract]
     dq_scratch = _DqScratch(
         memory.tile_type(_DS_SLOTS, rows=BLOCK_KV, columns=queries, dtype=k.dtype),
         plgpu.Barrier(num_arrivals=GROUPS),
         plgpu.SMEM((GROUPS, GROUP_ROWS, SLAB), jnp.float32, transforms=float_tiles),
     )
     resident = memory.tile_type(1, rows=BLOCK_KV, columns=dim, dtype=k.dtype)
-    streamed = memory.tile_type(STAGES, rows=queries, columns=dim, dtype=k.dtype)
     scratch = _Scratch(
         k=resident,
         v=resident,
         kv_loaded=plgpu.Barrier(num_arrivals=2 * slabs),
-        q=streamed,
-        dout=streamed,
-        offsets=plgpu.SMEM((STAGES, 2, queries), jnp.float32),
-        ring=Ring.type(copies=2 * slabs + 2, readers=GROUPS),
+        q=Ring.type(queries, k, copies=slabs + 2, readers=GROUPS),
+        dout=Ring.type(queries, k, copies=slabs, readers=GROUPS),
+        terms=plgpu.SMEM((SLOTS, 2, queries), jnp.float32),
         dq=None if dq_sum is None else dq_scratch,
     )
     return launch(

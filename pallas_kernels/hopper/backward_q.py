@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32
 
 from pallas_kernels.hopper import key_stream, matmul
+from pallas_kernels.hopper.backward_kv import RowTerms
 from pallas_kernels.hopper.key_stream import Group, Tiling
 from pallas_kernels.hopper.matmul import PER_ROW, Product, Ref, along_rows
 from pallas_kernels.hopper.memory import Index
@@ -17,21 +17,18 @@ from pallas_kernels.hopper.schedule import LOG2_E
 from pallas_kernels.operands import Operands, Queries, TileSource
 
 
-def _sweep(group: Group, score_offset: Ref, dp_offset: Ref, dq_out: Ref) -> None:
+def _sweep(group: Group, terms: RowTerms, dq_out: Ref) -> None:
     q, dout = group.resident
     keys, scale = group.k.tiles.shape[2], group.scale * LOG2_E
-    score_offset, dp_offset = (
-        plgpu.load(group.own_rows(ref), layout=PER_ROW, optimized=False) for ref in (score_offset, dp_offset)
-    )
-    minus_lse = score_offset * scale
+    minus_lse, minus_delta = (plgpu.load(group.own_rows(x), layout=PER_ROW, optimized=False) for x in terms)
 
     def step(index: Index, dq: Product) -> Product:
         k = group.k.take(index)
         scores = matmul.start(matmul.zeros(keys), q, k, flip_b=True)
-        dp = matmul.start(along_rows(dp_offset, keys), dout, group.v.take(index), flip_b=True)
+        dp = matmul.start(along_rows(minus_delta, keys), dout, group.v.take(index), flip_b=True)
         scores = matmul.finish(scores, later=1)
         p = group.visits.masked(
-            index, group.index, scores, lambda x: jnp.exp2(x * scale + along_rows(minus_lse, keys))
+            index, group.number, scores, lambda x: jnp.exp2(x * scale + along_rows(minus_lse, keys))
         )
         dp = matmul.finish(dp)
         group.v.release(index)
@@ -48,7 +45,7 @@ def query_gradient(
     tiles: TileSource,
     selective: bool,
     dout: Queries,
-    offsets: tuple[Float32[Array, "batch heads padded_rows"], ...],
+    terms: RowTerms,
 ) -> Queries:
     q = operands.q
     (dq,) = key_stream.run(
@@ -61,6 +58,6 @@ def query_gradient(
         else Tiling(groups=2, block_kv=128, per_step=1),
         resident=(q, dout),
         outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype),),
-        extra=offsets,
+        extra=(terms,),
     )
     return dq

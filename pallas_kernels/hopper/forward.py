@@ -57,7 +57,7 @@ class _Softmax(NamedTuple):
             )
             return _Softmax(peak, self.total * decay + p.sum(1)), p, decay
 
-        return group.visits.masked(step, group.index, scores, update)
+        return group.visits.masked(step, group.number, scores, update)
 
 
 def _start_scores(group: Group, step: Index) -> Product:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float32
 
 from pallas_kernels.hopper import memory
 from pallas_kernels.hopper.matmul import GROUP_ROWS, SLAB, Ref
-from pallas_kernels.hopper.memory import STAGES, Index, Ring, Source
+from pallas_kernels.hopper.memory import Index, Ring, Source
 from pallas_kernels.hopper.schedule import Schedule, Visits, launch
 from pallas_kernels.operands import Operands, Queries, TileSource
 from pallas_kernels.tables import join_keys
@@ -43,37 +43,24 @@ class _Inputs(NamedTuple):
     extra: Any
 
 
-class Stream(NamedTuple):
-    """K or V on its way through shared memory."""
-
-    tiles: Ref  # [STAGES, slabs, step keys, 64]
-    ring: Ring
-
-    def take(self, step: Index) -> Ref:
-        return self.tiles.at[self.ring.take(step)]
-
-    def release(self, step: Index) -> None:
-        self.ring.release(step)
-
-
 class _Scratch(NamedTuple):
     resident: Ref  # [groups, arrays, slabs, 64, 64]
     resident_loaded: Ref  # [groups]
-    k: Stream
-    v: Stream
+    k: Ring
+    v: Ring
 
 
 class Group(NamedTuple):
     """What one compute warpgroup works with."""
 
-    index: Index
+    number: Index
     sample: Index
     head: Index
     first_row: Index
     scale: Float32[Array, ""]
     resident: tuple[Ref, ...]  # its 64 rows of each resident array, loaded
-    k: Stream
-    v: Stream
+    k: Ring
+    v: Ring
     visits: Visits
 
     def own_rows(self, per_query: Ref) -> Ref:
@@ -93,7 +80,7 @@ def run(
     *,
     resident: tuple[Queries, ...],
     outputs: tuple[jax.ShapeDtypeStruct, ...],
-    extra: tuple[Array, ...] = (),
+    extra: tuple[Any, ...] = (),
     keys_ahead: int = 0,
 ) -> tuple[Array, ...]:
     """Calls `sweep(group, *extra, *outputs)` in each compute warpgroup.
@@ -108,15 +95,12 @@ def run(
         visits = Visits(inputs.schedule, sample, head, row, tiling.per_step)
         kv_head = lax.div(head, heads // operands.k[0].shape[2])
 
-        def fill(sources: tuple[Source, ...], stream: Stream, step: Index) -> None:
+        def fill(sources: tuple[Source, ...], ring: Ring, step: Index) -> None:
             tiles = [visits.tile(step, part) for part in range(tiling.per_step)]
-
-            def gather(slot: Index, barrier: Ref) -> None:
-                for part, tile in enumerate(tiles):
-                    into = stream.tiles.at[slot, :, pl.ds(part * tiling.block_kv, tiling.block_kv)]
-                    memory.load_joined(sources, sample, kv_head, tile, into, barrier)
-
-            stream.ring.fill(step, gather)
+            whole, barrier = ring.claim(step)
+            for part, tile in enumerate(tiles):
+                into = whole.at[:, pl.ds(part * tiling.block_kv, tiling.block_kv)]
+                memory.load_joined(sources, sample, kv_head, tile, into, barrier)
 
         @pl.loop(0, visits.steps + keys_ahead)
         def _(step: Index) -> None:
@@ -142,15 +126,12 @@ def run(
     )
     queries = tuple(Source.of(x, operands.q_rows, GROUP_ROWS) for x in resident)
     schedule = tiling.schedule(tiles)
-    stream = Stream(
-        memory.tile_type(STAGES, rows=tiling.step_keys, columns=dim, dtype=dtype),
-        Ring.type(copies=slabs * tiling.per_step, readers=tiling.groups),
-    )
+    ring = Ring.type(tiling.step_keys, operands.q, copies=slabs * tiling.per_step, readers=tiling.groups)
     scratch = _Scratch(
         memory.tile_type(tiling.groups, len(resident), rows=GROUP_ROWS, columns=dim, dtype=dtype),
         plgpu.Barrier(num_arrivals=slabs * len(resident), num_barriers=tiling.groups),
-        stream,
-        stream,
+        ring,
+        ring,
     )
     return launch(
         name,

@@ -22,7 +22,7 @@ Ref = Any
 
 GROUP_ROWS = 64  # rows of a product that one warpgroup holds
 SLAB = 64  # 16-bit columns in one 128-byte swizzle
-SWIZZLED = (plgpu.SwizzleTransform(128),)
+SWIZZLED = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
 # How a warpgroup's registers hold a product, one value for each of its rows, and one for each column.
 TILE, PER_ROW, PER_COLUMN = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
 
@@ -71,9 +71,9 @@ def start(acc: Product, a: Array | Ref, b: Ref, *, flip_a: bool = False, flip_b:
     return inline(functools.partial(_issue, flip_a=flip_a, flip_b=flip_b))(acc, a, b)
 
 
-def ready(accumulators: Any) -> Any:
-    """Fills all the `accumulators` now. ptxas stalls on filling one while another's product runs."""
-    return lax.optimization_barrier(accumulators)
+def ready(acc: Product) -> Product:
+    """Fills `acc` now. ptxas waits for a running product before it reads memory into an accumulator."""
+    return lax.optimization_barrier(acc)
 
 
 def finish(products: Any, later: int = 0) -> Any:

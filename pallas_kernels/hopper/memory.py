@@ -4,7 +4,7 @@ TMA reads zeros past an array's end and drops writes there, so ragged lengths ne
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from pallas_kernels.tables import count_tiles
 
 Index = Int32[Array, ""]
 
-STAGES = 2  # tiles in flight; a third was slower in both passes
+SLOTS = 2  # tiles in a ring; a third gains nothing in either pass, even where it fits
 
 
 def tile_type(*leading: int, rows: int, columns: int, dtype: Any) -> Any:
@@ -101,27 +101,33 @@ def store(
         plgpu.copy_smem_to_gmem(via.at[slab], _in_array(array, sample, head, row, via, slab))
 
 
-class Ring(NamedTuple):
-    """Hands `STAGES` slots back and forth between the loader and the compute warpgroups."""
+def slot(step: Index) -> Index:
+    return step & (SLOTS - 1)
 
+
+class Ring(NamedTuple):
+    """Tiles that pass from the loader to the compute warpgroups, a step at a time."""
+
+    tiles: Ref  # [SLOTS, slabs, rows, 64]
     filled: Ref
     freed: Ref
 
     @classmethod
-    def type(cls, copies: int, readers: int) -> "Ring":
-        return cls(*(plgpu.Barrier(num_arrivals=n, num_barriers=STAGES) for n in (copies, readers)))
+    def type(cls, rows: int, like: Array, *, copies: int, readers: int) -> "Ring":
+        return cls(
+            tile_type(SLOTS, rows=rows, columns=like.shape[3], dtype=like.dtype),
+            *(plgpu.Barrier(num_arrivals=count, num_barriers=SLOTS) for count in (copies, readers)),
+        )
 
-    def fill(self, step: Index, start_copies: Callable[[Index, Ref], None]) -> None:
-        """Calls `start_copies(slot, barrier)` once the slot's last readers are done."""
-        slot = step & (STAGES - 1)
-        pl.when(step >= STAGES)(lambda: plgpu.barrier_wait(self.freed.at[slot]))
-        start_copies(slot, self.filled.at[slot])
+    def claim(self, step: Index) -> tuple[Ref, Ref]:
+        """For the loader: waits for the slot's last readers, and gives its tile and the copies' barrier."""
+        pl.when(step >= SLOTS)(lambda: plgpu.barrier_wait(self.freed.at[slot(step)]))
+        return self.tiles.at[slot(step)], self.filled.at[slot(step)]
 
-    def take(self, step: Index) -> Index:
-        """Waits for the step's copies, and gives their slot."""
-        slot = step & (STAGES - 1)
-        plgpu.barrier_wait(self.filled.at[slot])
-        return slot
+    def take(self, step: Index) -> Ref:
+        """Waits for the step's copies, and gives their tile."""
+        plgpu.barrier_wait(self.filled.at[slot(step)])
+        return self.tiles.at[slot(step)]
 
     def release(self, step: Index) -> None:
-        plgpu.barrier_arrive(self.freed.at[step & (STAGES - 1)])
+        plgpu.barrier_arrive(self.freed.at[slot(step)])

@@ -99,8 +99,9 @@ def launch(
     outputs: tuple[jax.ShapeDtypeStruct, ...],
     scratch: Any,
 ) -> tuple[Array, ...]:
-    """Runs blocks of one `load(inputs, scratch)` warpgroup and `groups` of `compute(group, inputs, outputs, scratch)`.
+    """Runs blocks of one loading and `groups` computing warpgroups.
 
+    They call `load(inputs, scratch)` and `compute(group, inputs, outputs, scratch)`.
     Blocks start head by head, so that those running together share their keys in L2.
     """
     compute_registers, load_registers = _REGISTERS[groups]

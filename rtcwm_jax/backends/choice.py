@@ -51,7 +51,7 @@ def _branch(call: Call, platform: str) -> Callable[[Call], Outputs]:
     if name != "xla":
         return BACKENDS[name].attend
     message = (
-        f"attention is using the slow 'xla' backend on {platform}, because {fastest!r} cannot take this call: "
+        f"attention is using the slow 'xla' backend on {platform}, since {fastest!r} cannot take this call: "
         f"{BACKENDS[fastest].refusal(call)}. Pass backend='xla' to accept that."
     )
     warn = functools.partial(_warn_once, message)

@@ -89,7 +89,9 @@ def _backward(call: Call, outputs: Outputs, cotangents: Outputs) -> Gradients:
     )
 
 
-_attend = tabled.differentiable(_forward, _backward)
+# The interpreter's callbacks are effects, which must be seen while tracing.
+_compiled = tabled.differentiable(_forward, _backward, lazy=True)
+_interpreted = tabled.differentiable(_forward, _backward)
 
 
 def attend(call: Call) -> Outputs:
@@ -103,5 +105,6 @@ def attend(call: Call) -> Outputs:
         elsewhere = functools.partial(devices.when_lowered, action=_refuse_platform)
         scale = lax.platform_dependent(scale, cuda=lambda scale: scale, default=elsewhere)
     segments = tuple(segment._replace(k=widen(segment.k), v=widen(segment.v)) for segment in call.segments)
-    out, lse = _attend(Call(widen(call.q), segments, scale, call.options))
+    passes = _interpreted if interpreting() else _compiled
+    out, lse = passes(Call(widen(call.q), segments, scale, call.options))
     return Outputs(out[..., :dim], lse)

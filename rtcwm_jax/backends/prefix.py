@@ -92,8 +92,8 @@ def _run_by_run(unmasked: Unmasked, call: Call) -> Queries:
     keys, values = (lax.split(x.astype(jnp.float32), kv_lengths.tolist(), axis=1) for x in (k, v))
 
     askers: dict[tuple[int, ...], list[int]] = {}
-    for run in np.flatnonzero(q_lengths):
-        askers.setdefault(tuple(np.flatnonzero(runs.allows[0, run] & (kv_lengths > 0))), []).append(int(run))
+    for run in np.flatnonzero(q_lengths).tolist():
+        askers.setdefault(tuple(np.flatnonzero(runs.allows[0, run] & (kv_lengths > 0))), []).append(run)
     outs = list(queries)
     for seen, asking in askers.items():
         out = unmasked(

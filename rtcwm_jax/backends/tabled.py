@@ -46,7 +46,7 @@ def operands(call: Call) -> Operands:
 
 
 def _folding_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Makes `vmap` a larger batch of `function(call, *arrays)`: loops and kernels need no rule of their own."""
+    """Makes `vmap` a larger batch of `function(call, *arrays)`, so that kernels need no rule for it."""
     folded = jax.custom_batching.custom_vmap(function)
 
     @folded.def_vmap

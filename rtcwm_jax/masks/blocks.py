@@ -46,8 +46,8 @@ class BlockSelection(Mask):
         grid = count_tiles(self.seq_q, self.block_q), count_tiles(self.seq_kv, self.block_kv)
         if shape[2:] != grid:
             raise ValueError(
-                f"keep must have {grid[0]} x {grid[1]} tiles for {self.seq_q} x {self.seq_kv} rows in blocks of "
-                f"{self.block_q} x {self.block_kv}, got {shape[2]} x {shape[3]}"
+                f"keep must have {grid[0]} x {grid[1]} tiles for {self.seq_q} x {self.seq_kv} rows "
+                f"in blocks of {self.block_q} x {self.block_kv}, got {shape[2]} x {shape[3]}"
             )
 
     def tree_flatten(self) -> tuple[tuple[AnyArray], tuple[int, ...]]:
@@ -73,7 +73,8 @@ class BlockSelection(Mask):
     def __repr__(self) -> str:
         known = isinstance(self.keep, np.ndarray | jax.Array) and not checks.is_traced(self.keep)
         kept = f"{np.mean(np.asarray(self.keep) != 0):.1%} of {list(self.keep.shape)}" if known else "traced"
-        return f"BlockSelection({kept} tiles of {self.block_q} x {self.block_kv}; {self.seq_q} x {self.seq_kv} rows)"
+        sizes = f"{self.block_q} x {self.block_kv}; {self.seq_q} x {self.seq_kv} rows"
+        return f"BlockSelection({kept} tiles of {sizes})"
 
 
 def pair_mask(
@@ -91,12 +92,13 @@ def pair_mask(
         )
     if allowed.ndim != 4:
         raise ValueError(
-            f"a mask array must be 4-D, [batch, heads, q rows, kv rows] with 1 for axes that broadcast, got shape "
-            f"{allowed.shape}; compat.attn_prefill takes [batch, kv] and [batch, q, kv]"
+            f"a mask array must be 4-D, [batch, heads, q rows, kv rows] with 1 for axes that broadcast, "
+            f"got shape {allowed.shape}; compat.attn_prefill takes [batch, kv] and [batch, q, kv]"
         )
     if allowed.shape[2] not in (1, q_rows) or allowed.shape[3] not in (1, kv_rows):
         raise ValueError(
-            f"mask is for {allowed.shape[2]} x {allowed.shape[3]} rows, but q has {q_rows} and k has {kv_rows}"
+            f"mask is for {allowed.shape[2]} x {allowed.shape[3]} rows, "
+            f"but q has {q_rows} and k has {kv_rows}"
         )
     blocks = (
         rows if given == 1 else 1 for given, rows in zip(allowed.shape[2:], (q_rows, kv_rows), strict=True)

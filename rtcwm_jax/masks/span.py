@@ -40,7 +40,7 @@ class Span(NamedTuple):
         return ", ".join(f"{name}={brief(value)}" for name, value in self._asdict().items())
 
 
-_HIGHEST = Span(*[checks.MAX_ROWS] * 3, checks.MAX_RUNS, first_chunk=LAST_CHUNK, static_sees_first=1)
+_HIGHEST = Span(checks.MAX_ROWS, checks.MAX_ROWS, checks.MAX_ROWS, checks.MAX_RUNS, LAST_CHUNK, 1)
 
 
 def _span_layout(span: Span, rows: int, geometry: Geometry) -> Runs:

@@ -1,0 +1,89 @@
+"""The Hopper kernels at the real size, compiled for an H100 on any machine."""
+
+import functools
+import importlib.util
+import re
+import shutil
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.experimental import topologies
+
+import rtcwm_jax as rj
+from tests.oracle import REAL_SPAN, both_passes
+
+pytestmark = [
+    pytest.mark.gpu_compiler,
+    pytest.mark.skipif(
+        not (
+            importlib.util.find_spec("jax_cuda13_plugin") and shutil.which("ptxas") and shutil.which("nvlink")
+        ),
+        reason="needs JAX's CUDA 13 plugin, ptxas and nvlink",
+    ),
+    pytest.mark.skipif(jax.default_backend() != "cpu", reason="on a GPU the other tests run these kernels"),
+]
+
+# XLA divides by several of these, so none can be left out.
+H100 = """platform_name: "CUDA" gpu_device_info {
+    cuda_compute_capability { major: 9 } core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.7
+    threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
+    block_dim_limit_x: 2147483647 registers_per_block_limit: 65536 registers_per_core_limit: 65536
+    shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
+    device_memory_size: 80000000000 memory_bandwidth: 3000000000000
+}"""
+
+
+def shaped(*shape):
+    return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
+
+
+@pytest.fixture
+def compile_cleanly(monkeypatch, capfd):
+    """Compiles a call with `backend="auto"`, and checks its kernels and what ptxas said of them."""
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    (device,) = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
+    on_h100 = jax.sharding.NamedSharding(jax.sharding.Mesh([device], "x"), jax.sharding.PartitionSpec())
+
+    def run(function, *arguments, kernels, spilled_bytes=0):
+        placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_h100), arguments)
+        compiled = jax.jit(function).lower(*placed).compile()
+        assert compiled.as_text().count('custom_call_target="mosaic_gpu') == kernels
+        said = "".join(capfd.readouterr())
+        spills = [int(count) for count in re.findall(r"stack frame, (\d+) bytes spill stores", said)]
+        assert len(spills) == kernels and max(spills) <= spilled_bytes, said
+        assert "serialized" not in said and "wait is injected" not in said, said
+        return compiled.memory_analysis().temp_size_in_bytes / 2**30
+
+    return run
+
+
+@pytest.mark.parametrize("capacity", [None, 36224])
+def test_the_real_span_needs_no_padded_copy(compile_cleanly, capacity):
+    x = shaped(1, capacity or 36215, 56, 128)
+    assert (
+        compile_cleanly(both_passes, x, x, x, x, rj.df_mask(*REAL_SPAN, capacity=capacity), kernels=2) < 1.6
+    )
+
+
+def test_reproducible_selection_at_head_dim_64(compile_cleanly):
+    q, kv = shaped(1, 32760, 12, 64), shaped(1, 32760, 4, 64)
+    mask = rj.BlockSelection(np.ones((1, 12, 256, 512), bool), 128, 64, 32760, 32760)
+    assert (
+        compile_cleanly(functools.partial(both_passes, reproducible=True), q, kv, kv, q, mask, kernels=3)
+        < 0.2
+    )
+
+
+def test_masked_prefill_at_head_dim_64(compile_cleanly):
+    q, kv = shaped(4, 4096, 32, 64), shaped(4, 4096, 8, 64)
+    mask = jax.ShapeDtypeStruct((4, 1, 4096, 4096), bool)
+    # Grouped heads with per-sample tables need a few more scalars than the backward has registers for.
+    assert compile_cleanly(both_passes, q, kv, kv, q, mask, kernels=2, spilled_bytes=32) < 0.3
+
+
+def test_a_streaming_step_reads_the_cache_in_place(compile_cleanly):
+    static, chunk = shaped(1, 3995, 56, 128), shaped(1, 5040, 56, 128)
+    cache = jax.eval_shape(functools.partial(rj.KVCache.create, proxy_chunk_rows=330), static, static)
+    assert compile_cleanly(rj.KVCache.attend, cache, chunk, chunk, chunk, kernels=1) < 0.2
