@@ -1,11 +1,12 @@
 """Compiled FlexAttention, on contiguous [batch, heads, rows, dim] copies, its own layout."""
 
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Sequence
 from unittest import mock
 
 import numpy as np
 import torch
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention, noop_mask
 
@@ -34,55 +35,39 @@ def _lists(tiles: Bool[Tensor, "*batch rows columns"]) -> tuple[Tensor, Tensor]:
     return tiles.sum(-1, dtype=torch.int32), columns.to(torch.int32, memory_format=torch.contiguous_format)
 
 
-def span_tiles(span: Span) -> tuple[Bool[np.ndarray, "tiles tiles"], Bool[np.ndarray, "tiles tiles"]]:
-    """(full, partial) as the PyTorch original has them: a tile whose keys cross runs is never full."""
+def span_mask(span: Span) -> BlockMask:
+    """The span as cheaply as Flex can take it: exact tiles, and a rule that is one `and` of run bits."""
     bounds = np.cumsum([0, *span.lengths])
     starts = np.arange(0, span.rows, TILE)[:, None]
     touches = ((starts < bounds[1:]) & (bounds[:-1] < starts + TILE)).astype(int)
-    live = touches @ span.allows @ touches.T > 0
-    full = (touches @ ~span.allows @ touches.T == 0) & (touches.sum(1) == 1)
-    return full, live & ~full
+    full = touches @ ~span.allows @ touches.T == 0
+    partial = (touches @ span.allows @ touches.T > 0) & ~full
 
-
-def span_rule(span: Span) -> Callable[..., Tensor]:
-    """The rule on row numbers. As in the original, sizes are tensors, so that captions share a kernel."""
-    geometry = span.geometry
-    proxy_start, proxy_end, video_start, video_end, proxy_rows, video_rows, window = (
-        torch.tensor(size, device=DEVICE)
-        for size in (
-            span.head_rows,
-            span.head_rows + span.duv_rows,
-            span.head_rows + span.duv_rows + span.audio_rows,
-            span.rows,
-            span.duv_rows // geometry.span_chunks,
-            geometry.chunk_rows,
-            geometry.span_chunks,
+    run_bits = 1 << np.arange(len(span.lengths))
+    seen, own = (
+        torch.tensor(
+            np.pad(bits.repeat(span.lengths), (0, -span.rows % TILE)), dtype=torch.int32, device=DEVICE
         )
+        for bits in (span.allows @ run_bits, run_bits)
     )
-
-    def place(row: Int[Tensor, ""]) -> tuple[Tensor, Tensor, Tensor]:
-        is_proxy = (proxy_start <= row) & (row < proxy_end)
-        is_video = (video_start <= row) & (row < video_end)
-        proxy_chunk = (row - proxy_start).div(proxy_rows, rounding_mode="floor")
-        video_chunk = (row - video_start).div(video_rows, rounding_mode="floor")
-        return is_proxy, is_video, torch.where(is_video, video_chunk, proxy_chunk * is_proxy)
 
     def allowed(_sample: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
-        # A static row counts as chunk 0, which is all that it sees of proxy and video.
-        proxy_query, _, query_chunk = place(query)
-        _, video_key, key_chunk = place(key)
-        age = query_chunk - key_chunk
-        return (age >= 0) & (~video_key | (~proxy_query & (age < window)))
+        return (seen[query] & own[key]) != 0
 
-    return allowed
-
-
-def span_programs(span: Span, arrays: Sequence[Array]) -> tuple[Program, Program | None]:
-    """The forward and, where Flex has a backward, the training program; the mask is built beforehand."""
-    full, partial = (_lists(torch.from_numpy(tiles)[None, None].to(DEVICE)) for tiles in span_tiles(span))
-    mask = BlockMask.from_kv_blocks(
-        *partial, *full, BLOCK_SIZE=TILE, mask_mod=span_rule(span), seq_lengths=(span.rows, span.rows)
+    lists = [x for tiles in (partial, full) for x in _lists(torch.from_numpy(tiles)[None, None].to(DEVICE))]
+    return BlockMask.from_kv_blocks(
+        *lists, BLOCK_SIZE=TILE, mask_mod=allowed, seq_lengths=(span.rows, span.rows)
     )
+
+
+def original_span_mask(span: Span) -> BlockMask:
+    """The PyTorch original's own mask, which reads the released model's sizes when it is imported."""
+    original = importlib.import_module("rtcwm.model.masks")
+    return original.df_mask(span.head_rows, span.duv_rows, span.audio_rows, span.n_chunks, DEVICE)
+
+
+def span_programs(mask: BlockMask, arrays: Sequence[Array]) -> tuple[Program, Program | None]:
+    """The forward and, where Flex has a backward, the training program; the mask is built beforehand."""
     *inputs, dout = heads_first(arrays)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

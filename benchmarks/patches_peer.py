@@ -7,6 +7,8 @@ long as the peer, and its upload overlaps the work on the next band.
     patches = peer(rgb)  # torch.float32 [9, 576, 608], complete on return; the next call overwrites it
 """
 
+import importlib
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -73,15 +75,28 @@ class PatchesPeer:
         self._host = torch.zeros(BANDS * BANDS, WINDOW * WINDOW, COLUMNS, pin_memory=self._uploads)
         self._patches = self._host.to(device)
 
-    def __call__(self, rgb: UInt8[np.ndarray, "height width 3"]) -> Float32[torch.Tensor, "9 576 608"]:
+    def _writer(self, rgb: UInt8[np.ndarray, "height width 3"]) -> Callable[[int, np.ndarray], None]:
         numba.set_num_threads(self.threads)
         ys, y_weights = (table.reshape(BANDS, -1, 2) for table in _taps(rgb.shape[0]))
+        return lambda band, out: _fill_band(rgb, ys[band], y_weights[band], *_taps(rgb.shape[1]), out)
+
+    def __call__(self, rgb: UInt8[np.ndarray, "height width 3"]) -> Float32[torch.Tensor, "9 576 608"]:
+        write = self._writer(rgb)
         for band, (host, target) in enumerate(
             zip(self._host.chunk(BANDS), self._patches.chunk(BANDS), strict=True)
         ):
-            _fill_band(rgb, ys[band], y_weights[band], *_taps(rgb.shape[1]), host.numpy())
+            write(band, host.numpy())
             if self._uploads:
                 target.copy_(host, non_blocking=True)
         if self._uploads:
             torch.cuda.synchronize()
         return self._patches
+
+
+class OriginalPatches(PatchesPeer):
+    """The same buffers and uploads, with the bands written by the PyTorch original itself."""
+
+    def _writer(self, rgb: UInt8[np.ndarray, "height width 3"]) -> Callable[[int, np.ndarray], None]:
+        original = importlib.import_module("tt_sam3.server.fused_input")
+        original.configure(self.threads)
+        return original.BandWriter(rgb).write

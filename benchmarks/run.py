@@ -1,6 +1,7 @@
 """Times rtcwm_jax beside its peers on one device, after checking everyone's values, and writes JSON."""
 
 import argparse
+import dataclasses
 import gc
 import json
 import os
@@ -26,7 +27,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--out", type=Path, help="default: a new file in benchmarks/results, unless --small")
     parser.add_argument("--small", action="store_true", help="toy sizes, to try the benchmark on a CPU")
     parser.add_argument("--no-torch", action="store_true", help="leave out the torch peers")
+    parser.add_argument(
+        "--originals", type=Path, metavar="DIR", help="also time the PyTorch originals in DIR"
+    )
     options = parser.parse_args(argv)
+    sizes = SMALL if options.small else REAL
+    if options.originals:
+        if not (options.originals / "rtcwm").is_dir():
+            parser.error(f"--originals must hold the folders rtcwm and tt_sam3, got {options.originals}")
+        sys.path.append(str(options.originals))
+        os.environ["RTCWM_FRAME_ROWS"] = str(sizes.geometry.frame_rows)
+        sizes = dataclasses.replace(sizes, originals=True)
     names = list(dict.fromkeys(options.cases or CASES))
     peers = not options.no_torch and _torch_shares_the_device()
     if jax.default_backend() == "cpu" and not options.small and names != ["patches-cpu"]:
@@ -50,7 +61,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"[{case_start - start:3.0f} s] {name}", flush=True)
         record: Record = {}
         with recording_failure(record, name):
-            record |= measure(CASES[name](SMALL if options.small else REAL, peers))
+            record |= measure(CASES[name](sizes, peers))
         run["cases"][name] = record | {"seconds": round(time.perf_counter() - case_start, 1)}
         _save(run, out)
         _free_buffers(peers)

@@ -24,6 +24,7 @@ class Sizes:
     prefill_kv_heads: int
     matmul_side: int
     image: tuple[int, int]
+    originals: bool = False  # whether the PyTorch originals can be imported, to be timed as well
 
 
 REAL = Sizes(

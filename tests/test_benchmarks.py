@@ -102,15 +102,15 @@ def test_every_run_of_a_span_sees_a_prefix_of_a_key_order(n_chunks):
     assert all(set(np.flatnonzero(seen)) in prefixes for seen in span.allows)
 
 
-def test_the_flex_peer_has_the_tiles_and_the_rule_of_the_original():
+def test_the_flex_peer_has_exact_tiles_and_the_rule():
     torch = pytest.importorskip("torch", reason="torch is optional")
     from benchmarks import flex_peer
 
-    full, partial = flex_peer.span_tiles(training_span(REAL))
-    assert (full.sum() + partial.sum(), partial.sum()) == (45405, 2842)
+    mask = flex_peer.span_mask(training_span(REAL))
+    assert (mask.full_kv_num_blocks.sum(), mask.kv_num_blocks.sum()) == (44365, 1040)
     span = training_span(SMALL)
     row = torch.arange(span.rows, device=flex_peer.DEVICE)
-    allowed = flex_peer.span_rule(span)(0, 0, row[:, None], row)
+    allowed = flex_peer.span_mask(span).mask_mod(0, 0, row[:, None], row)
     np.testing.assert_array_equal(allowed.cpu(), span.allows.repeat(span.lengths, 0).repeat(span.lengths, 1))
 
 

@@ -1,6 +1,7 @@
 """From a uint8 image on the host to patch rows on the device, beside the PyTorch original's method."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -37,14 +38,16 @@ def _case(title: str, device: Any, sizes: Sizes, peers: bool) -> Case:
 
     contenders = [Contender("rtcwm_jax", "ours", Program(patchify), check, TOLERANCE)]
     if peers:
-        from benchmarks.patches_peer import PatchesPeer
+        from benchmarks.patches_peer import OriginalPatches, PatchesPeer
 
-        # The original uses 8 threads beside an upload. On the CPU both sides get every core.
-        peer = PatchesPeer(threads=1024, device="cpu") if device.platform == "cpu" else PatchesPeer(threads=8)
-        name = f"numba on {peer.threads} threads, as the original"
-        contenders.append(
-            Contender(name, "peer", Program(lambda: peer(rgb)), lambda got: check([got[0].cpu()]), TOLERANCE)
-        )
+        kinds = {"the original's method, rewritten": PatchesPeer}
+        if sizes.originals:
+            kinds["the original"] = OriginalPatches
+        for name, kind in kinds.items():
+            # The original uses 8 threads beside an upload. On the CPU both sides get every core.
+            peer = kind(threads=1024, device="cpu") if device.platform == "cpu" else kind(threads=8)
+            program, label = Program(partial(peer, rgb)), f"{name}, {peer.threads} threads"
+            contenders.append(Contender(label, "peer", program, lambda got: check([got[0].cpu()]), TOLERANCE))
     height, width = sizes.image
     return Case(
         title, f"one {width}x{height} uint8 image", [Comparison("image to patches", contenders, rounds=9)]

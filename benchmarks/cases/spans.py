@@ -77,9 +77,9 @@ def real(sizes: Sizes, peers: bool) -> Case:
         padded = [
             jnp.pad(array, ((0, 0), (0, capacity - span.rows), (0, 0), (0, 0))) for array in race.arrays
         ]
-        race.add(
-            f"rtcwm_jax, capacity {capacity}", "ours", _both_passes(rj.attention, padded, span.mask(capacity))
-        )
+        timed = capacity != any_caption
+        programs = _both_passes(rj.attention, padded, span.mask(capacity), time_compilation=timed)
+        race.add(f"rtcwm_jax, capacity {capacity}", "ours", programs)
 
     if jax.default_backend() == "gpu":
         race.add("jax.nn cuDNN prefix calls", "peer", with_options(backend="prefix"))
@@ -90,7 +90,12 @@ def real(sizes: Sizes, peers: bool) -> Case:
         from benchmarks import flex_peer
         from benchmarks.torch_programs import unmasked_cudnn
 
-        race.add("torch FlexAttention", "peer", flex_peer.span_programs(span, race.arrays))
+        race.add(
+            "torch FlexAttention", "peer", flex_peer.span_programs(flex_peer.span_mask(span), race.arrays)
+        )
+        if sizes.originals:
+            theirs = flex_peer.span_programs(flex_peer.original_span_mask(span), race.arrays)
+            race.add("the original's FlexAttention", "peer", theirs)
         side = round(math.sqrt(race.pairs) / 128) * 128
         race.enter(unmasked_cudnn("torch cuDNN, no mask, as many pairs", [x[:, :side] for x in race.arrays]))
     matmuls = [_matmuls(flops, sizes.matmul_side) for flops in race.flops]
