@@ -19,7 +19,8 @@ demo: $(STAMP)-library
 
 # The workers share one GPU, so none may claim it whole.
 test: $(STAMP)-test
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -n auto --maxprocesses 8 --dist loadgroup tests parity $(ARGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -n auto --maxprocesses 8 --dist loadgroup \
+		-m 'not (slow or notebooks or tpu_compiler)' tests parity $(ARGS)
 
 benchmark: $(STAMP)-peers
 	$(RUN) -m benchmarks $(ARGS)
