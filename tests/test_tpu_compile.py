@@ -84,6 +84,8 @@ def test_a_streaming_step():
     [
         (1, 8, "bfloat16"),
         (2100, 80, "float16"),
+        (2100, 128, "bfloat16"),
+        (2100, 256, "float32"),
         (2100, 256, "bfloat16"),
         (2100, 512, "bfloat16"),
         (2100, 512, "float32"),
@@ -97,7 +99,8 @@ def test_other_dims_and_dtypes_fit_the_smallest_vector_memory(rows, dim, dtype):
 
 
 @pytest.mark.slow
-def test_the_largest_table_fits_the_scalar_memory():
-    rows = 256 * 128
-    mask = rj.BlockSelection(np.ones((1, 2, rows // 64, rows // 64), bool), 64, 64, rows, rows)
-    assert_fits(compile_passes(GENERATIONS["v5e"], rj.attention, mask, rows, 2, kv_heads=1))
+@pytest.mark.parametrize(("rows", "block", "heads", "kv_heads"), [(32768, 64, 2, 1), (4000, 128, 64, 64)])
+def test_one_large_table_or_many_narrow_ones_fit_the_scalar_memory(rows, block, heads, kv_heads):
+    tiles = -(-rows // block)
+    mask = rj.BlockSelection(np.ones((1, heads, tiles, tiles), bool), block, block, rows, rows)
+    assert_fits(compile_passes(GENERATIONS["v5e"], rj.attention, mask, rows, heads, kv_heads))

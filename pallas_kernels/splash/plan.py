@@ -8,7 +8,7 @@ from pallas_kernels.tables import count_tiles
 
 LANES = 128
 MAX_DIM = 512
-# Steps in one kernel's tables, which must fit the 1 MiB of scalar memory.
+# Steps in one kernel's tables. Each takes 12 bytes of the 1 MiB of scalar memory.
 MAX_STEPS = 2**16
 # Unpacked patterns, and the head-major copies of one group of heads, in device memory.
 _BANK_BYTES = 2**29
@@ -59,6 +59,11 @@ class Plan:
         kv_tiles = sum(count_tiles(rows, self.tile.kv) for rows in self.kv_rows)
         return Tile(count_tiles(self.q_rows, self.tile.q), kv_tiles)
 
+    @property
+    def steps(self) -> int:
+        """The size of one head's table, as scalar memory pads it."""
+        return math.prod(tiles + -tiles % unit for tiles, unit in zip(self.grid, (8, LANES), strict=True))
+
     def _tables(self, kv_heads: int) -> int:
         return kv_heads * self.heads // self.kv_heads if self.tables_per_head else 1
 
@@ -69,7 +74,7 @@ class Plan:
     def tables_fit(self, kv_heads: int) -> bool:
         """Whether one kernel has room for the tables and patterns that this many kv heads bring."""
         tables = self._tables(kv_heads)
-        steps, patterns_in_a_row = tables * math.prod(self.grid), tables * max(self.grid)
+        steps, patterns_in_a_row = tables * self.steps, tables * max(self.grid)
         return tables == 1 or (steps <= MAX_STEPS and patterns_in_a_row <= self._bank_room)
 
     @property

@@ -4,6 +4,7 @@ Splash reads a partial tile as a 32-bit word for every pair, where our bank has 
 number of patterns are unpacked at a time, and a mask that uses more takes several rounds of the kernel.
 """
 
+import functools
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -43,15 +44,15 @@ def _steps(slots: Slots, partial: Patterns, by_key: bool) -> Steps:
     full, live = lists.full[0, ..., None], lists.live[0, ..., None]
     width = max(int(live.max()), 1) if xp is np else slots.shape[2]
     entry = xp.arange(width, dtype=xp.int32) - (width - live)
-    tile = xp.take_along_axis(lists.tiles[0], xp.maximum(entry, 0), axis=2).astype(xp.int16)
-    action = xp.where(entry < 0, SKIP, xp.where(entry < full, UNMASKED, MASKED)).astype(xp.int8)
+    tile = xp.take_along_axis(lists.tiles[0], xp.maximum(entry, 0), axis=2)
+    action = xp.where(entry < 0, SKIP, xp.where(entry < full, UNMASKED, MASKED))
+    # Narrower tables would take less scalar memory, but the kernels spend instructions to widen them.
+    table = functools.partial(jnp.asarray, dtype=jnp.int32)
     if len(partial) == 0:
-        return Steps(jnp.asarray(tile), jnp.asarray(action), None, None)
+        return Steps(table(tile), table(action), None, None)
     next_partial = xp.minimum(xp.maximum(entry, full), slots.shape[2] - 1)
     pattern = xp.maximum(xp.take_along_axis(lists.slots[0], next_partial, axis=2) - FIRST_PARTIAL, 0)
-    return Steps(
-        jnp.asarray(tile), jnp.asarray(action), jnp.asarray(pattern, jnp.int16), _unpack(partial, by_key)
-    )
+    return Steps(table(tile), table(action), table(pattern), _unpack(partial, by_key))
 
 
 def in_rounds(

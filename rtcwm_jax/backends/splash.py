@@ -48,10 +48,10 @@ def refusal(call: Call) -> str | None:
     if call.q.shape[3] > MAX_DIM:
         return f"it takes head dims up to {MAX_DIM}, got {call.q.shape[3]}"
     plan = plan_for(call)
-    if math.prod(plan.grid) > MAX_STEPS:
+    if plan.steps > MAX_STEPS:
         return (
             f"a TPU's scalar memory holds a table of at most {MAX_STEPS} tiles, and these rows make "
-            f"{plan.grid.q} x {plan.grid.kv} tiles of {plan.tile.q} x {plan.tile.kv}"
+            f"{plan.grid.q} x {plan.grid.kv} tiles of {plan.tile.q} x {plan.tile.kv}, padded to {plan.steps}"
         )
     for _, _, mask in call.segments:
         if not isinstance(mask, BlockSelection) or _tile_following(mask, plan.tile):
