@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.extend.core import subjaxprs
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -214,6 +215,7 @@ def test_a_window_gives_the_same_output_however_late_it_comes(windows, skipped):
     assert_close([x[full] for x in streamed(new_layer(), skipped)], [x[full] for x in windows])
 
 
+@pytest.mark.slow
 def test_streaming_in_bfloat16_is_as_accurate_as_the_span(table_backend, windows):
     layer, plain = new_layer(dtype=jnp.bfloat16, backend=table_backend), new_layer(dtype=jnp.bfloat16)
     spans = last_chunks(plain, np.arange(CHUNKS - WINDOW + 1))
@@ -260,11 +262,18 @@ def test_a_scanned_stack_streams_what_it_trains_on_up_to_chunk_5(head_rows, pref
 
 
 def test_saving_the_named_residual_spares_remat_a_second_attention():
+    graph, weights = nnx.split(nnx.eval_shape(stacked_layers))
+
+    def logarithms(jaxpr):
+        own = sum(equation.primitive.name == "log" for equation in jaxpr.eqns)
+        return own + sum(map(logarithms, subjaxprs(jaxpr)))
+
     def attention_passes(policy):
-        remat = functools.partial(nnx.remat, policy=policy)
-        gradient = nnx.jit(nnx.grad(lambda layers: through_stack(layers, window(0, 1), remat).sum()))
-        program = gradient.lower(nnx.eval_shape(stacked_layers)).as_text()
-        return program.count("stablehlo.log ")  # the forward pass takes one logarithm, for the LSE
+        def loss(weights):
+            remat = functools.partial(nnx.remat, policy=policy)
+            return through_stack(nnx.merge(graph, weights, copy=True), window(0, 1), remat).sum()
+
+        return logarithms(jax.make_jaxpr(jax.grad(loss))(weights).jaxpr)  # one a forward pass, for the LSE
 
     assert attention_passes(None) == 2
     assert attention_passes(jax.checkpoint_policies.save_only_these_names("rtcwm_attention")) == 1
