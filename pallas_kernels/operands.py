@@ -35,6 +35,16 @@ class Outputs(NamedTuple):
     lse: PerQuery  # natural log; -inf where a row sees no key
 
 
+class Kept(NamedTuple):
+    """What a forward pass leaves for the backward."""
+
+    out: Queries
+    lse: PerQuery
+    # What rounding to 16 bits took from `out`. A row that attends mostly to one key has ds = p * (dp - delta)
+    # with dp and delta nearly equal, and a delta from the rounded `out` alone puts dq off by several percent.
+    remainder: Queries | None = None
+
+
 class Gradients(NamedTuple):
     dq: Queries
     dk: tuple[Keys, ...]
@@ -69,11 +79,14 @@ def split_rows(joined: Keys, like: tuple[Keys, ...], block: int) -> tuple[Keys, 
     return tuple(pieces)
 
 
-def softmax_terms(outputs: Outputs, cotangents: Outputs) -> tuple[PerQuery, PerQuery]:
+def softmax_terms(outputs: Kept, cotangents: Outputs) -> tuple[PerQuery, PerQuery]:
     """(lse, delta), for which p = exp(s - lse) and ds = p * (dp - delta).
 
     A row that saw no key gets lse = +inf and delta = 0, which silences it whatever its cotangents are.
     """
-    delta = (outputs.out.astype(jnp.float32) * cotangents.out.astype(jnp.float32)).sum(-1) - cotangents.lse
+    out = outputs.out.astype(jnp.float32)
+    if outputs.remainder is not None:
+        out += outputs.remainder
+    delta = (out * cotangents.out.astype(jnp.float32)).sum(-1) - cotangents.lse
     blind = outputs.lse == -jnp.inf
     return jnp.where(blind, jnp.inf, outputs.lse), jnp.where(blind, 0, delta)

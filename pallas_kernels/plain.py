@@ -4,7 +4,6 @@ Heads that share a table go through the matmuls together. Memory is linear in th
 """
 
 import dataclasses
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,11 +15,11 @@ from jaxtyping import Array, Float, Float32, Int
 from pallas_kernels import bits
 from pallas_kernels.operands import (
     Gradients,
+    Kept,
     Operands,
     Outputs,
     join_rows,
     pad_rows,
-    softmax_terms,
     split_rows,
     zero_padding,
 )
@@ -30,7 +29,11 @@ Index = Int[Array, ""]
 QueryTile = Float[Array, "kv_heads group block_q dim"]
 KeyTile = Float[Array, "kv_heads block_kv dim"]
 
-_matmul = functools.partial(jnp.einsum, precision="highest", preferred_element_type=jnp.float32)
+
+def _matmul(subscripts: str, left: Array, right: Array) -> Array:
+    """In float32. `right` is an input; if it has 16 bits, an accelerator's fast float32 mode is enough."""
+    precision = "highest" if right.dtype == jnp.float32 else "high"
+    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
 class _Walk:
@@ -115,7 +118,7 @@ class _QueryTile:
         return lax.fori_loop(0, lists.live[row], step, carry)
 
 
-def forward(operands: Operands, maps: tuple[TileMap, ...]) -> Outputs:
+def forward(operands: Operands, maps: tuple[TileMap, ...]) -> Kept:
     walk = _Walk(operands, maps)
 
     def attend(queries: _QueryTile, results: Outputs) -> Outputs:
@@ -123,7 +126,7 @@ def forward(operands: Operands, maps: tuple[TileMap, ...]) -> Outputs:
             old_peak, total, weighted = carry
             peak = jnp.maximum(old_peak, scores.max(-1))
             p, decay = jnp.exp(scores - peak[..., None]), jnp.exp(old_peak - peak)
-            values = _matmul("hgqk,hkd->hgqd", p.astype(walk.v.dtype), queries.read_keys(walk.v, tile))
+            values = _matmul("hgqk,hkd->hgqd", p, queries.read_keys(walk.v, tile))
             return peak, total * decay + p.sum(-1), weighted * decay[..., None] + values
 
         zeros = jnp.zeros(queries.read(walk.q).shape, jnp.float32)
@@ -134,34 +137,42 @@ def forward(operands: Operands, maps: tuple[TileMap, ...]) -> Outputs:
         return Outputs(queries.write(results.out, out), queries.write(results.lse, peak + jnp.log(total)))
 
     blank = Outputs(jnp.zeros_like(walk.q), jnp.zeros(walk.q.shape[:-1], jnp.float32))
-    return Outputs(*(walk.by_row(x, operands.q.shape[1]) for x in walk.each_query_tile(attend, blank)))
+    return Kept(*(walk.by_row(x, operands.q.shape[1]) for x in walk.each_query_tile(attend, blank)))
 
 
-def backward(
-    operands: Operands, maps: tuple[TileMap, ...], outputs: Outputs, cotangents: Outputs
-) -> Gradients:
+def backward(operands: Operands, maps: tuple[TileMap, ...], kept: Kept, cotangents: Outputs) -> Gradients:
     walk = _Walk(operands, maps)
-    lse, delta = softmax_terms(outputs, cotangents)
+    blind = kept.lse == -jnp.inf
     per_query = (
         walk.q,
         walk.by_head(zero_padding(cotangents.out, operands.q_rows)),
-        walk.by_head(lse, jnp.inf),
-        walk.by_head(delta),
+        walk.by_head(jnp.where(blind, jnp.inf, kept.lse), jnp.inf),
+        walk.by_head(jnp.where(blind, 0, cotangents.lse)),
     )
 
     def pull_back(queries: _QueryTile, sums: tuple[Array, ...]) -> tuple[Array, ...]:
-        q, dout, lse, delta = map(queries.read, per_query)
+        q, dout, lse, dlse = map(queries.read, per_query)
         scale = walk.scale[queries.sample]
 
-        def absorb(tile: Index, scores: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-            dq, dk, dv = carry
-            p = jnp.exp(scores - lse[..., None])
+        def p_and_dp(tile: Index, scores: Array) -> tuple[Array, Array]:
             dp = _matmul("hgqd,hkd->hgqk", dout, queries.read_keys(walk.v, tile))
-            ds = (p * (dp - delta[..., None])).astype(q.dtype)
+            return jnp.exp(scores - lse[..., None]), dp
+
+        def weigh(tile: Index, scores: Array, carry: tuple[Array, Array]) -> tuple[Array, Array]:
+            p, dp = p_and_dp(tile, scores)
+            return carry[0] + p.sum(-1), carry[1] + (p * dp).sum(-1)
+
+        # The mean of dp is also out . dout, but only a mean of these very numbers cancels against them.
+        total, weighted = queries.each_key_tile(weigh, (jnp.zeros_like(lse), jnp.zeros_like(lse)))
+        delta = weighted / jnp.where(total == 0, 1, total) - dlse
+
+        def absorb(tile: Index, scores: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+            (dq, dk, dv), (p, dp) = carry, p_and_dp(tile, scores)
+            ds = p * (dp - delta[..., None])
             return (
                 dq + _matmul("hgqk,hkd->hgqd", ds, queries.read_keys(walk.k, tile)),
                 queries.add_to_keys(dk, tile, _matmul("hgqk,hgqd->hkd", ds, q) * scale),
-                queries.add_to_keys(dv, tile, _matmul("hgqk,hgqd->hkd", p.astype(q.dtype), dout)),
+                queries.add_to_keys(dv, tile, _matmul("hgqk,hgqd->hkd", p, dout)),
             )
 
         dq, dk, dv = queries.each_key_tile(absorb, (jnp.zeros(q.shape, jnp.float32), *sums[1:]))

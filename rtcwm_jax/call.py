@@ -33,6 +33,7 @@ class Options:
     is_causal: bool  # applies to the last segment: all earlier ones are the past
     return_lse: bool
     reproducible: bool
+    keeps_remainder: bool = False  # see `Kept`; set for a forward pass that a backward will follow
 
 
 class Call(NamedTuple):

@@ -64,6 +64,12 @@ def common_batch(**leaves: AnyArray) -> int:
     return max(sizes.values(), default=1)
 
 
+def with_common_batch(**leaves: AnyArray) -> list[AnyArray]:
+    """The leaves with one batch size, so that `vmap`, `scan` and `shard_map` can take a mask apart."""
+    batch = common_batch(**leaves)
+    return [leaf if len(leaf) == batch else leaf.repeat(batch, axis=0) for leaf in leaves.values()]
+
+
 def refuse_known(wrong: Bool[AnyArray, " batch"], message: str, value: AnyArray) -> None:
     """Raises if a sample is known to be `wrong`. Traced faults become NaN later instead."""
     if not is_traced(wrong) and np.any(wrong):

@@ -15,6 +15,7 @@ from rtcwm_jax.sharding import on_many_devices
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "sharding"))
+@jax.numpy_rank_promotion("allow")
 def _attend(call: Call, backend: str, sharding: NamedSharding | None) -> Any:
     def attend(call: Call) -> Outputs:
         return choice.run(prepare(vary_alike(call)), backend)

@@ -34,6 +34,7 @@ def _tile_means(
 
 
 @functools.partial(jax.jit, static_argnames=("budget", "block_q", "block_kv"))
+@jax.numpy_rank_promotion("allow")
 def _keep(
     q: Queries, k: Keys, pins: Bool[Array, "..."], budget: float, block_q: int, block_kv: int
 ) -> Bool[Array, "batch heads q_tiles kv_tiles"]:

@@ -59,6 +59,19 @@ def many_tiny_runs():
     return Case(random_inputs(1100, heads=1), rj.run_mask(lengths, allows), allowed, {})
 
 
+def peaked_rows():
+    """Each row attends mostly to itself, so dq and dk are small differences of large terms."""
+    q, _, v, dout = random_inputs(256, dtype=np.float32)
+    return Case(tuple(x.astype(jnp.bfloat16) for x in (1.5 * q, 1.5 * q, v, dout)), None, True, {}, True)
+
+
+def offset_channels():
+    """As in trained models, keys and values share a mean that is larger than their spread."""
+    q, k, v, dout = random_inputs(256, dtype=np.float32)
+    inputs = q, k + 3 * k[:, :1], v + 3 * v[:, :1], dout
+    return Case(tuple(x.astype(jnp.bfloat16) for x in inputs), None, True, {}, True)
+
+
 def _selection(block_q, block_kv, heads, dim):
     keep = np.random.default_rng(1).random((1, heads, -(-300 // block_q), -(-333 // block_kv))) < 0.5
     keep[:, :, 1] = False  # a tile of queries that sees nothing
@@ -100,6 +113,8 @@ CASES = [
     no_mask_in_float16,
     causal_with_blind_rows,
     many_tiny_runs,
+    peaked_rows,
+    offset_channels,
     selection_128x128,
     selection_128x64,
     selection_64x64,

@@ -4,12 +4,19 @@ import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test processes share one GPU
 
+import chex
 import jax
 import pytest
 
 from rtcwm_jax.backends import devices
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+@pytest.fixture(autouse=True)
+def _count_traces_afresh():
+    """chex counts by a function's source, so a parametrized test would inherit its last run's count."""
+    chex.clear_trace_counter()
 
 
 def _runnable(name):

@@ -90,6 +90,13 @@ def test_hopper_refuses_tables_that_it_cannot_index():
         rj.backend_for(x, x, x, mask, backend="hopper")
 
 
+@has_hopper_kernels
+def test_hopper_counts_a_mapped_axis_as_batch():
+    x = shaped(70000, 1, 16, 1, 64)
+    with pytest.raises(NotImplementedError, match="up to 65535, got 70000"):
+        jax.jit(jax.vmap(rj.attention)).trace(x, x, x).lower(lowering_platforms=("cuda",))
+
+
 @on_cpu
 def test_without_a_gpu_auto_takes_xla_and_hopper_says_why_not():
     assert rj.backend_for(X, X, X) == "xla"

@@ -224,6 +224,8 @@ def test_prefix_refuses_lse_and_a_traced_scale():
 
 
 def test_prefix_splits_queries_to_bound_memory(monkeypatch):
-    monkeypatch.setattr("rtcwm_jax.backends.prefix._MAX_SCORES", 1000)
-    inputs = random_inputs(53, 47, dtype=np.float32)
-    assert_accurate(both_passes(*inputs, backend="prefix"), *inputs)
+    monkeypatch.setattr("rtcwm_jax.backends.prefix._MAX_SCORES", 2**14)
+    inputs = random_inputs(1001, 999, heads=1, dim=8, dtype=np.float32)
+    compiled = both_passes.lower(*inputs, backend="prefix").compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1001 * 999 * 4 // 2
+    assert_accurate(compiled(*inputs), *inputs)

@@ -74,7 +74,6 @@ def test_twenty_chunks_equal_their_windows_with_one_compilation_and_no_new_buffe
     def ring_addresses(cache):
         return {x.unsafe_buffer_pointer() for x in jax.tree.leaves(cache) if x.ndim == 4 and x.shape[1] > 37}
 
-    chex.clear_trace_counter()
     proxies = [qkv(PROXY, 100 + chunk) for chunk in range(CHUNKS)]
     videos = [qkv(TOY.chunk_rows, 200 + chunk) for chunk in range(CHUNKS)]
     cache, static, captions = toy_cache(), static_pair(CAPTIONS, 0), CAPTIONS

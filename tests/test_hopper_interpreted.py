@@ -32,7 +32,7 @@ def test_the_interpreter_is_noticed():
         assert interpreting()
 
 
-@pytest.mark.parametrize("make", [cases.span, cases.selection_64x64, cases.causal_with_blind_rows])
+@pytest.mark.parametrize("make", [cases.span, cases.selection_64x64, cases.peaked_rows])
 def test_separate_passes_are_right_and_free_of_races(make):
     with interpreted(detect_races=True):
         make().check("hopper", reproducible=True)

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from rtcwm_jax._oracle import BFLOAT16_TOLERANCE, sample_attention, span_visibility
+from rtcwm_jax._oracle import BFLOAT16_TOLERANCE, full_visibility, sample_attention, span_visibility
 from rtcwm_jax.backends import devices
-from tests.oracle import REAL_SPAN, both_passes, one_ulp
+from tests.oracle import REAL_SPAN, both_passes
 
 pytestmark = [
     pytest.mark.skipif(devices.gpu_generation() != devices.HOPPER, reason="needs an H100 or H200"),
@@ -73,17 +73,14 @@ def test_one_compilation_serves_short_and_long_captions_in_a_batch():
         assert_right(run(inputs, np.array(heads)), inputs, lambda sample, _, visible=visible: visible[sample])
 
 
-def test_offsets_past_2_to_the_31():
-    q, dout = random_arrays((10, 128, 48, 128), 2)
-    (k,) = random_arrays((10, 36000, 48, 128), 1)
-    last = jax.jit(lambda q, k, dout: [x[9:] for x in both_passes(q, k, k, dout, reproducible=True)])(
-        q, k, dout
-    )
-    alone = both_passes(q[9:], k[9:], k[9:], dout[9:], reproducible=True)
-    out, *gradients = largest_differences(last, alone)
-    assert out == 0
-    # XLA sums out * dout in another order at another batch size, which can move a gradient's last bit.
-    assert all(
-        difference <= one_ulp(np.float32(x), x.dtype)
-        for difference, x in zip(gradients, alone[1:], strict=True)
-    )
+@pytest.mark.parametrize(("q_rows", "kv_rows"), [(128, 36000), (36000, 128)])
+def test_offsets_past_2_to_the_31(q_rows, kv_rows):
+    (q,), (k,) = (random_arrays((10, rows, 48, 128), 1) for rows in (q_rows, kv_rows))
+    last = jax.jit(lambda q, k: [x[9:] for x in both_passes(q, k, k, q)])(q, k)
+    assert_right(last, (q[9:], k[9:], k[9:], q[9:]), full_visibility(q_rows, kv_rows))
+
+
+def test_a_boolean_mask_of_more_than_2_to_the_31_pairs():
+    q, k, v = random_arrays((2, 36000, 1, 128), 3)
+    allowed = jax.jit(lambda: jnp.broadcast_to(jnp.tri(36000, dtype=bool), (2, 1, 36000, 36000)))()
+    chex.assert_trees_all_equal(rj.attention(q, k, v, allowed), rj.attention(q, k, v, is_causal=True))

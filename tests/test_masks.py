@@ -88,6 +88,25 @@ def test_traced_tables_are_per_tile_and_never_per_pair():
     assert memory.temp_size_in_bytes + memory.output_size_in_bytes < 36224**2 // 8 // 4
 
 
+def test_a_batch_of_run_masks_maps_over_its_samples():
+    masks = rj.run_mask([[1, 2], [3, 0]], np.tri(2, dtype=bool), capacity=4)
+    np.testing.assert_array_equal(jax.lax.map(lambda mask: mask.to_dense()[0], masks), masks.to_dense())
+
+
+def test_an_unsound_traced_layout_shows_as_seeing_nothing():
+    mask = jax.jit(lambda heads: rj.df_mask(heads, 0, 0, 0, capacity=4))(np.array([4, 5]))
+    for flags in (mask.to_dense(), mask.tiles()[0]):
+        assert flags[0].all() and not flags[1].any()
+
+
+@pytest.mark.parametrize("block", [1008, 5040])
+def test_tables_of_frame_sized_blocks_are_not_per_pair(block):
+    blocks = -(-36288 // block)
+    mask = rj.BlockSelection(np.ones((1, 56, blocks, blocks), bool), block, block, 36288, 36288)
+    patterns = jax.eval_shape(lambda mask: tile_map(mask, 128, 64), mask).patterns
+    assert patterns.size * 4 < 2**23
+
+
 def traced(build):
     return lambda: jax.make_jaxpr(build)(3)
 
@@ -148,6 +167,7 @@ def traced(build):
         (lambda: rj.run_mask([1] * 20000, None), ValueError, "at most 16384 runs, got 20000"),
         (lambda: rj.BlockSelection(np.ones((2, 2)), 4, 4, 8, 8), ValueError, r"keep must be 4-D.*\(2, 2\)"),
         (lambda: rj.BlockSelection(np.ones((1, 1, 2, 2)), 4, 4, 8, 9), ValueError, "2 x 3 tiles.*got 2 x 2"),
+        (lambda: rj.BlockSelection(np.full((1, 1, 1, 1), -np.inf), 4, 4, 4, 4), ValueError, "additive mask"),
         (lambda: rj.df_mask(1, 0, 0, 0).tiles(0), ValueError, "block_q must be between 1"),
     ],
 )

@@ -99,12 +99,22 @@ def test_spans(head, duv, audio, n_chunks, first_chunk, sees_first, capacity):
 
 
 @pytest.mark.parametrize(
-    "block", [(64, 32), (32, 32), (32, 16), (128, 96), (50, 7), (1, 1), (500, 1), (1, 500)]
+    "block",
+    [(64, 32), (32, 32), (32, 16), (128, 96), (72, 48), (100, 33), (50, 7), (1, 1), (500, 1), (1, 500)],
 )
 def test_selections(block):
     keep = np.random.default_rng(0).random((2, 3, -(-150 // block[0]), -(-203 // block[1]))) < 0.6
     dense = keep.repeat(block[0], 2).repeat(block[1], 3)[:, :, :150, :203]
     check(rj.BlockSelection(keep * 2, *block, 150, 203), dense, 64, 32, dense_causal(150, 203))
+
+
+def test_blocks_larger_than_tiles_that_they_do_not_line_up_with():
+    keep = np.random.default_rng(0).random((2, 9, 13, 11)) < 0.6
+    dense = keep.repeat(24, 2).repeat(48, 3)[:, :, :301, :500]
+    mask = rj.BlockSelection(keep, 24, 48, 301, 500)
+    tiles = tile_map(mask, 16, 32)
+    assert tiles.patterns.shape[1] < tiles.slots[0].size // 10  # far from a pattern for each tile
+    check(mask, dense, 16, 32)
 
 
 def test_a_key_padding_mask_is_not_expanded():

@@ -19,17 +19,17 @@ def test_vmap_over_queries_with_shared_keys(backend):
     assert_accurate([x.reshape(6, *x.shape[2:]) for x in results], q, k, v, dout, backend=backend)
 
 
-def test_grad_of_vmap_over_captions(table_backend):
+def test_grad_of_vmap_over_the_samples_of_a_mask(table_backend):
     inputs = random_inputs(100, batch=2)
-    heads = np.array([3, 38])
+    heads = [3, 38]
+    masks = rj.df_mask(heads, 12, 0, 1, geometry=TOY, capacity=100)
 
-    def one(head, q, k, v):
-        mask = rj.df_mask(head, 12, 0, 1, geometry=TOY, capacity=100)
+    def one(mask, q, k, v):
         return rj.attention(q[None], k[None], v[None], mask, backend=table_backend)[0]
 
     @jax.jit
     def run(q, k, v, dout):
-        out, pull_back = jax.vjp(functools.partial(jax.vmap(one), heads), q, k, v)
+        out, pull_back = jax.vjp(functools.partial(jax.vmap(one), masks), q, k, v)
         return out, *pull_back(dout)
 
     allowed = np.stack([dense_span(head, 12, 0, 1, capacity=100) for head in heads])[:, None]
@@ -70,9 +70,9 @@ def scale_gradient(scale, q, k, v, dout):
     return (rj.attention(q, k, v, scale=scale, backend="xla") * dout).sum()
 
 
-def test_64_bit_mode(table_backend):
+def test_64_bit_mode_and_no_rank_promotion(table_backend):
     inputs = random_inputs(100)
-    with jax.enable_x64(True):
+    with jax.enable_x64(True), jax.numpy_rank_promotion("raise"):
         mask = rj.df_mask(30, 12, 0, 1, geometry=TOY, capacity=100)
         results = both_passes(*inputs, mask, backend=table_backend, is_causal=True)
     allowed = dense_span(30, 12, 0, 1, capacity=100) & np.tri(100, dtype=bool)

@@ -11,6 +11,7 @@ from pallas_kernels.hopper.memory import Source
 from pallas_kernels.hopper.schedule import LOG2_E, Schedule
 from pallas_kernels.operands import (
     Gradients,
+    Kept,
     Operands,
     Outputs,
     PerQuery,
@@ -35,7 +36,7 @@ def _by_head(x: PerQuery, fill: float) -> Float32[Array, "batch heads padded_row
 def backward(
     operands: Operands,
     tiles: TileSource,
-    outputs: Outputs,
+    kept: Kept,
     cotangents: Outputs,
     *,
     reproducible: bool,
@@ -43,7 +44,7 @@ def backward(
 ) -> Gradients:
     q, scale = operands.q, operands.scale
     _, rows, _, dim = q.shape
-    lse, delta = softmax_terms(outputs, cotangents)
+    lse, delta = softmax_terms(kept, cotangents)
     terms = backward_kv.RowTerms(_by_head(-lse * LOG2_E, -jnp.inf), _by_head(-delta, 0))
     queries, dout = (Source.of(x, operands.q_rows, backward_kv.block_q(dim)) for x in (q, cotangents.out))
     dq_sum = None if reproducible else jax.new_ref(jnp.zeros((*terms.minus_lse.shape, dim), jnp.float32))

@@ -18,7 +18,7 @@ from pallas_kernels.hopper.key_stream import Group, Tiling
 from pallas_kernels.hopper.matmul import GROUP_ROWS, PER_ROW, Product, Ref, along_rows
 from pallas_kernels.hopper.memory import Index
 from pallas_kernels.hopper.schedule import LOG2_E
-from pallas_kernels.operands import Operands, Outputs, TileSource
+from pallas_kernels.operands import Kept, Operands, TileSource
 from pallas_kernels.tables import count_tiles
 
 PerRow = Float32[Array, " 64"]
@@ -113,26 +113,31 @@ def _overlapped(group: Group, dim: int) -> tuple[_Softmax, Product]:
     return softmax, _add_values(group, group.visits.steps - 1, weighted, p)
 
 
-def _sweep(group: Group, out: Ref, lse: Ref, *, overlap: bool) -> None:
+def _sweep(group: Group, lse: Ref, out: Ref, remainder: Ref | None = None, *, overlap: bool) -> None:
     (peak, total), weighted = (_overlapped if overlap else _in_turn)(group, out.shape[3])
-    group.store(weighted * along_rows(1 / jnp.where(total == 0, 1.0, total), out.shape[3]), out)
+    mean = weighted * along_rows(1 / jnp.where(total == 0, 1.0, total), out.shape[3])
+    group.store(mean, out)
     group.own_rows(lse)[...] = peak * (1 / LOG2_E) + jnp.log(total)
+    if remainder is not None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # it leaves through the same tile
+        group.store(mean - mean.astype(out.dtype).astype(jnp.float32), remainder)
 
 
-def forward(operands: Operands, tiles: TileSource, *, selective: bool) -> Outputs:
+def forward(operands: Operands, tiles: TileSource, *, selective: bool, keep_remainder: bool) -> Kept:
     q = operands.q
     batch, rows, heads, dim = q.shape
     tiling = choose_tiling(dim, selective)
     overlap = tiling.groups == 2  # three cover for each other, and lack the registers
     lse_shape = (batch, heads, count_tiles(rows, tiling.block_q) * tiling.block_q)
-    out, lse = key_stream.run(
+    like_q = (jax.ShapeDtypeStruct(q.shape, q.dtype),) * (1 + keep_remainder)
+    lse, out, *remainder = key_stream.run(
         "attention_forward",
         functools.partial(_sweep, overlap=overlap),
         operands,
         tiles,
         tiling,
         resident=(q,),
-        outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype), jax.ShapeDtypeStruct(lse_shape, jnp.float32)),
+        outputs=(jax.ShapeDtypeStruct(lse_shape, jnp.float32), *like_q),
         keys_ahead=int(overlap),
     )
-    return Outputs(out, lse.swapaxes(1, 2)[:, :rows])
+    return Kept(out, lse.swapaxes(1, 2)[:, :rows], *remainder)

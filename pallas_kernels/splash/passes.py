@@ -18,6 +18,7 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.bits import AnyArray
 from pallas_kernels.operands import (
     Gradients,
+    Kept,
     Operands,
     Outputs,
     RealRows,
@@ -105,7 +106,9 @@ class _Group:
             heads = len(slots) // self.groups
             slots = lax.dynamic_slice_in_dim(slots, self.index * heads, heads)
         # The TPU's default would round float32 operands to bfloat16, and it refuses "highest" for those.
-        with jax.default_matmul_precision("highest" if like[0].dtype == jnp.float32 else "default"):
+        with jax.default_matmul_precision(
+            "highest" if kernel_dtype(self.operands.q.dtype) == jnp.float32 else "default"
+        ):
             results = in_rounds(
                 kernel, slots, patterns, by_key, self.plan.bank_size, tuple(map(jnp.zeros_like, like))
             )
@@ -123,16 +126,24 @@ def _each_group(operands: Operands, plan: Plan, compute: Callable[[_Group], Any]
     return lax.fori_loop(0, len(operands.q) * groups, step, jax.tree.map(jnp.zeros_like, like))
 
 
-def forward(operands: Operands, maps: tuple[TileMap, ...], plan: Plan, interpret: bool) -> Outputs:
+def forward(
+    operands: Operands, maps: tuple[TileMap, ...], plan: Plan, interpret: bool, keep_remainder: bool
+) -> Kept:
     kernels, tables = Kernels(*plan.tile, interpret), _tables(maps)
 
-    def attend(group: _Group) -> Outputs:
+    def attend(group: _Group) -> Kept:
         q, k, v = group.qkv()
+        if keep_remainder:
+            q = q.astype(jnp.float32)  # the kernel's output has q's dtype
         lse = jnp.zeros(q.shape[:2], jnp.float32)
-        return Outputs(*group.run(functools.partial(kernels.forward, q, k, v), tables, q, lse))
+        out, lse = group.run(functools.partial(kernels.forward, q, k, v), tables, q, lse)
+        if not keep_remainder:
+            return Kept(out, lse)
+        rounded = lax.optimization_barrier(out.astype(operands.q.dtype))  # or XLA may skip the rounding
+        return Kept(rounded, lse, out - rounded.astype(jnp.float32))
 
     lse = jnp.zeros(operands.q.shape[:3], jnp.float32)
-    return _each_group(operands, plan, attend, Outputs(operands.q, lse))
+    return _each_group(operands, plan, attend, Kept(operands.q, lse, operands.q if keep_remainder else None))
 
 
 def backward(
@@ -140,18 +151,19 @@ def backward(
     maps: tuple[TileMap, ...],
     plan: Plan,
     interpret: bool,
-    outputs: Outputs,
+    kept: Kept,
     cotangents: Outputs,
 ) -> Gradients:
     kernels, tables = Kernels(*plan.tile, interpret), _tables(maps)
-    lse, delta = softmax_terms(outputs, cotangents)
 
     def pull_back(group: _Group) -> Gradients:
+        own_kept, own_cotangents = jax.tree.map(group.read, (kept, cotangents))
+        lse, delta = softmax_terms(own_kept, own_cotangents)
         inputs = BackwardInputs(
             *group.qkv(),
-            lse=group.by_head(group.read(lse), jnp.inf),
-            dout=group.like_q(group.read(cotangents.out)),
-            delta=group.by_head(group.read(delta)),
+            lse=group.by_head(lse, jnp.inf),
+            dout=group.like_q(own_cotangents.out),
+            delta=group.by_head(delta),
         )
         (dq,) = group.run(functools.partial(kernels.dq, inputs), tables, inputs.q)
         dk, dv = group.run(functools.partial(kernels.dkv, inputs), tables, inputs.k, inputs.v, by_key=True)

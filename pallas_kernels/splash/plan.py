@@ -13,8 +13,8 @@ MAX_STEPS = 2**16
 # Unpacked patterns, and the head-major copies of one group of heads, in device memory.
 _BANK_BYTES = 2**29
 _GROUP_BYTES = 2**30
-# q, k, v, the cotangent and three gradients; the forward has fewer, and an LSE as wide as two.
-_COPIES = 7
+# The forward's k and v, and at twice their width q, the LSE, and the output before and after a round.
+_COPIES = 10
 
 
 class Tile(NamedTuple):
@@ -23,7 +23,7 @@ class Tile(NamedTuple):
 
 
 # The largest tile whose scores and pattern fit the vector memory, by the start of the device's kind.
-_LARGEST = {"TPU v5": Tile(1024, 1024), "TPU v6": Tile(1024, 1024)}
+_LARGEST = {"TPU v6": Tile(1024, 1024)}
 _LARGEST_ANYWHERE = Tile(512, 1024)
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.hopper.interpreter import interpreting
-from pallas_kernels.operands import Gradients, Outputs
+from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.tables import TileMap, count_tiles
 from rtcwm_jax.backends import devices, tabled
 from rtcwm_jax.call import Call
@@ -45,13 +45,17 @@ def refusal(call: Call) -> str | None:
     return None
 
 
+def _refuse(reason: str | None) -> None:
+    if reason:
+        raise NotImplementedError(f"backend 'hopper' cannot take this call: {reason}")
+
+
+_refuse_platform = functools.partial(_refuse, "it runs only on an H100 or H200 GPU")
+
+
 def check_platform(platform: str) -> None:
     if platform != "cuda" and not interpreting():
         _refuse_platform()
-
-
-def _refuse_platform() -> None:
-    raise NotImplementedError("backend 'hopper' cannot take this call: it runs only on an H100 or H200 GPU")
 
 
 def _selective(mask: Mask) -> bool:
@@ -69,20 +73,26 @@ def build_tables(mask: Mask) -> Any:
     return choose_tiling(128, _selective(mask)).schedule(tiles), schedules(tiles, 128)
 
 
-def _forward(call: Call) -> Outputs:
+def _forward(call: Call) -> Kept:
     from pallas_kernels.hopper.forward import forward
 
-    tiles = functools.partial(tabled.tile_maps, call)
-    return forward(tabled.operands(call), tiles, selective=_selective(call.segments[-1].mask))
+    _refuse(refusal(call))  # `vmap` may have grown the batch since the call was checked
+    return forward(
+        tabled.operands(call),
+        functools.partial(tabled.tile_maps, call),
+        selective=_selective(call.segments[-1].mask),
+        keep_remainder=call.options.keeps_remainder,
+    )
 
 
-def _backward(call: Call, outputs: Outputs, cotangents: Outputs) -> Gradients:
+def _backward(call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
     from pallas_kernels.hopper.backward import backward
 
+    _refuse(refusal(call))
     return backward(
         tabled.operands(call),
         functools.partial(tabled.tile_maps, call),
-        outputs,
+        kept,
         cotangents,
         reproducible=call.options.reproducible,
         selective=_selective(call.segments[-1].mask),
@@ -90,8 +100,8 @@ def _backward(call: Call, outputs: Outputs, cotangents: Outputs) -> Gradients:
 
 
 # The interpreter's callbacks are effects, which must be seen while tracing.
-_compiled = tabled.differentiable(_forward, _backward, lazy=True)
-_interpreted = tabled.differentiable(_forward, _backward)
+_compiled = tabled.differentiable(_forward, _backward, lazy=True, needs_remainder=True)
+_interpreted = tabled.differentiable(_forward, _backward, needs_remainder=True)
 
 
 def attend(call: Call) -> Outputs:

@@ -5,7 +5,7 @@ import math
 
 from jax import lax
 
-from pallas_kernels.operands import Gradients, Outputs
+from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.splash import passes
 from pallas_kernels.splash.plan import LANES, MAX_DIM, MAX_STEPS, Plan, Tile, fit_rows, largest_tile
 from rtcwm_jax.backends import devices, tabled
@@ -65,21 +65,30 @@ def refusal(call: Call) -> str | None:
     return None
 
 
-def _forward(interpret: bool, call: Call) -> Outputs:
+def _forward(interpret: bool, call: Call) -> Kept:
     plan = plan_for(call)
-    return passes.forward(tabled.operands(call), tabled.tile_maps(call, *plan.tile), plan, interpret)
+    return passes.forward(
+        tabled.operands(call),
+        tabled.tile_maps(call, *plan.tile),
+        plan,
+        interpret,
+        call.options.keeps_remainder,
+    )
 
 
-def _backward(interpret: bool, call: Call, outputs: Outputs, cotangents: Outputs) -> Gradients:
+def _backward(interpret: bool, call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
     plan = plan_for(call)
     maps = tabled.tile_maps(call, *plan.tile)
-    return passes.backward(tabled.operands(call), maps, plan, interpret, outputs, cotangents)
+    return passes.backward(tabled.operands(call), maps, plan, interpret, kept, cotangents)
 
 
 # `auto` passes through here on every platform, so no table or kernel is traced until it is compiled.
 _compiled, _interpreted = (
     tabled.differentiable(
-        functools.partial(_forward, interpret), functools.partial(_backward, interpret), lazy=True
+        functools.partial(_forward, interpret),
+        functools.partial(_backward, interpret),
+        lazy=True,
+        needs_remainder=True,
     )
     for interpret in (False, True)
 )

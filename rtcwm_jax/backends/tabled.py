@@ -1,5 +1,6 @@
 """What the table-driven backends share: a call's tables, its gradient rule and its `vmap` rule."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.ad_checkpoint import checkpoint_name
 
-from pallas_kernels.operands import Gradients, Operands, Outputs
+from pallas_kernels.operands import Gradients, Kept, Operands, Outputs
 from pallas_kernels.tables import TileMap, limit_keys
 from rtcwm_jax.backends.sealed import run_sealed
 from rtcwm_jax.call import Call, Segment
@@ -17,8 +18,8 @@ from rtcwm_jax.masks.base import Mask, layout_of
 
 RESIDUAL_NAME = "rtcwm_attention"
 
-Forward = Callable[[Call], Outputs]
-Backward = Callable[[Call, Outputs, Outputs], Gradients]
+Forward = Callable[[Call], Kept]
+Backward = Callable[[Call, Kept, Outputs], Gradients]
 
 
 def tile_map(mask: Mask, block_q: int, block_kv: int, is_causal: bool = False) -> TileMap:
@@ -70,7 +71,8 @@ def _folding_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _output_types(call: Call) -> Any:
-    return Outputs(jax.typeof(call.q), jax.typeof(call.q[..., 0].astype(jnp.float32)))
+    out, lse = jax.typeof(call.q), jax.typeof(call.q[..., 0].astype(jnp.float32))
+    return Kept(out, lse, out if call.options.keeps_remainder else None)
 
 
 def _gradient_types(call: Call) -> Any:
@@ -79,6 +81,8 @@ def _gradient_types(call: Call) -> Any:
 
 
 def _sealing(function: Callable[..., Any], types: Callable[[Call], Any], always: bool) -> Callable[..., Any]:
+    function = jax.numpy_rank_promotion("allow")(function)  # a pass may be traced outside `attention`
+
     def run(call: Call, *arrays: Any) -> Any:
         if always or jax.sharding.get_abstract_mesh().manual_axes:
             return run_sealed(function, types(call), call, *arrays)
@@ -87,8 +91,10 @@ def _sealing(function: Callable[..., Any], types: Callable[[Call], Any], always:
     return run
 
 
-def differentiable(forward: Forward, backward: Backward, lazy: bool = False) -> Forward:
-    """Joins two passes into one function. Only the inputs, `out` and `lse` are kept between them.
+def differentiable(
+    forward: Forward, backward: Backward, lazy: bool = False, needs_remainder: bool = False
+) -> Callable[[Call], Outputs]:
+    """Joins two passes into one function. Only the inputs and a `Kept` stay between them.
 
     The passes are traced only when they are compiled if `lazy`, and always so inside a `shard_map`.
     """
@@ -97,15 +103,20 @@ def differentiable(forward: Forward, backward: Backward, lazy: bool = False) -> 
 
     @jax.custom_vjp
     def attend(call: Call) -> Outputs:
-        return forward(call)
+        return Outputs(*forward(call)[:2])
 
-    def keep(call: Call) -> tuple[Outputs, tuple[Call, Outputs]]:
-        outputs = Outputs(*(checkpoint_name(x, RESIDUAL_NAME) for x in forward(call)))
-        return outputs, (call, outputs)
+    def keep(call: Call) -> tuple[Outputs, tuple[Call, Kept]]:
+        options = dataclasses.replace(
+            call.options, keeps_remainder=needs_remainder and call.q.dtype != jnp.float32
+        )
+        kept = jax.tree.map(
+            lambda x: checkpoint_name(x, RESIDUAL_NAME), forward(call._replace(options=options))
+        )
+        return Outputs(kept.out, kept.lse), (call, kept)
 
-    def pull_back(kept: tuple[Call, Outputs], cotangents: Outputs) -> tuple[Any]:
-        call, outputs = kept
-        dq, dk, dv = backward(call, outputs, cotangents)
+    def pull_back(residuals: tuple[Call, Kept], cotangents: Outputs) -> tuple[Any]:
+        call, kept = residuals
+        dq, dk, dv = backward(call, kept, cotangents)
         unused: Any = None
         segments = tuple(Segment(*pair, unused) for pair in zip(dk, dv, strict=True))
         return (Call(dq, segments, unused, call.options),)

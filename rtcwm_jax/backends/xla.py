@@ -1,7 +1,7 @@
 """`backend="xla"`: plain JAX over the tables. It takes everything."""
 
 from pallas_kernels import plain
-from pallas_kernels.operands import Gradients, Outputs
+from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.tables import TileMap
 from rtcwm_jax.backends import tabled
 from rtcwm_jax.call import Call
@@ -28,12 +28,12 @@ def _maps(call: Call) -> tuple[TileMap, ...]:
     return tabled.tile_maps(call, block_q, block_kv)
 
 
-def _forward(call: Call) -> Outputs:
+def _forward(call: Call) -> Kept:
     return plain.forward(tabled.operands(call), _maps(call))
 
 
-def _backward(call: Call, outputs: Outputs, cotangents: Outputs) -> Gradients:
-    return plain.backward(tabled.operands(call), _maps(call), outputs, cotangents)
+def _backward(call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
+    return plain.backward(tabled.operands(call), _maps(call), kept, cotangents)
 
 
 attend = tabled.differentiable(_forward, _backward)

@@ -2,16 +2,18 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels import bits
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles
 from rtcwm_jax.layouts.base import Layout, TileFlags, tile_rows
 
-# A tile made of this many uniform cells has at most 256 patterns, so the bank lists them all.
+# A tile that meets this many blocks has at most 256 patterns, so the bank can list them all.
 MAX_CELLS = 8
 
 
@@ -24,6 +26,26 @@ def _sample(keep: Array, axis: int, block: int, rows: int, tile: int, stride: in
             *keep.shape[:axis], *index.shape, *keep.shape[axis + 1 :]
         )
     return jnp.take(keep, index, axis=axis, mode="clip")
+
+
+class _Cuts(NamedTuple):
+    """How the blocks along one axis cut its tiles into cells. Many tiles are cut alike."""
+
+    cut: Int32[np.ndarray, " tiles"]
+    cell_of_row: Int32[np.ndarray, "cuts tile"]
+    block_of_cell: Int32[np.ndarray, "tiles cells"]  # a tile with fewer cells repeats its last
+
+    @classmethod
+    def of(cls, rows: int, block: int, tile: int) -> "_Cuts":
+        blocks = tile_rows(rows, tile) // block
+        first, last = blocks[:, :1], blocks[:, -1:]
+        cell_of_row, cut = np.unique(blocks - first, axis=0, return_inverse=True)
+        block_of_cell = np.minimum(first + np.arange(cell_of_row.max() + 1, dtype=np.int32), last)
+        return cls(cut.reshape(-1).astype(np.int32), cell_of_row, block_of_cell)
+
+    @property
+    def cells(self) -> int:
+        return self.block_of_cell.shape[1]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -52,24 +74,30 @@ class Blocks(Layout):
         return ~some_hidden, some_hidden & anywhere(self.keep)
 
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
-        cell_q, cell_kv = math.gcd(self.block_q, block_q), math.gcd(self.block_kv, block_kv)
-        if (block_q // cell_q) * (block_kv // cell_kv) <= MAX_CELLS:
-            return self._from_cells(block_q, block_kv, cell_q, cell_kv)
+        queries = _Cuts.of(self.q_rows, self.block_q, block_q)
+        keys = _Cuts.of(self.kv_rows, self.block_kv, block_kv)
+        cells = queries.cells * keys.cells
+        # Each way to cut a tile multiplies the bank. It must stay smaller than a pattern for every tile.
+        cuts, tiles = len(queries.cell_of_row) * len(keys.cell_of_row), len(queries.cut) * len(keys.cut)
+        if cells <= MAX_CELLS and (cuts <= 4 or cuts * 2**cells < tiles * math.prod(self.keep.shape[:2])):
+            return self._from_cells(queries, keys)
         return self._from_pairs(block_q, block_kv)
 
-    def _from_cells(self, block_q: int, block_kv: int, cell_q: int, cell_kv: int) -> TileMap:
-        """A tile's kept cells, read as a binary number, name its pattern."""
-        kept = _sample(self.keep, 3, self.block_kv, self.kv_rows, block_kv, cell_kv)
-        kept = _sample(kept, 2, self.block_q, self.q_rows, block_q, cell_q)
-        down, across = block_q // cell_q, block_kv // cell_kv
-        weights = 1 << np.arange(down * across, dtype=np.int32).reshape(down, across)
+    def _from_cells(self, queries: _Cuts, keys: _Cuts) -> TileMap:
+        """How a tile is cut, and its kept cells read as a binary number, name its pattern."""
+        kept = self.keep[:, :, queries.block_of_cell][..., keys.block_of_cell]
+        weights = 1 << np.arange(queries.cells * keys.cells, dtype=np.int32).reshape(queries.cells, -1)
         code = (kept * weights[:, None, :]).sum((3, 5), dtype=jnp.int32)
-
         every_cell = int(weights.sum())
-        slots = jnp.where(code == every_cell, FULL, jnp.where(code == 0, EMPTY, FIRST_PARTIAL - 1 + code))
+        cut = jnp.asarray(queries.cut[:, None]) * len(keys.cell_of_row) + keys.cut
+        own = FIRST_PARTIAL + cut * (every_cell - 1) + code - 1
+        slots = jnp.where(code == every_cell, FULL, jnp.where(code == 0, EMPTY, own))
+
         cells = (np.arange(1, every_cell)[:, None, None] & weights) != 0
-        patterns = bits.pack(cells.repeat(cell_kv, axis=2)).repeat(cell_q, axis=1)
-        return TileMap.of(slots, jnp.asarray(patterns[None]), block_kv)
+        # The barrier keeps XLA from working the bank out at compile time, which is slow.
+        by_cell = lax.optimization_barrier(jnp.asarray(bits.pack(cells[:, :, keys.cell_of_row])))
+        patterns = by_cell[:, queries.cell_of_row].transpose(1, 3, 0, 2, 4)  # q cut, kv cut, code, row, word
+        return TileMap.of(slots, lax.collapse(patterns, 0, 3)[None], keys.cell_of_row.shape[1])
 
     def _from_pairs(self, block_q: int, block_kv: int) -> TileMap:
         """One bit for each pair, except along an axis that is a single block: its tiles are all alike."""

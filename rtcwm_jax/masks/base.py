@@ -53,15 +53,23 @@ def layout_of(mask: Mask) -> Layout:
     return mask._with_batch_axis()._layout()
 
 
+def _where_sound(layout: Layout, flags: Any) -> Any:
+    """Booleans have no NaN, so an unsound sample shows as one that sees nothing."""
+    return jax.tree.map(lambda x: x & layout.sound()[:, None, None, None], flags)
+
+
 def _dense(mask: Mask) -> Any:
-    return layout_of(mask).allowed(*(np.arange(rows, dtype=np.int32) for rows in mask.shape[2:]))
+    layout = layout_of(mask)
+    return _where_sound(layout, layout.allowed(*(np.arange(rows, dtype=np.int32) for rows in mask.shape[2:])))
 
 
 def _tiles(mask: Mask, block_q: int, block_kv: int) -> Any:
-    return layout_of(mask).tiles(block_q, block_kv)
+    layout = layout_of(mask)
+    return _where_sound(layout, layout.tiles(block_q, block_kv))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
+@jax.numpy_rank_promotion("allow")
 def _compiled(function: Any, mask: Mask, sizes: tuple[int, ...]) -> Any:
     return function(mask, *sizes)
 

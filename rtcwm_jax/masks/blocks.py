@@ -43,6 +43,9 @@ class BlockSelection(Mask):
         shape = self.keep.shape
         if len(shape) != 4 or 0 in shape:
             raise ValueError(f"keep must be 4-D, [batch, heads or 1, q tiles, kv tiles], got shape {shape}")
+        known_floats = jnp.issubdtype(self.keep.dtype, jnp.floating) and not checks.is_traced(self.keep)
+        if known_floats and not (np.asarray(self.keep) >= 0).all():
+            raise ValueError("keep must not be negative or NaN; for an additive mask pass `mask == 0`")
         grid = count_tiles(self.seq_q, self.block_q), count_tiles(self.seq_kv, self.block_kv)
         if shape[2:] != grid:
             raise ValueError(

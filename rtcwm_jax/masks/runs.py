@@ -13,7 +13,7 @@ from rtcwm_jax import checks
 from rtcwm_jax.layouts.runs import Runs
 from rtcwm_jax.masks.base import Mask, brief
 
-NEEDS_CAPACITY = "; pass capacity= to use traced or per-sample values"
+_NEEDS_CAPACITY = "; pass capacity= to use traced or per-sample values"
 
 
 @jax.tree_util.register_static
@@ -77,7 +77,7 @@ def _checked_lengths(name: str, lengths: Any, capacity_name: str, capacity: Any)
         raise ValueError(f"{name} must have at most {checks.MAX_RUNS} runs, got {leaf.shape[1]}")
     if capacity is None:
         if checks.is_traced(leaf) or len(leaf) > 1:
-            raise ValueError(f"{name} must be concrete and [runs], got {brief(leaf)}{NEEDS_CAPACITY}")
+            raise ValueError(f"{name} must be concrete and [runs], got {brief(leaf)}{_NEEDS_CAPACITY}")
         return leaf, checks.static_int(f"the sum of {name}", leaf.sum(), 1)
     capacity = checks.static_int(capacity_name, capacity, 1)
     total = leaf.sum(1)
@@ -117,11 +117,11 @@ def run_mask(
     if allows.dtype.kind not in "biu":
         raise TypeError(f"allows must be boolean, got {allows.dtype}")
     allows = allows.astype(bool).reshape(-1, *runs)
-    batch = checks.common_batch(lengths=q_leaf, kv_lengths=kv_leaf, allows=allows)
+    q_leaf, kv_leaf, allows = checks.with_common_batch(lengths=q_leaf, kv_lengths=kv_leaf, allows=allows)
 
     if capacity is not None or kv_capacity is not None:
         return PaddedRunMask(q_leaf, kv_leaf, allows, (q_rows, kv_rows))
-    if checks.is_traced(allows) or batch > 1:
-        came = "a traced value" if batch == 1 else f"a batch of {batch}"
-        raise ValueError(f"allows must be concrete and [q runs, kv runs], got {came}{NEEDS_CAPACITY}")
+    if checks.is_traced(allows) or len(allows) > 1:
+        came = "a traced value" if len(allows) == 1 else f"a batch of {len(allows)}"
+        raise ValueError(f"allows must be concrete and [q runs, kv runs], got {came}{_NEEDS_CAPACITY}")
     return StaticRunMask(tuple(q_leaf[0].tolist()), tuple(kv_leaf[0].tolist()), allows.tobytes())

@@ -23,7 +23,6 @@ from rtcwm_jax.geometry import (
 )
 from rtcwm_jax.layouts.runs import Runs
 from rtcwm_jax.masks.base import Mask, brief
-from rtcwm_jax.masks.runs import NEEDS_CAPACITY
 
 
 class Span(NamedTuple):
@@ -40,6 +39,7 @@ class Span(NamedTuple):
         return ", ".join(f"{name}={brief(value)}" for name, value in self._asdict().items())
 
 
+_NEEDS_CAPACITY = "; pass capacity= to df_mask to use traced or per-sample values"
 _HIGHEST = Span(checks.MAX_ROWS, checks.MAX_ROWS, checks.MAX_ROWS, checks.MAX_RUNS, LAST_CHUNK, 1)
 
 
@@ -76,7 +76,7 @@ class StaticSpanMask(Mask):
 
     def __post_init__(self) -> None:
         for name, highest in _HIGHEST._asdict().items():
-            value = checks.static_int(name, getattr(self, name), 0, highest, NEEDS_CAPACITY)
+            value = checks.static_int(name, getattr(self, name), 0, highest, _NEEDS_CAPACITY)
             object.__setattr__(self, name, bool(value) if name == "static_sees_first" else value)
         checks.static_int("the span's rows", self.shape[2], 1)
 
@@ -190,7 +190,7 @@ def df_mask(
             for name, x, top in zip(Span._fields, given, _HIGHEST, strict=True)
         )
     )
-    checks.common_batch(**span._asdict())
+    span = Span(*checks.with_common_batch(**span._asdict()))
     checks.refuse_known(
         span.duv_rows % geometry.span_chunks != 0,
         f"duv_rows must be a multiple of span_chunks={geometry.span_chunks}",
