@@ -101,7 +101,12 @@ def on_many_devices(attend: Callable[[Call], Outputs], call: Call, sharding: Nam
         return attend(call)
     # On Auto axes, XLA moves each argument to where `_specs` wants it, from wherever it is.
     types = (AxisType.Auto if axis in free else AxisType.Manual for axis in given.axis_names)
-    mesh = given.update(axis_types=tuple(types))
+    mesh = given.abstract_mesh.update(axis_types=tuple(types))
+    if not context.manual_axes:
+        # This names the devices. A program with cuDNN in it may name them under one set of axis types only.
+        call = call._replace(
+            scale=jax.shard_map(lambda x: x, mesh=given, in_specs=P(), out_specs=P())(call.scale)
+        )
     split = Split.of(sharding.spec)
     head_ways = count_ways(sharding, split.heads)
     heads = _Heads.fit(call, head_ways, head_ways * count_ways(sharding, split.rows))

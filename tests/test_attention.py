@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rtcwm_jax as rj
+from rtcwm_jax.backends.devices import gpu_generation
 from tests import cases
 from tests.oracle import (
     TOY,
@@ -28,8 +29,12 @@ from tests.oracle import (
 
 
 @pytest.mark.parametrize("make", cases.CASES)
-def test_each_kind_of_call_is_accurate_or_refused(backend, make):
+def test_each_kind_of_call_is_accurate_or_refused(backend, make, request):
     case = make()
+    if backend == "prefix" and gpu_generation() and make in (cases.peaked_rows, cases.offset_channels):
+        case.check(backend, reproducible=True)  # the way round it
+        reason = "cuDNN's backward starts from the rounded output; see docs/backends.md"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     if backend == "prefix" and not case.has_prefix_form:
         with pytest.raises(NotImplementedError, match=r"prefix form|takes no mask|is_causal"):
             case.check(backend)
@@ -226,6 +231,7 @@ def test_prefix_refuses_lse_and_a_traced_scale():
 def test_prefix_splits_queries_to_bound_memory(monkeypatch):
     monkeypatch.setattr("rtcwm_jax.backends.prefix._MAX_SCORES", 2**14)
     inputs = random_inputs(1001, 999, heads=1, dim=8, dtype=np.float32)
+    inputs = jax.device_put(inputs, jax.devices("cpu")[0])  # a GPU adds 32 MiB of workspace
     compiled = both_passes.lower(*inputs, backend="prefix").compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1001 * 999 * 4 // 2
-    assert_accurate(compiled(*inputs), *inputs)
+    assert_accurate(compiled(*inputs), *jax.device_get(inputs))

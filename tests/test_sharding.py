@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -95,6 +96,31 @@ def test_heads_that_do_not_divide_keep_their_own_masks(heads, kv_heads, spec):
 def test_a_head_split_takes_arguments_that_are_not_split_and_a_whole_cotangent(heads, kv_heads):
     inputs = inputs_of(heads, kv_heads)
     assert_accurate(both_passes(*inputs, backend="xla", sharding=on(None, None, ("a", "b"))), *inputs)
+
+
+def test_explicit_axes_work_beside_an_operation_with_custom_partitioning_such_as_cudnn():
+    sharding, inputs = on("a", "b", "c", types=EXPLICIT), inputs_of()
+    negative = custom_partitioning(lambda x: -x)
+    negative.def_partition(partition=None, sharding_rule="... -> ...")
+    whole = jax.shard_map(negative, mesh=sharding.mesh, out_specs=sharding.spec)
+
+    @jax.jit
+    def attend(q, k, v):
+        return rj.attention(whole(-q), k, v, backend="xla", sharding=sharding)
+
+    assert_accurate([attend(*jax.device_put(inputs[:3], sharding))], *inputs)
+
+
+def test_a_masks_arguments_may_be_split_on_explicit_axes_or_not():
+    lengths = jax.device_put(np.array([[3, 4], [5, 0]]), on("a", types=EXPLICIT))
+
+    def dense(lengths):
+        span = rj.df_mask(lengths[:, 0], 6, [1, 2], 3, geometry=SMALL, capacity=ROWS)
+        return span.to_dense(), rj.run_mask(lengths, np.tri(2, dtype=bool), capacity=ROWS).to_dense()
+
+    with jax.set_mesh(lengths.sharding.mesh):
+        got = jax.jit(dense)(lengths)
+    np.testing.assert_array_equal(got, dense(np.asarray(lengths)))
 
 
 def test_the_lse_and_a_traced_scale_are_differentiable_under_checkpoint():

@@ -46,7 +46,8 @@ _HIGHEST = Span(checks.MAX_ROWS, checks.MAX_ROWS, checks.MAX_ROWS, checks.MAX_RU
 def _span_layout(span: Span, rows: int, geometry: Geometry) -> Runs:
     """`span` holds [batch or 1] arrays. There is a run for every video chunk that `rows` has room for."""
     xp = namespace(*span)
-    head, duv, audio, n_chunks, first_chunk, sees_first = (x[:, None] for x in xp.broadcast_arrays(*span))
+    zero = 0 * sum(span)  # adding it broadcasts, and on Explicit mesh axes also splits all of them alike
+    head, duv, audio, n_chunks, first_chunk, sees_first = ((x + zero)[:, None] for x in span)
     room = rows // geometry.chunk_rows if xp is jnp else int(n_chunks[0, 0])
     video = np.int32(geometry.chunk_rows) * (np.arange(room, dtype=np.int32) < n_chunks)
     proxy = xp.repeat(duv // geometry.span_chunks, geometry.span_chunks, axis=1)
