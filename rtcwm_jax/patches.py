@@ -1,5 +1,6 @@
 """A uint8 image to the resized, normalised rows of a patch embedding, in one pass on the device."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float32, Int, UInt8
 
-from rtcwm_jax.exact_blend import blend
+from rtcwm_jax import exact_blend
+from rtcwm_jax.backends.devices import platform_of
 
 SIDE = 1008  # pixels, after resizing
 PATCH = 14  # pixels along a patch
@@ -17,8 +19,12 @@ BANDS = SIDE // (PATCH * WINDOW)  # rows of windows, and windows in a row
 USED_COLUMNS = 3 * PATCH * PATCH
 COLUMNS = 608
 MAX_BYTES = 2**31 - 1  # bytes are addressed in 32 bits
+# Most of a call is JAX's copy of the image into pinned memory, which takes one thread for each array. On an
+# H100, 1080p takes 1.5 ms whole, 1.0 in 3 to 6 pieces, and 1.6 in 16.
+_PIECE_BYTES, _MAX_PIECES = 2**20, 5
 
 Image = UInt8[Array | np.ndarray, "height width channels"]
+Bytes = UInt8[Array | np.ndarray, "..."]
 
 
 class _Layout(NamedTuple):
@@ -49,7 +55,19 @@ def patchify(rgb: Image, band: int | None = None) -> Float32[Array, "windows 576
     if band is not None and not (isinstance(band, int | np.integer) and 0 <= band < BANDS):
         raise ValueError(f"band must be None or a static integer from 0 to {BANDS - 1}, got {band!r}")
     bands = range(BANDS) if band is None else range(band, band + 1)
-    return _patches(*_buffer(rgb), bands)
+    buffer, layout = _buffer(rgb)
+    platform = _platform_of_plain_call(rgb)
+    uploads = isinstance(rgb, np.ndarray) and platform not in ("cpu", None)
+    blend = exact_blend.contracted_blend if platform == "cpu" else exact_blend.blend
+    return _patches(_pieces(buffer) if uploads else [buffer], layout, bands, blend)
+
+
+def _platform_of_plain_call(rgb: Image) -> str | None:
+    """None if `_patches` will not be compiled as a program of its own."""
+    probe = jax.device_put(np.empty(0, np.uint8))  # traced within a caller's `jit`, even if `rgb` is not
+    if jax.config.jax_disable_jit or any(isinstance(x, jax.core.Tracer) for x in (rgb, probe)):
+        return None
+    return platform_of(rgb if isinstance(rgb, jax.Array) and rgb.committed else probe)
 
 
 def _check_image(rgb: Image) -> None:
@@ -75,7 +93,7 @@ def _shape_advice(shape: tuple[int, ...]) -> str:
     return "Convert the image to RGB"
 
 
-def _buffer(rgb: Image) -> tuple[UInt8[Array | np.ndarray, "..."], _Layout]:
+def _buffer(rgb: Image) -> tuple[Bytes, _Layout]:
     """The bytes to upload. A host view goes with its gaps, which costs less than packing it on the host."""
     height, width, channels = rgb.shape
     if isinstance(rgb, np.ndarray) and not rgb.flags.c_contiguous:
@@ -86,6 +104,10 @@ def _buffer(rgb: Image) -> tuple[UInt8[Array | np.ndarray, "..."], _Layout]:
             flat = np.lib.stride_tricks.as_strided(lowest_first, (extent,), (1,), writeable=False)
             return flat, _Layout(height, width, -sum(min(reach, 0) for reach in reaches), rgb.strides)
     return rgb, _Layout(height, width, 0, (width * channels, channels, 1))
+
+
+def _pieces(buffer: Bytes) -> list[Bytes]:
+    return list(np.array_split(np.ravel(buffer), min(1 + buffer.size // _PIECE_BYTES, _MAX_PIECES)))
 
 
 class _Tap(NamedTuple):
@@ -114,8 +136,13 @@ def _unit_scale(byte: UInt8[Array, "..."]) -> Float32[Array, "..."]:
     return three_repeats + three_repeats * 2.0**-24
 
 
-@partial(jax.jit, static_argnums=(1, 2))
-def _patches(buffer: UInt8[Array, "..."], layout: _Layout, bands: range) -> Float32[Array, "windows 576 608"]:
+@partial(jax.jit, static_argnums=(1, 2, 3))
+def _patches(
+    pieces: list[Bytes], layout: _Layout, bands: range, blend: Callable[..., exact_blend.Values]
+) -> Float32[Array, "windows 576 608"]:
+    buffer = jnp.concatenate(pieces, axis=None)
+    if len(pieces) > 1:  # joined once, not again for each byte that is read
+        buffer = jax.lax.optimization_barrier(buffer)
     # Each output reads its own four bytes, so there is no transposition and no intermediate array.
     # The axes are [band, window in the band, patch row, patch column, column].
     column = np.arange(COLUMNS)
@@ -129,7 +156,7 @@ def _patches(buffer: UInt8[Array, "..."], layout: _Layout, bands: range) -> Floa
         # Offsets along a reversed axis wrap around in uint32; their sum is right all the same.
         line = (layout.origin + y.pixel * y_stride).astype(np.uint32)
         in_line = (x.pixel * x_stride + channel * channel_stride).astype(np.uint32)
-        return _unit_scale(buffer.ravel().at[jnp.add(line, in_line)].get(mode="promise_in_bounds"))
+        return _unit_scale(buffer.at[jnp.add(line, in_line)].get(mode="promise_in_bounds"))
 
     def weight(tap: _Tap) -> Float32[Array, "..."]:
         return jnp.asarray(tap.weight)

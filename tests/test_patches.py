@@ -54,7 +54,7 @@ def expected():
     return expected_patches(IMAGE)
 
 
-@pytest.mark.parametrize("shape", [(1, 1, 3), (2, 3, 3), (5, 2017, 4)])
+@pytest.mark.parametrize("shape", [(1, 1, 3), (2, 3, 3), (5, 2017, 4), (701, 1001, 3)])
 def test_any_size(shape):
     assert_same_bits(rj.patchify(noise(*shape)), expected_patches(noise(*shape)))
 
@@ -91,6 +91,13 @@ def test_small_crop_does_not_upload_the_whole_picture(expected):
     assert_same_bits(rj.patchify(crop), expected)
 
 
+def test_an_image_uploaded_in_pieces_is_whole(monkeypatch, expected):
+    monkeypatch.setattr(patches, "_platform_of_plain_call", lambda _: "cuda")
+    monkeypatch.setattr(patches, "_PIECE_BYTES", 100)
+    assert len({piece.size for piece in patches._pieces(IMAGE)}) == 2
+    assert_same_bits(rj.patchify(IMAGE), expected)
+
+
 def test_bands(expected):
     assert_same_bits(np.concatenate([rj.patchify(jnp.asarray(IMAGE), band) for band in range(3)]), expected)
 
@@ -110,6 +117,14 @@ def test_inside_a_larger_jit(expected):
     rows, shifted, _ = embed(255 - IMAGE, np.ones((608, 2), np.float32))
     assert_same_bits(rows, expected)
     assert_same_bits(shifted, expected + np.float32(0.3))
+
+
+def test_where_no_compiler_fuses_a_multiply_add(expected):
+    folded_as_a_constant = jax.jit(lambda: rj.patchify(IMAGE, 1))()
+    with jax.disable_jit():
+        one_operation_at_a_time = rj.patchify(IMAGE, 1)
+    assert_same_bits(folded_as_a_constant, expected[3:6])
+    assert_same_bits(one_operation_at_a_time, expected[3:6])
 
 
 def test_with_64_bit_types_and_strict_promotion(expected):
