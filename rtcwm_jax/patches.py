@@ -57,9 +57,10 @@ def patchify(rgb: Image, band: int | None = None) -> Float32[Array, "windows 576
     bands = range(BANDS) if band is None else range(band, band + 1)
     buffer, layout = _buffer(rgb)
     platform = _platform_of_plain_call(rgb)
-    uploads = isinstance(rgb, np.ndarray) and platform not in ("cpu", None)
-    blend = exact_blend.contracted_blend if platform == "cpu" else exact_blend.blend
-    return _patches(_pieces(buffer) if uploads else [buffer], layout, bands, blend)
+    if platform == "cpu":
+        return _patches_alone_on_cpu([buffer], layout, bands)
+    uploads = platform is not None and isinstance(rgb, np.ndarray)
+    return _patches_anywhere(_pieces(buffer) if uploads else [buffer], layout, bands)
 
 
 def _platform_of_plain_call(rgb: Image) -> str | None:
@@ -136,7 +137,6 @@ def _unit_scale(byte: UInt8[Array, "..."]) -> Float32[Array, "..."]:
     return three_repeats + three_repeats * 2.0**-24
 
 
-@partial(jax.jit, static_argnums=(1, 2, 3))
 def _patches(
     pieces: list[Bytes], layout: _Layout, bands: range, blend: Callable[..., exact_blend.Values]
 ) -> Float32[Array, "windows 576 608"]:
@@ -166,4 +166,14 @@ def _patches(
     )
     resized = blend(top, weight(above), bottom, weight(below))
     used = (column < USED_COLUMNS).reshape(1, 1, 1, 1, COLUMNS)
-    return jnp.where(used, (resized - 0.5) * 2, 0).reshape(-1, WINDOW * WINDOW, COLUMNS)
+    rows = jnp.where(used, (resized - 0.5) * 2, 0).reshape(-1, COLUMNS)
+    # A CPU's threads share out the first axis, and nine windows divide badly.
+    return jax.lax.optimization_barrier(rows).reshape(-1, WINDOW * WINDOW, COLUMNS)
+
+
+_patches_anywhere = jax.jit(partial(_patches, blend=exact_blend.blend), static_argnums=(1, 2))
+_patches_alone_on_cpu = jax.jit(
+    partial(_patches, blend=exact_blend.contracted_blend),
+    static_argnums=(1, 2),
+    compiler_options={"xla_cpu_prefer_vector_width": 512},
+)
