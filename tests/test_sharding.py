@@ -111,6 +111,9 @@ def test_explicit_axes_work_beside_an_operation_with_custom_partitioning_such_as
     assert_accurate([attend(*jax.device_put(inputs[:3], sharding))], *inputs)
 
 
+@pytest.mark.xfail(
+    jax.__version_info__ < (0, 11), reason="its searchsorted fails under such a vmap", raises=ValueError
+)
 def test_a_masks_arguments_may_be_split_on_explicit_axes_or_not():
     lengths = jax.device_put(np.array([[3, 4], [5, 0]]), on("a", types=EXPLICIT))
 
