@@ -175,5 +175,5 @@ _patches_anywhere = jax.jit(partial(_patches, blend=exact_blend.blend), static_a
 _patches_alone_on_cpu = jax.jit(
     partial(_patches, blend=exact_blend.contracted_blend),
     static_argnums=(1, 2),
-    compiler_options={"xla_cpu_prefer_vector_width": 512},
+    compiler_options={"xla_cpu_prefer_vector_width": 512},  # 14% faster with AVX-512, 5% slower without
 )
