@@ -64,8 +64,9 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
     for cells in table:
         terminalreporter.line("  ".join(map(str.ljust, cells, widths)).rstrip())
     # A green run must not hide that a whole backend was left out.
-    refusals = sorted((result["row"][2], result["refusal"]) for result in skipped if "refusal" in result)
-    for backend, reason in dict(refusals).items():
+    # bfloat16 comes last and so gives the reason: a refusal of float32 would hide that the device is missing.
+    refusals = [(*result["row"][2:4], result["refusal"]) for result in skipped if "refusal" in result]
+    for backend, reason in {name: why for name, _, why in sorted(refusals, reverse=True)}.items():
         if all(result["row"][2] != backend for result in ran):
             terminalreporter.line(f"{backend} did not run: {reason}")
     if slow := sum(result.get("slow", False) for result in skipped):

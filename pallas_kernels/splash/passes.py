@@ -155,14 +155,15 @@ def backward(
     cotangents: Outputs,
 ) -> Gradients:
     kernels, tables = Kernels(*plan.tile, interpret), _tables(maps)
+    # Before the loop, so that the output and its remainder need not stay in memory through it.
+    terms = softmax_terms(kept, cotangents)
 
     def pull_back(group: _Group) -> Gradients:
-        own_kept, own_cotangents = jax.tree.map(group.read, (kept, cotangents))
-        lse, delta = softmax_terms(own_kept, own_cotangents)
+        lse, delta, dout = map(group.read, (*terms, cotangents.out))
         inputs = BackwardInputs(
             *group.qkv(),
             lse=group.by_head(lse, jnp.inf),
-            dout=group.like_q(own_cotangents.out),
+            dout=group.like_q(dout),
             delta=group.by_head(delta),
         )
         (dq,) = group.run(functools.partial(kernels.dq, inputs), tables, inputs.q)
