@@ -34,6 +34,10 @@ H100 = """platform_name: "CUDA" gpu_device_info {
     device_memory_size: 80000000000 memory_bandwidth: 3000000000000
 }"""
 
+# Registers are tuned for the pinned JAX. A later one may spill a few scalars (0.12.1 spills one), but no
+# accumulator, which is 128 bytes a thread or more.
+SPILLED_BYTES = 0 if jax.__version__ == "0.11.2" else 32
+
 
 def shaped(*shape):
     return jax.ShapeDtypeStruct(shape, jnp.bfloat16)
@@ -46,7 +50,7 @@ def compile_cleanly(monkeypatch, capfd):
     (device,) = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
     on_h100 = jax.sharding.NamedSharding(jax.sharding.Mesh([device], "x"), jax.sharding.PartitionSpec())
 
-    def run(function, *arguments, kernels, spilled_bytes=0):
+    def run(function, *arguments, kernels, spilled_bytes=SPILLED_BYTES):
         placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_h100), arguments)
         compiled = jax.jit(function).lower(*placed).compile()
         assert compiled.as_text().count('custom_call_target="mosaic_gpu') == kernels

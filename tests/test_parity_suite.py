@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -32,6 +33,13 @@ def run_suite(launcher, *options):
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     rows = (re.split(r"  +", line) for line in done.stdout.splitlines() if re.match(r"\w+\.py  ", line))
     return done.returncode, {tuple(row[1:4]): (int(row[4]), row[7]) for row in rows}, done.stdout
+
+
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="hopper may run here")
+def test_the_table_says_why_a_backend_did_not_run():
+    chosen = "test_rule or (hopper and 6_from_0_opening)"
+    status, _, printed = run_suite(["-m", "pytest"], "--parity-full", "-k", chosen)
+    assert status == 0 and re.search(r"hopper did not run: .*(H100|needs jax)", printed)
 
 
 def test_rule_off_by_one_chunk_turns_the_suite_red():
