@@ -7,11 +7,11 @@ from rtcwm_jax import compat, predictor_data
 from rtcwm_jax.cache import KVCache
 from rtcwm_jax.dispatch import attention, backend_for
 from rtcwm_jax.geometry import DUV, STATIC, VIDEO, Geometry, df_allows, span_runs
+from rtcwm_jax.images.patches import patchify
 from rtcwm_jax.masks.blocks import BlockSelection
 from rtcwm_jax.masks.runs import run_mask
 from rtcwm_jax.masks.span import DenseDF, df_mask
 from rtcwm_jax.packing import pack_span
-from rtcwm_jax.patches import patchify
 from rtcwm_jax.selection import select_blocks
 
 if TYPE_CHECKING:

@@ -1,0 +1,1 @@
+"""A uint8 image to the rows of a patch embedding."""

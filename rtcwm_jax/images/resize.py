@@ -1,0 +1,125 @@
+"""Patch rows from an image's bytes. Each value reads its own four, so nothing is transposed or stored."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float32, Int, UInt8, UInt32
+
+from rtcwm_jax.images.exact_blend import Values
+
+SIDE = 1008  # pixels, after resizing
+PATCH = 14  # pixels along a patch
+WINDOW = 24  # patches along a window
+BANDS = SIDE // (PATCH * WINDOW)  # rows of windows, and windows in a row
+USED_COLUMNS = 3 * PATCH * PATCH
+COLUMNS = 608
+
+Bytes = UInt8[Array | np.ndarray, "..."]
+Positions = Int[np.ndarray, "..."]
+Read = Callable[[UInt32[Array, "..."]], UInt8[Array, "..."]]
+
+
+class Layout(NamedTuple):
+    """Where byte (y, x, channel) lies in a flat buffer: `origin + strides . (y, x, channel)`."""
+
+    height: int
+    width: int
+    origin: int
+    strides: tuple[int, ...]
+
+
+class _Tap(NamedTuple):
+    """One of the two neighbours that an output position takes along an axis."""
+
+    pixel: Positions
+    weight: Float32[np.ndarray, "..."]
+
+
+def _taps(size: int, positions: Positions) -> tuple[_Tap, _Tap]:
+    """Both neighbours on an axis of `size` pixels, rounded as in torch's CPU kernel."""
+    step = np.float64(np.float32(size) / np.float32(SIDE))
+    # Exact in float64, so the cast rounds once, like the kernel's fused multiply-add.
+    source = ((positions + 0.5) * step - 0.5).astype(np.float32).clip(min=0)
+    before = source.astype(np.int64)
+    fraction = source - np.floor(source)
+    return _Tap(before, 1 - fraction), _Tap(np.minimum(before + 1, size - 1), fraction)
+
+
+def _unit_scale(byte: UInt8[Array, "..."]) -> Float32[Array, "..."]:
+    """The correctly rounded `byte / 255`, which XLA would turn into an inexact multiplication.
+
+    In binary the quotient is the byte repeated for ever: two exact products hold six repeats.
+    """
+    three_repeats = byte.astype(jnp.float32) * (0x010101 * 2.0**-24)
+    return three_repeats + three_repeats * 2.0**-24
+
+
+def corners(bands: range) -> tuple[Positions, Positions]:
+    """Each patch's first y and x, on the axes [band, window in the band, patch row, patch column]."""
+    starts = np.arange(0, SIDE, PATCH).reshape(BANDS, WINDOW)
+    return starts[bands, None, :, None], starts[None, :, None, :]
+
+
+def bytes_reached(layout: Layout, top: Positions, left: Positions) -> tuple[Positions, Positions]:
+    """The lowest and the highest offset that each of the patches at these corners reads."""
+    y_stride, x_stride, channel_stride = layout.strides
+
+    def along(size: int, corner: Positions, stride: int) -> tuple[Positions, Positions]:
+        first = _taps(size, corner)[0].pixel * stride
+        last = _taps(size, corner + PATCH - 1)[1].pixel * stride
+        return np.minimum(first, last), np.maximum(first, last)
+
+    (y_low, y_high), (x_low, x_high) = (
+        along(layout.height, top, y_stride),
+        along(layout.width, left, x_stride),
+    )
+    channel_low, channel_high = sorted((0, 2 * channel_stride))
+    return layout.origin + y_low + x_low + channel_low, layout.origin + y_high + x_high + channel_high
+
+
+def patch_rows(
+    read: Read, layout: Layout, top: Positions, left: Positions, blend: Callable[..., Values]
+) -> Float32[Array, "patches 608"]:
+    """The resized, normalised patches at these corners."""
+    column = np.arange(COLUMNS)
+    channel, y_in_patch, x_in_patch = np.unravel_index(column % USED_COLUMNS, (3, PATCH, PATCH))
+    above, below = _taps(layout.height, top[..., None] + y_in_patch)
+    before, after = _taps(layout.width, left[..., None] + x_in_patch)
+    y_stride, x_stride, channel_stride = layout.strides
+
+    def pixels(y: _Tap, x: _Tap) -> Values:
+        # Offsets along a reversed axis wrap around in uint32; their sum is right all the same.
+        line = (layout.origin + y.pixel * y_stride).astype(np.uint32)
+        in_line = (x.pixel * x_stride + channel * channel_stride).astype(np.uint32)
+        return _unit_scale(read(jnp.add(line, in_line)))
+
+    def weight(tap: _Tap) -> Values:
+        return jnp.asarray(tap.weight)
+
+    upper, lower = (
+        blend(pixels(y, before), weight(before), pixels(y, after), weight(after)) for y in (above, below)
+    )
+    resized = blend(upper, weight(above), lower, weight(below))
+    used = np.expand_dims(column < USED_COLUMNS, tuple(range(top.ndim)))
+    # A CPU's threads share out the first axis, and nine windows divide badly.
+    return jax.lax.optimization_barrier(jnp.where(used, (resized - 0.5) * 2, 0).reshape(-1, COLUMNS))
+
+
+def in_windows(rows: Float32[Array, "patches 608"]) -> Float32[Array, "windows 576 608"]:
+    return rows.reshape(-1, WINDOW * WINDOW, COLUMNS)
+
+
+def patches(
+    pieces: list[Bytes], layout: Layout, bands: range, blend: Callable[..., Values]
+) -> Float32[Array, "windows 576 608"]:
+    buffer = jnp.concatenate(pieces, axis=None)
+    if len(pieces) > 1:  # joined once, not again for each byte that is read
+        buffer = jax.lax.optimization_barrier(buffer)
+
+    def read(offset: UInt32[Array, "..."]) -> UInt8[Array, "..."]:
+        return buffer.at[offset].get(mode="promise_in_bounds")
+
+    return in_windows(patch_rows(read, layout, *corners(bands), blend))
