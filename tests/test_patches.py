@@ -23,16 +23,20 @@ def fma(a, b, c):
     )
 
 
-def resize_first_axis(image):
+def resize_first_axis(image, prepare):
+    """Only the lines that are read go through `prepare`: widening all of a tall image would take 20 GB."""
     size = len(image)
     source = np.float32(float(np.float32(size / 1008)) * np.arange(0.5, 1008) - 0.5).clip(0)
     weight, first = (source % 1)[:, None, None], source.astype(int)
-    return fma(image[first], 1 - weight, image[(first + 1).clip(0, size - 1)] * weight)
+    return fma(prepare(image[first]), 1 - weight, prepare(image[(first + 1).clip(0, size - 1)]) * weight)
+
+
+def widened(rows):
+    return resize_first_axis(rows.swapaxes(0, 1), lambda columns: columns / np.float32(255)).swapaxes(0, 1)
 
 
 def expected_patches(rgb):
-    wide = resize_first_axis((rgb[..., :3] / np.float32(255)).swapaxes(0, 1)).swapaxes(0, 1)
-    pixels = (resize_first_axis(wide) - 0.5) / 0.5
+    pixels = (resize_first_axis(rgb[..., :3], widened) - 0.5) / 0.5
     rows = np.einsum("aiybjxc->abijcyx", pixels.reshape(3, 24, 14, 3, 24, 14, 3)).reshape(9, 576, 588)
     return np.pad(rows, [(0, 0), (0, 0), (0, 20)])
 
