@@ -179,9 +179,10 @@ class _Group:
             scratch.dout.release(count)
         else:
             plgpu.barrier_wait(scratch.dq.ds_written)
-            memory.write_tile(scratch.dq.ds.at[visit.ds_slot, :, self.own_keys], ds)
             dq = self.start_dq(last, resident)
             dk = matmul.start(dk, ds, q)
+            # Neither product reads this slot. Written before them, it costs 3% under a capacity.
+            memory.write_tile(scratch.dq.ds.at[visit.ds_slot, :, self.own_keys], ds)
             plgpu.commit_smem()
             plgpu.barrier_arrive(scratch.dq.ds_written)
             dv = matmul.finish(dv, later=2)
