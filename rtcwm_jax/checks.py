@@ -28,6 +28,25 @@ def as_array(name: str, value: Any) -> AnyArray:
         raise ValueError(f"{name} must be a number or a rectangular array of numbers: {error}") from error
 
 
+def flags(name: str, value: Any, traced_numbers: bool = False) -> AnyArray:
+    """An array in which nonzero means yes. That would turn an additive mask inside out, so one is refused.
+
+    Traced numbers cannot be checked here: a caller that takes them must turn their faults into NaN.
+    """
+    array = value if isinstance(value, jax.Array) else as_array(name, value)
+    if array.dtype == bool:
+        return array
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.integer, jnp.floating)):
+        raise TypeError(f"{name} must hold booleans or real numbers, got {array.dtype}")
+    remedy = "for an additive mask pass `mask == 0`"
+    with jax.ensure_compile_time_eval():  # a known array is checked where it lies, also inside `jit`
+        if not is_traced(array) and not (array >= 0).all():
+            raise ValueError(f"{name} must not be negative or NaN; {remedy}")
+    if is_traced(array) and not traced_numbers:
+        raise TypeError(f"{name} must be boolean when traced, got {array.dtype}; {remedy}, else `mask != 0`")
+    return array
+
+
 def static_int(name: str, value: Any, lowest: int = 0, highest: int = MAX_ROWS, remedy: str = "") -> int:
     """`value` as a Python integer within the bounds. `remedy` is for a traced or per-sample value."""
     if is_traced(value) or np.ndim(value) > 0:

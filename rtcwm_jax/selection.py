@@ -68,7 +68,7 @@ def select_blocks(
         k: [batch, kv rows, kv heads, dim].
         budget: from 0 to 1.
         block_q, block_kv: the rows in a tile.
-        pins: broadcasts to [batch, heads, q tiles, kv tiles]; nonzero keeps a tile.
+        pins: broadcasts to [batch, heads, q tiles, kv tiles]; nonzero keeps a tile. Boolean if traced.
     """
     check_array("q", q)
     check_keys(q, k)
@@ -76,7 +76,7 @@ def select_blocks(
     if not isinstance(budget, numbers.Real) or not 0 <= float(budget) <= 1:
         raise ValueError(f"budget must be a Python number from 0 to 1, got {budget!r}")
     grid = (len(q), q.shape[2], count_tiles(q.shape[1], block_q), count_tiles(k.shape[1], block_kv))
-    pins = pins if isinstance(pins, jax.Array) else checks.as_array("pins", False if pins is None else pins)
+    pins = checks.flags("pins", False if pins is None else pins)
     if pins.ndim > 4 or any(
         given not in (1, size) for given, size in zip(pins.shape[::-1], grid[::-1], strict=False)
     ):

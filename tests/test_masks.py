@@ -168,6 +168,14 @@ def traced(build):
         (lambda: rj.BlockSelection(np.ones((2, 2)), 4, 4, 8, 8), ValueError, r"keep must be 4-D.*\(2, 2\)"),
         (lambda: rj.BlockSelection(np.ones((1, 1, 2, 2)), 4, 4, 8, 9), ValueError, "2 x 3 tiles.*got 2 x 2"),
         (lambda: rj.BlockSelection(np.full((1, 1, 1, 1), -np.inf), 4, 4, 4, 4), ValueError, "additive mask"),
+        (lambda: rj.BlockSelection([[[[0, -10000]]]], 4, 2, 4, 4), ValueError, "keep .*additive mask"),
+        (lambda: rj.BlockSelection([[[[None]]]], 4, 4, 4, 4), TypeError, "keep must hold .*got object"),
+        (lambda: rj.run_mask([3, 4], [[0, -10000], [0, 0]]), ValueError, "allows .*additive mask"),
+        (
+            lambda: jax.jit(lambda allows: rj.run_mask([3], allows, capacity=4))(np.ones((1, 1), np.int32)),
+            TypeError,
+            "allows must be boolean when traced, got int32",
+        ),
         (lambda: rj.df_mask(1, 0, 0, 0).tiles(0), ValueError, "block_q must be between 1"),
     ],
 )

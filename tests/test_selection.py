@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from tests.oracle import assert_accurate, dense_causal, random_inputs
+from tests.oracle import assert_accurate, both_passes, dense_causal, random_inputs
 
 
 def chosen_one_by_one(q, k, budget, block_q, block_kv, pins):
@@ -86,6 +86,20 @@ def test_prefill_masks_start_with_the_batch_even_when_all_sizes_agree(table_back
     assert_accurate([out], *inputs, mask.reshape(as_4d) & dense_causal(8, 8), backend=table_backend)
 
 
+@pytest.mark.parametrize("hidden", [-np.inf, np.nan, -10000])
+def test_a_traced_additive_keep_spoils_its_own_sample_alone(table_backend, hidden):
+    inputs = random_inputs(8, batch=2)
+    keep = np.array([[0, 3], [0, hidden]]).reshape(2, 1, 1, 2)
+
+    def run(keep):
+        return both_passes(*inputs, rj.BlockSelection(keep, 8, 4, 8, 8), backend=table_backend)
+
+    results = jax.jit(run)(keep)
+    assert all(np.isnan(np.float32(x[1])).all() for x in results)
+    allowed = np.broadcast_to(np.arange(8) >= 4, (1, 1, 8, 8))
+    assert_accurate([x[:1] for x in results], *(x[:1] for x in inputs), allowed, backend=table_backend)
+
+
 Q, K, *_ = random_inputs(8, heads=4, kv_heads=2)
 ALL = rj.BlockSelection(np.ones((1, 1, 1, 1)), 128, 64, 8, 8)
 
@@ -94,6 +108,8 @@ ALL = rj.BlockSelection(np.ones((1, 1, 1, 1)), 128, 64, 8, 8)
     ("call", "error", "message"),
     [
         (lambda: rj.select_blocks(Q, K, budget=30), ValueError, "budget must be .* 0 to 1, got 30"),
+        (lambda: rj.select_blocks(Q, K, pins=-np.inf), ValueError, "pins .*additive mask"),
+        (lambda: rj.select_blocks(Q, K, pins="a"), TypeError, "pins must hold booleans or real numbers"),
         (lambda: rj.select_blocks(Q, K, pins=np.ones(2)), ValueError, r"pins must broadcast .*got \(2,\)"),
         (
             lambda: rj.compat.attend(Q.swapaxes(1, 2), *[K.swapaxes(1, 2)] * 2, ALL),

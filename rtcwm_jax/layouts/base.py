@@ -31,7 +31,7 @@ class Layout(abc.ABC):
         return None
 
     def sound(self) -> Bool[AnyArray, " batch"]:
-        """False for a sample whose traced lengths cannot be right."""
+        """False for a sample whose traced values cannot be right."""
         return np.ones(1, bool)
 
 

@@ -55,6 +55,10 @@ class Blocks(Layout):
     block_kv: int
     q_rows: int
     kv_rows: int
+    is_sound: Bool[bits.AnyArray, " batch"]
+
+    def sound(self) -> Bool[bits.AnyArray, " batch"]:
+        return self.is_sound
 
     def allowed(
         self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]

@@ -38,14 +38,11 @@ class BlockSelection(Mask):
     def __post_init__(self) -> None:
         for name in _SIZES:
             object.__setattr__(self, name, checks.static_int(name, getattr(self, name), 1))
-        if not isinstance(self.keep, jax.Array):
-            object.__setattr__(self, "keep", checks.as_array("keep", self.keep).copy())
+        keep = checks.flags("keep", self.keep, traced_numbers=True)
+        object.__setattr__(self, "keep", keep.copy() if isinstance(keep, np.ndarray) else keep)
         shape = self.keep.shape
         if len(shape) != 4 or 0 in shape:
             raise ValueError(f"keep must be 4-D, [batch, heads or 1, q tiles, kv tiles], got shape {shape}")
-        known_floats = jnp.issubdtype(self.keep.dtype, jnp.floating) and not checks.is_traced(self.keep)
-        if known_floats and not (np.asarray(self.keep) >= 0).all():
-            raise ValueError("keep must not be negative or NaN; for an additive mask pass `mask == 0`")
         grid = count_tiles(self.seq_q, self.block_q), count_tiles(self.seq_kv, self.block_kv)
         if shape[2:] != grid:
             raise ValueError(
@@ -71,7 +68,12 @@ class BlockSelection(Mask):
         return jax.tree.map(lambda keep: keep[None] if keep.ndim == 3 else keep, self)
 
     def _layout(self) -> Blocks:
-        return Blocks(jnp.asarray(self.keep != 0), self.block_q, self.block_kv, self.seq_q, self.seq_kv)
+        kept, sound = self.keep != 0, np.ones(1, bool)
+        if self.keep.dtype != bool:
+            # An unsound sample is all visible, so that NaN reaches all of it.
+            sound = (self.keep >= 0).all((1, 2, 3))
+            kept |= ~sound[:, None, None, None]
+        return Blocks(jnp.asarray(kept), self.block_q, self.block_kv, self.seq_q, self.seq_kv, sound)
 
     def __repr__(self) -> str:
         known = isinstance(self.keep, np.ndarray | jax.Array) and not checks.is_traced(self.keep)

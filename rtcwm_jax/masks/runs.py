@@ -116,7 +116,7 @@ def run_mask(
         raise ValueError(f"allows must be [q runs, kv runs] = {runs}, or a batch of that, got {allows.shape}")
     if allows.dtype.kind not in "biu":
         raise TypeError(f"allows must be boolean, got {allows.dtype}")
-    allows = allows.astype(bool).reshape(-1, *runs)
+    allows = checks.flags("allows", allows).astype(bool).reshape(-1, *runs)
     q_leaf, kv_leaf, allows = checks.with_common_batch(lengths=q_leaf, kv_lengths=kv_leaf, allows=allows)
 
     if capacity is not None or kv_capacity is not None:

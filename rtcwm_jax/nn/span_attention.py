@@ -226,6 +226,9 @@ class SpanAttention(nnx.Module):
             raise ValueError(
                 f"positions must be [{batch} or 1, {rows}, {AXES}], got shape {np.shape(positions)}"
             )
+        for name, array in (("x", x), ("positions", positions)):
+            if not hasattr(array, "dtype"):
+                raise TypeError(f"{name} must be an array, got {type(array).__name__}")
         if positions.dtype in (jnp.bfloat16, jnp.float16):
             raise TypeError(f"positions must be float32, got {positions.dtype}, which merges nearby rows")
 
