@@ -44,8 +44,7 @@ class Call(NamedTuple):
 
 
 def check_array(name: str, x: Any) -> None:
-    if not (hasattr(x, "shape") and hasattr(x, "dtype")):
-        raise TypeError(f"{name} must be an array, got {type(x).__name__}")
+    checks.require_array(name, x)
     if len(x.shape) != 4 or 0 in x.shape:
         raise ValueError(f"{name} must be [batch, rows, heads, dim] with no empty axis, got shape {x.shape}")
     if not isinstance(x.dtype, np.dtype) or jax.dtypes.canonicalize_dtype(x.dtype) not in _DTYPES:

@@ -20,6 +20,11 @@ def is_traced(value: object) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
 
 
+def require_array(name: str, value: Any) -> None:
+    if not (hasattr(value, "shape") and hasattr(value, "dtype")):
+        raise TypeError(f"{name} must be an array, got {type(value).__name__}")
+
+
 def as_array(name: str, value: Any) -> AnyArray:
     """A NumPy array where the value is known, so that it can be checked at once."""
     try:

@@ -352,6 +352,7 @@ def span_mask(*sizes, **options):
             TypeError,
             "positions must be float32",
         ),
+        (lambda layer: layer(X.tolist(), None, POSITIONS), TypeError, "x must be an array, got list"),
         (lambda layer: layer(X, None, POSITIONS.tolist()), TypeError, "positions must be an array, got list"),
         (lambda layer: layer(X, span_mask(1, 0, 0, 1, capacity=9), POSITIONS), ValueError, "with 9 rows"),
         (

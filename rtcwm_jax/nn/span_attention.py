@@ -219,6 +219,8 @@ class SpanAttention(nnx.Module):
         return {"backend": self.backend, "sharding": self.sharding, "reproducible": self.reproducible}
 
     def _check(self, x: Activations, positions: Positions) -> None:
+        checks.require_array("x", x)
+        checks.require_array("positions", positions)
         if np.ndim(x) != 3 or x.shape[2] != self.features:
             raise ValueError(f"x must be [batch, rows, {self.features}], got shape {np.shape(x)}")
         batch, rows, _ = x.shape
@@ -226,9 +228,6 @@ class SpanAttention(nnx.Module):
             raise ValueError(
                 f"positions must be [{batch} or 1, {rows}, {AXES}], got shape {np.shape(positions)}"
             )
-        for name, array in (("x", x), ("positions", positions)):
-            if not hasattr(array, "dtype"):
-                raise TypeError(f"{name} must be an array, got {type(array).__name__}")
         if positions.dtype in (jnp.bfloat16, jnp.float16):
             raise TypeError(f"positions must be float32, got {positions.dtype}, which merges nearby rows")
 
