@@ -11,20 +11,15 @@ from jaxtyping import Array, Int32
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
-from rtcwm_jax.call import check_array
+from rtcwm_jax.checks import check_array
 from rtcwm_jax.dispatch import attend_segments
-from rtcwm_jax.geometry import DUV, RELEASED, ROLE_NAMES, VIDEO, Geometry, check_geometry
+from rtcwm_jax.geometry import DUV, RELEASED, ROLE_NAMES, VIDEO, Geometry, check_chunk_role, check_geometry
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.first_keys import FirstKeys
 from rtcwm_jax.masks.runs import run_mask
 from rtcwm_jax.resharding import placed_as, with_whole_rows
 
 Count = Int32[Array, ""]
-
-
-def check_chunk_role(role: int) -> None:
-    if checks.is_traced(role) or not isinstance(role, int | np.integer) or role not in (DUV, VIDEO):
-        raise ValueError(f"role must be rj.VIDEO or rj.DUV, and not traced, got {role!r}")
 
 
 def _with_rows(x: Keys, rows: int) -> Keys:

@@ -11,11 +11,10 @@ from jaxtyping import Array, Float32
 
 from pallas_kernels.operands import Keys, Queries, zero_padding
 from rtcwm_jax import checks
+from rtcwm_jax.checks import check_array, check_keys
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.blocks import BlockSelection, pair_mask
 from rtcwm_jax.masks.runs import everything
-
-_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 
 class Segment(NamedTuple):
@@ -41,25 +40,6 @@ class Call(NamedTuple):
     segments: tuple[Segment, ...]
     scale: Float32[Array, " batch"]  # positive, or NaN for a sample whose traced layout is unsound
     options: Options
-
-
-def check_array(name: str, x: Any) -> None:
-    checks.require_array(name, x)
-    if len(x.shape) != 4 or 0 in x.shape:
-        raise ValueError(f"{name} must be [batch, rows, heads, dim] with no empty axis, got shape {x.shape}")
-    if not isinstance(x.dtype, np.dtype) or jax.dtypes.canonicalize_dtype(x.dtype) not in _DTYPES:
-        raise TypeError(f"{name} must be a JAX or NumPy array of bfloat16, float16 or float32, got {x.dtype}")
-    checks.static_int(f"the rows of {name}", x.shape[1], 1)
-
-
-def check_keys(q: Queries, k: Keys, name: str = "k") -> None:
-    check_array(name, k)
-    if jax.dtypes.canonicalize_dtype(k.dtype) != jax.dtypes.canonicalize_dtype(q.dtype):
-        raise TypeError(f"{name} must have q's dtype {q.dtype}, got {k.dtype}")
-    if (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]):
-        raise ValueError(f"{name} must have the batch and head dim of q {q.shape}, got shape {k.shape}")
-    if q.shape[2] % k.shape[2]:
-        raise ValueError(f"q's heads must be a multiple of {name}'s, got {q.shape[2]} and {k.shape[2]}")
 
 
 def _checked_segment(q: Queries, k: Keys, v: Keys, mask: Any) -> Segment:

@@ -9,11 +9,13 @@ import numpy as np
 from jaxtyping import Bool, Int32
 
 from pallas_kernels.bits import AnyArray
+from pallas_kernels.operands import Keys, Queries
 
 # Tables grow with the square of the rows: about 1.5 GiB at this limit.
 MAX_ROWS = 2**20
 # `allows` grows with the square of the runs.
 MAX_RUNS = 2**14
+_DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 
 def is_traced(value: object) -> bool:
@@ -23,6 +25,25 @@ def is_traced(value: object) -> bool:
 def require_array(name: str, value: Any) -> None:
     if not (hasattr(value, "shape") and hasattr(value, "dtype")):
         raise TypeError(f"{name} must be an array, got {type(value).__name__}")
+
+
+def check_array(name: str, x: Any) -> None:
+    require_array(name, x)
+    if len(x.shape) != 4 or 0 in x.shape:
+        raise ValueError(f"{name} must be [batch, rows, heads, dim] with no empty axis, got shape {x.shape}")
+    if not isinstance(x.dtype, np.dtype) or jax.dtypes.canonicalize_dtype(x.dtype) not in _DTYPES:
+        raise TypeError(f"{name} must be a JAX or NumPy array of bfloat16, float16 or float32, got {x.dtype}")
+    static_int(f"the rows of {name}", x.shape[1], 1)
+
+
+def check_keys(q: Queries, k: Keys, name: str = "k") -> None:
+    check_array(name, k)
+    if jax.dtypes.canonicalize_dtype(k.dtype) != jax.dtypes.canonicalize_dtype(q.dtype):
+        raise TypeError(f"{name} must have q's dtype {q.dtype}, got {k.dtype}")
+    if (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]):
+        raise ValueError(f"{name} must have the batch and head dim of q {q.shape}, got shape {k.shape}")
+    if q.shape[2] % k.shape[2]:
+        raise ValueError(f"q's heads must be a multiple of {name}'s, got {q.shape[2]} and {k.shape[2]}")
 
 
 def as_array(name: str, value: Any) -> AnyArray:

@@ -3,7 +3,9 @@
 import dataclasses
 from typing import Any
 
-from rtcwm_jax.checks import MAX_RUNS, static_int
+import numpy as np
+
+from rtcwm_jax.checks import MAX_RUNS, is_traced, static_int
 
 STATIC, DUV, VIDEO = 0, 1, 2
 ROLE_NAMES = ("static", "proxy", "video")
@@ -44,6 +46,11 @@ RELEASED = Geometry()
 def check_geometry(geometry: Geometry) -> None:
     if not isinstance(geometry, Geometry):
         raise TypeError(f"geometry must be a Geometry, got {type(geometry).__name__}")
+
+
+def check_chunk_role(role: int) -> None:
+    if is_traced(role) or not isinstance(role, int | np.integer) or role not in (DUV, VIDEO):
+        raise ValueError(f"role must be rj.VIDEO or rj.DUV, and not traced, got {role!r}")
 
 
 def df_allows(

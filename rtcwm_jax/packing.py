@@ -9,8 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32, Shaped
 
 from rtcwm_jax import checks
-from rtcwm_jax.cache import check_chunk_role
-from rtcwm_jax.geometry import RELEASED, VIDEO, Geometry, check_geometry
+from rtcwm_jax.geometry import RELEASED, VIDEO, Geometry, check_chunk_role, check_geometry
 from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.masks.span import PaddedSpanMask, StaticSpanMask, df_mask
 from rtcwm_jax.resharding import placed_alike, with_whole_rows

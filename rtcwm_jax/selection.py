@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 from pallas_kernels.operands import Keys, Queries, pad_rows
 from pallas_kernels.tables import count_tiles
 from rtcwm_jax import checks
-from rtcwm_jax.call import check_array, check_keys
+from rtcwm_jax.checks import check_array, check_keys
 from rtcwm_jax.masks.blocks import BlockSelection
 
 

@@ -17,9 +17,9 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
-from rtcwm_jax.cache import KVCache, check_chunk_role
+from rtcwm_jax.cache import KVCache
 from rtcwm_jax.dispatch import attention
-from rtcwm_jax.geometry import DUV, VIDEO
+from rtcwm_jax.geometry import DUV, VIDEO, check_chunk_role
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.nn.rope import AXES, Angles, Rope, rotated, widened
 from rtcwm_jax.packing import close_gap, part_sizes, split_parts
