@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from pallas_kernels.hopper.interpreter import interpreting
+from pallas_kernels.private_jax import interpreting
 from rtcwm_jax.dispatch import attend_segments
 from tests import cases
 from tests.oracle import assert_accurate, random_inputs

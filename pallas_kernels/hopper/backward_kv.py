@@ -18,11 +18,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
 from pallas_kernels.hopper import matmul, memory
-from pallas_kernels.hopper.interpreter import interpreting
 from pallas_kernels.hopper.matmul import GROUP_ROWS, PER_COLUMN, SLAB, Product, Ref
 from pallas_kernels.hopper.memory import SLOTS, Index, Ring, Source
 from pallas_kernels.hopper.schedule import LOG2_E, Schedule, Visits, launch
 from pallas_kernels.operands import Keys
+from pallas_kernels.private_jax import interpreting
 
 GROUPS = 2
 BLOCK_KV = GROUPS * GROUP_ROWS

@@ -16,7 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir.dialects import nvvm
 from jaxtyping import Array, Float32
 
-from pallas_kernels.hopper.interpreter import interpreting
+from pallas_kernels.private_jax import interpreting
 
 Ref = Any
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.hopper.interpreter import interpreting
 from pallas_kernels.operands import Gradients, Kept, Outputs
+from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import TileMap, count_tiles
 from rtcwm_jax.backends import devices, tabled
 from rtcwm_jax.call import Call

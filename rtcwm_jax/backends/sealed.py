@@ -9,10 +9,11 @@ from typing import Any
 
 import jax
 from jax import lax
-from jax._src.config import _check_vma  # JAX has no public switch for that record inside a shard_map
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 from jaxtyping import Array
+
+from pallas_kernels.private_jax import check_varying_axes
 
 _sealed_p = Primitive("rtcwm_sealed")
 _sealed_p.multiple_results = True
@@ -21,7 +22,7 @@ _sealed_p.def_abstract_eval(lambda *leaves, function, types: types)
 
 
 def _lower(context: Any, *leaves: Any, **parameters: Any) -> Any:
-    with _check_vma(False):
+    with check_varying_axes(False):
         return mlir.lower_fun(_sealed_p.impl)(context, *leaves, **parameters)
 
 
