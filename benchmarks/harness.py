@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from benchmarks.records import Record
-from rtcwm_jax._oracle import BFLOAT16_TOLERANCE
+from rtcwm_jax.demo.oracle import BFLOAT16_TOLERANCE
 
 # A contender's turn in a round: calls until either limit is reached.
 TURN_SECONDS, TURN_CALLS = 0.06, 20

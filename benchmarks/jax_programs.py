@@ -13,7 +13,7 @@ from jaxtyping import Array, BFloat16
 
 from benchmarks.harness import ALONE, IN_BACKGROUND, Check, Program
 from benchmarks.records import Record
-from rtcwm_jax._oracle import sample_attention
+from rtcwm_jax.demo.oracle import sample_attention
 
 _BACKGROUND = ThreadPoolExecutor()
 # Lowering holds the interpreter, so more threads would only delay the first compilation.

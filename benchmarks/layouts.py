@@ -8,7 +8,7 @@ from jaxtyping import Bool
 
 import rtcwm_jax as rj
 from benchmarks.sizes import Sizes
-from rtcwm_jax._oracle import span_visibility
+from rtcwm_jax.demo.oracle import span_visibility
 
 
 @dataclass(frozen=True)

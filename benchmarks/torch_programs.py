@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from benchmarks.harness import Contender, Program
 from benchmarks.jax_programs import oracle_check
 from benchmarks.records import Record
-from rtcwm_jax._oracle import full_visibility
+from rtcwm_jax.demo.oracle import full_visibility
 
 ON_GPU = jax.default_backend() == "gpu"
 DEVICE = "cuda" if ON_GPU else "cpu"

@@ -10,7 +10,7 @@ from jaxtyping import Bool
 
 import rtcwm_jax as rj
 from parity.fixture_format import GRADIENTS, SPAN_LENGTHS, Case
-from rtcwm_jax._oracle import span_visibility
+from rtcwm_jax.demo.oracle import span_visibility
 
 # All the committed small spans fit in one step, so that they share a compilation.
 CAPACITY_STEP = 600

@@ -4,15 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rtcwm_jax import compat, predictor_data
-from rtcwm_jax.cache import KVCache
-from rtcwm_jax.dispatch import attention, backend_for
+from rtcwm_jax.dispatch.attention import attention, backend_for
 from rtcwm_jax.geometry import DUV, STATIC, VIDEO, Geometry, df_allows, span_runs
 from rtcwm_jax.images.patches import patchify
 from rtcwm_jax.masks.blocks import BlockSelection
 from rtcwm_jax.masks.runs import run_mask
+from rtcwm_jax.masks.selection import select_blocks
 from rtcwm_jax.masks.span import DenseDF, df_mask
-from rtcwm_jax.packing import pack_span
-from rtcwm_jax.selection import select_blocks
+from rtcwm_jax.span.packing import pack_span
+from rtcwm_jax.streaming.kv_cache import KVCache
 
 if TYPE_CHECKING:
     from rtcwm_jax import nn

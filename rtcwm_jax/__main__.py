@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from rtcwm_jax._oracle import BFLOAT16_TOLERANCE, sample_attention, span_visibility
+from rtcwm_jax.demo.oracle import BFLOAT16_TOLERANCE, sample_attention, span_visibility
 
 HEAD_ROWS, DUV_ROWS, AUDIO_ROWS, CHUNKS, HEADS, DIM = 3655, 1980, 340, 6, 56, 128
 

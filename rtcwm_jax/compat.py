@@ -6,7 +6,7 @@ import jax
 from jaxtyping import Array, Float
 
 from pallas_kernels.operands import Keys, Queries
-from rtcwm_jax.dispatch import attention
+from rtcwm_jax.dispatch.attention import attention
 from rtcwm_jax.masks.blocks import BlockSelection
 
 __all__ = ["attend", "attn_prefill"]

@@ -10,7 +10,7 @@ import pytest
 
 import rtcwm_jax as rj
 from rtcwm_jax.backends import choice, devices
-from rtcwm_jax.call import check_call
+from rtcwm_jax.backends.call import check_call
 from tests.oracle import TOY, TOY_SPAN
 
 has_hopper_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")

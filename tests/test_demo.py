@@ -7,7 +7,7 @@ import pytest
 
 import rtcwm_jax as rj
 from rtcwm_jax import __main__ as demo
-from rtcwm_jax._oracle import Visibility, sample_attention, span_visibility
+from rtcwm_jax.demo.oracle import Visibility, sample_attention, span_visibility
 
 TOY = rj.Geometry(frame_rows=10)
 SPAN = (37, 60, 5, 6)

@@ -9,7 +9,7 @@ import pytest
 
 import rtcwm_jax as rj
 from pallas_kernels.private_jax import interpreting
-from rtcwm_jax.dispatch import attend_segments
+from rtcwm_jax.dispatch.attention import attend_segments
 from tests import cases
 from tests.oracle import assert_accurate, random_inputs
 

@@ -10,7 +10,7 @@ from benchmarks.harness import Case, Comparison, Contender
 from benchmarks.jax_programs import JaxProgram, attention_flops, normal, oracle_check, with_backward
 from benchmarks.records import FORWARD, TRAINING
 from benchmarks.sizes import Sizes
-from rtcwm_jax._oracle import Visibility
+from rtcwm_jax.demo.oracle import Visibility
 
 
 def padded_batch(sizes: Sizes, peers: bool) -> Case:

@@ -17,7 +17,7 @@ from benchmarks.jax_programs import JaxProgram, attention_flops, normal, oracle_
 from benchmarks.layouts import Runs, Span, block_causal, capacity_for, training_span
 from benchmarks.records import FORWARD, TRAINING
 from benchmarks.sizes import Sizes
-from rtcwm_jax._oracle import run_visibility
+from rtcwm_jax.demo.oracle import run_visibility
 
 
 class _Race:

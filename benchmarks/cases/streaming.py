@@ -12,7 +12,7 @@ from benchmarks.harness import Case, Check, Comparison, Contender
 from benchmarks.jax_programs import JaxProgram, attention_flops, normal, oracle_check
 from benchmarks.records import FORWARD
 from benchmarks.sizes import Sizes
-from rtcwm_jax._oracle import full_visibility
+from rtcwm_jax.demo.oracle import full_visibility
 
 
 def step(sizes: Sizes, peers: bool) -> Case:

@@ -9,7 +9,7 @@ from jax import lax
 
 from pallas_kernels.operands import Outputs
 from rtcwm_jax.backends import devices, hopper, prefix, splash, xla
-from rtcwm_jax.call import Call
+from rtcwm_jax.backends.call import Call
 
 BACKENDS: dict[str, ModuleType] = {"hopper": hopper, "splash": splash, "prefix": prefix, "xla": xla}
 _FASTEST = {"cuda": "hopper", "tpu": "splash"}

@@ -12,7 +12,7 @@ from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import TileMap, count_tiles
 from rtcwm_jax.backends import devices, tabled
-from rtcwm_jax.call import Call
+from rtcwm_jax.backends.call import Call
 from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.masks.blocks import BlockSelection
 

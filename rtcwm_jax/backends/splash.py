@@ -9,7 +9,7 @@ from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.splash import passes
 from pallas_kernels.splash.plan import LANES, MAX_DIM, MAX_STEPS, Plan, Tile, fit_rows, largest_tile
 from rtcwm_jax.backends import devices, tabled
-from rtcwm_jax.call import Call, repeat_kv_heads
+from rtcwm_jax.backends.call import Call, repeat_kv_heads
 from rtcwm_jax.layouts.blocks import MAX_CELLS
 from rtcwm_jax.masks.blocks import BlockSelection
 

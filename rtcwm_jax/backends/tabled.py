@@ -12,8 +12,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from pallas_kernels.operands import Gradients, Kept, Operands, Outputs
 from pallas_kernels.tables import TileMap, limit_keys
+from rtcwm_jax.backends.call import Call, Segment
 from rtcwm_jax.backends.sealed import run_sealed
-from rtcwm_jax.call import Call, Segment
 from rtcwm_jax.masks.base import Mask, layout_of
 
 RESIDUAL_NAME = "rtcwm_attention"

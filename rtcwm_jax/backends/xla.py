@@ -4,7 +4,7 @@ from pallas_kernels import plain
 from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.tables import TileMap
 from rtcwm_jax.backends import tabled
-from rtcwm_jax.call import Call
+from rtcwm_jax.backends.call import Call
 from rtcwm_jax.masks.blocks import BlockSelection
 
 # Large enough to hide the loop's overhead, small enough for a tile of scores to stay in a CPU's cache.

@@ -11,7 +11,7 @@ from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from rtcwm_jax.dispatch import attention
+from rtcwm_jax.dispatch.attention import attention
 from rtcwm_jax.masks.base import Mask
 
 

@@ -17,13 +17,13 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
-from rtcwm_jax.cache import KVCache
-from rtcwm_jax.dispatch import attention
+from rtcwm_jax.dispatch.attention import attention
+from rtcwm_jax.dispatch.move_arrays import as_cache, explicit_sharding
 from rtcwm_jax.geometry import DUV, VIDEO, check_chunk_role
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.nn.rope import AXES, Angles, Rope, rotated, widened
-from rtcwm_jax.packing import close_gap, part_sizes, split_parts
-from rtcwm_jax.resharding import as_cache, explicit_sharding
+from rtcwm_jax.span.packing import close_gap, part_sizes, split_parts
+from rtcwm_jax.streaming.kv_cache import KVCache
 
 _NORM_EPSILON = 1e-5
 

@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Float32, Int32, Shaped
 
 from rtcwm_jax import checks
+from rtcwm_jax.dispatch.move_arrays import placed_alike, with_whole_rows
 from rtcwm_jax.geometry import RELEASED, VIDEO, Geometry, check_chunk_role, check_geometry
 from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.masks.span import PaddedSpanMask, StaticSpanMask, df_mask
-from rtcwm_jax.resharding import placed_alike, with_whole_rows
 
 Grid = tuple[int, int]  # a frame's height and width, in rows
 Rows = Shaped[Array, "batch rows *features"]

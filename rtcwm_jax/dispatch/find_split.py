@@ -15,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
-from rtcwm_jax.call import Call
+from rtcwm_jax.backends.call import Call
 from rtcwm_jax.checks import is_traced
 
 Axes = tuple[str, ...]

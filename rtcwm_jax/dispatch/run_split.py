@@ -17,8 +17,8 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from pallas_kernels.operands import Outputs
-from rtcwm_jax.call import Call, Segment, repeat_kv_heads
-from rtcwm_jax.placement import Axes, Split, count_ways
+from rtcwm_jax.backends.call import Call, Segment, repeat_kv_heads
+from rtcwm_jax.dispatch.find_split import Axes, Split, count_ways
 
 
 class _Heads(NamedTuple):

@@ -8,10 +8,10 @@ from jax.sharding import NamedSharding
 
 from pallas_kernels.operands import Keys, Outputs, Queries
 from rtcwm_jax.backends import choice, devices
+from rtcwm_jax.backends.call import Call, check_call, prepare
 from rtcwm_jax.backends.sealed import vary_alike
-from rtcwm_jax.call import Call, check_call, prepare
-from rtcwm_jax.placement import check_sharding, refuse_gathers, sharding_of
-from rtcwm_jax.sharding import on_many_devices
+from rtcwm_jax.dispatch.find_split import check_sharding, refuse_gathers, sharding_of
+from rtcwm_jax.dispatch.run_split import on_many_devices
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "sharding"))

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from pallas_kernels.operands import Keys
-from rtcwm_jax.placement import Split, count_ways
+from rtcwm_jax.dispatch.find_split import Split, count_ways
 
 
 def explicit_sharding(x: Array) -> NamedSharding | None:

@@ -12,12 +12,12 @@ from jaxtyping import Array, Int32
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
 from rtcwm_jax.checks import check_array
-from rtcwm_jax.dispatch import attend_segments
+from rtcwm_jax.dispatch.attention import attend_segments
+from rtcwm_jax.dispatch.move_arrays import placed_as, with_whole_rows
 from rtcwm_jax.geometry import DUV, RELEASED, ROLE_NAMES, VIDEO, Geometry, check_chunk_role, check_geometry
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.first_keys import FirstKeys
 from rtcwm_jax.masks.runs import run_mask
-from rtcwm_jax.resharding import placed_as, with_whole_rows
 
 Count = Int32[Array, ""]
 

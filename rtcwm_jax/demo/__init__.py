@@ -1,0 +1,1 @@
+"""What `python -m rtcwm_jax` needs beyond the library."""

@@ -1,0 +1,1 @@
+"""Packing a span's parts into one array, with its mask and positions."""

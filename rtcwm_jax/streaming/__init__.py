@@ -1,0 +1,1 @@
+"""The caches that a stream is generated from."""
