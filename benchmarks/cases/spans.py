@@ -1,6 +1,5 @@
 """Run masks, forward and backward: the real span beside every peer, and other shapes beside the fastest."""
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -14,7 +13,7 @@ from jaxtyping import Array
 import rtcwm_jax as rj
 from benchmarks.harness import Case, Comparison, Contender, Program, Role
 from benchmarks.jax_programs import JaxProgram, attention_flops, normal, oracle_check, with_backward
-from benchmarks.layouts import Runs, Span, block_causal, capacity_for, training_span
+from benchmarks.layouts import Runs, block_causal, capacity_for, training_span
 from benchmarks.records import FORWARD, TRAINING
 from benchmarks.sizes import Sizes
 from rtcwm_jax.demo.oracle import run_visibility
@@ -102,7 +101,7 @@ def real(sizes: Sizes, peers: bool) -> Case:
     race.enter(
         [Contender("bfloat16 matmuls, as many operations", "yardstick", each, None) for each in matmuls]
     )
-    return race.case("Real span", _new_caption(span, any_caption), rounds=9)
+    return race.case("Real span", rounds=9)
 
 
 def _matmuls(flops: float, side: int) -> Program:
@@ -116,21 +115,6 @@ def _matmuls(flops: float, side: int) -> Program:
         return x
 
     return JaxProgram(chain, normal(0, (rows, side)), normal(1, (side, side), side**-0.5))
-
-
-def _new_caption(span: Span, capacity: int) -> Comparison:
-    """From a caption's length on the host to the tables of both passes on the device."""
-
-    @jax.jit
-    def tables(mask: Any) -> Any:
-        from rtcwm_jax.backends.hopper import build_tables
-
-        return build_tables(mask)
-
-    captions = itertools.cycle(range(1, span.head_rows + capacity - span.rows, 37))
-    program = Program(lambda: jax.block_until_ready(tables(span.mask(capacity, next(captions)))))
-    name = f"mask and tables for a new caption, capacity {capacity}"
-    return Comparison(name, [Contender("rtcwm_jax", "ours", program, check=None)])
 
 
 def long_caption(sizes: Sizes, peers: bool) -> Case:

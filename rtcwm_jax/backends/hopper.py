@@ -10,7 +10,7 @@ from jax import lax
 
 from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.private_jax import interpreting
-from pallas_kernels.tables import TileMap, count_tiles
+from pallas_kernels.tables import count_tiles
 from rtcwm_jax.backends import devices, tabled
 from rtcwm_jax.backends.call import Call
 from rtcwm_jax.masks.base import Mask
@@ -60,17 +60,6 @@ def check_platform(platform: str) -> None:
 
 def _selective(mask: Mask) -> bool:
     return isinstance(mask, BlockSelection) and 1 not in (mask.block_q, mask.block_kv)
-
-
-def build_tables(mask: Mask) -> Any:
-    """The tables that both passes make from `mask` at head dim 128, for the benchmark to time."""
-    from pallas_kernels.hopper.backward import schedules
-    from pallas_kernels.hopper.forward import choose_tiling
-
-    def tiles(block_q: int, block_kv: int) -> tuple[TileMap]:
-        return (tabled.tile_map(mask, block_q, block_kv),)
-
-    return choose_tiling(128, _selective(mask)).schedule(tiles), schedules(tiles, 128)
 
 
 def _forward(call: Call) -> Kept:
