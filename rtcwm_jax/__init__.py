@@ -8,6 +8,7 @@ from rtcwm_jax.dispatch.attention import attention, backend_for
 from rtcwm_jax.geometry import DUV, STATIC, VIDEO, Geometry, df_allows, span_runs
 from rtcwm_jax.images.patches import patchify
 from rtcwm_jax.masks.blocks import BlockSelection
+from rtcwm_jax.masks.plot import plot_mask
 from rtcwm_jax.masks.runs import run_mask
 from rtcwm_jax.masks.selection import select_blocks
 from rtcwm_jax.masks.span import DenseDF, df_mask
@@ -16,7 +17,6 @@ from rtcwm_jax.streaming.kv_cache import KVCache
 
 if TYPE_CHECKING:
     from rtcwm_jax import nn
-    from rtcwm_jax.pictures import plot_mask
 
 __all__ = [
     "DUV",
@@ -43,11 +43,9 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    """Flax and matplotlib are slow to import, so they wait until they are needed."""
+    """Flax is slow to import, so it waits until it is needed."""
     if name == "nn":
         return importlib.import_module("rtcwm_jax.nn")
-    if name == "plot_mask":
-        return importlib.import_module("rtcwm_jax.pictures").plot_mask
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

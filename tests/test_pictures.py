@@ -130,7 +130,7 @@ def test_flax_and_matplotlib_load_only_when_asked_for():
     script = """
 import sys, rtcwm_jax as rj
 assert not {"flax", "matplotlib"} & set(sys.modules) and {"nn", "plot_mask"} <= set(dir(rj))
-rj.plot_mask
+rj.plot_mask(rj.run_mask([3], [[1]]))
 assert "matplotlib" in sys.modules and not {"flax", "matplotlib.pyplot"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)

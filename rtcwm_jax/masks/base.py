@@ -11,6 +11,8 @@ from jaxtyping import Array, Bool
 
 from rtcwm_jax.checks import is_traced, static_int
 from rtcwm_jax.layouts.base import Layout
+from rtcwm_jax.masks.outline import TILE, Outline, chart_of, check_tile_count, checked_view
+from rtcwm_jax.pictures.chart import MAX_CELLS, Chart, Range
 
 
 class Mask(abc.ABC):
@@ -26,6 +28,15 @@ class Mask(abc.ABC):
 
     @abc.abstractmethod
     def _layout(self) -> Layout: ...
+
+    def _outline(self, sample: int, head: int) -> Outline:
+        """What the picture of this concrete mask shows."""
+        raise NotImplementedError(f"a {type(self).__name__} has no picture")
+
+    @property
+    def _blocks(self) -> tuple[int, int] | None:
+        """The (query, key) block size that the mask follows, if any. Tiles of that size waste nothing."""
+        return None
 
     def _with_batch_axis(self) -> "Mask":
         """Restores the axis that `vmap` or `scan` over a mask takes off its leaves."""
@@ -44,13 +55,38 @@ class Mask(abc.ABC):
     def _repr_html_(self) -> str | None:
         if is_traced(self):
             return None
-        from rtcwm_jax.pictures import mask_html  # matplotlib loads lazily
+        from rtcwm_jax.pictures.drawing import as_html  # matplotlib is slow to import
 
-        return mask_html(self)
+        own = self._blocks or (TILE, TILE)
+        too_fine = max(self.shape[2:]) > MAX_CELLS * min(own)
+        return as_html(chart(self, (TILE, TILE) if too_fine else own), repr(self))
 
 
 def layout_of(mask: Mask) -> Layout:
     return mask._with_batch_axis()._layout()
+
+
+def chart(
+    mask: Mask,
+    blocks: Range,
+    queries: Range | None = None,
+    keys: Range | None = None,
+    sample: int = 0,
+    head: int = 0,
+    head_dim: int = 128,
+) -> Chart:
+    """What `plot_mask` draws, for the same arguments."""
+    if is_traced(mask):
+        raise ValueError("mask must be concrete to be drawn, got a traced one; return it from jit first")
+    batch, heads, q_rows, kv_rows = mask.shape
+    blocks = static_int("block_q", blocks[0], 1), static_int("block_kv", blocks[1], 1)
+    check_tile_count((q_rows, kv_rows), blocks)
+    views = checked_view("queries", queries, q_rows), checked_view("keys", keys, kv_rows)
+    sample, head = static_int("sample", sample, 0, batch - 1), static_int("head", head, 0, heads - 1)
+    choices = (("sample", sample, batch), ("head", head, heads))
+    which = "".join(f"{name} {index} of {count}, " for name, index, count in choices if count > 1)
+    outline = mask._with_batch_axis()._outline(sample, head)
+    return chart_of(outline, (q_rows, kv_rows), blocks, views, static_int("head_dim", head_dim, 1), which)
 
 
 def _where_sound(layout: Layout, flags: Any) -> Any:

@@ -13,6 +13,8 @@ from pallas_kernels.tables import count_tiles
 from rtcwm_jax import checks
 from rtcwm_jax.layouts.blocks import Blocks
 from rtcwm_jax.masks.base import Mask
+from rtcwm_jax.masks.outline import Outline
+from rtcwm_jax.masks.runs import outline_runs
 
 _SIZES = ("block_q", "block_kv", "seq_q", "seq_kv")
 
@@ -74,6 +76,17 @@ class BlockSelection(Mask):
             sound = (self.keep >= 0).all((1, 2, 3))
             kept |= ~sound[:, None, None, None]
         return Blocks(jnp.asarray(kept), self.block_q, self.block_kv, self.seq_q, self.seq_kv, sound)
+
+    @property
+    def _blocks(self) -> tuple[int, int]:
+        return self.block_q, self.block_kv
+
+    def _outline(self, sample: int, head: int) -> Outline:
+        q_lengths, kv_lengths = (
+            np.diff(np.arange(0, rows, block), append=rows)
+            for rows, block in ((self.seq_q, self.block_q), (self.seq_kv, self.block_kv))
+        )
+        return outline_runs(self, q_lengths, kv_lengths, np.asarray(self.keep)[sample, head] != 0)
 
     def __repr__(self) -> str:
         known = isinstance(self.keep, np.ndarray | jax.Array) and not checks.is_traced(self.keep)

@@ -6,14 +6,39 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Int32
+from jaxtyping import Bool, Int, Int32
 
 from pallas_kernels.bits import AnyArray
 from rtcwm_jax import checks
 from rtcwm_jax.layouts.runs import Runs
 from rtcwm_jax.masks.base import Mask, brief
+from rtcwm_jax.masks.outline import Outline, name_bands
 
 _NEEDS_CAPACITY = "; pass capacity= to use traced or per-sample values"
+
+
+def outline_runs(
+    mask: Mask,
+    q_lengths: Int[np.ndarray, " q_runs"],
+    kv_lengths: Int[np.ndarray, " kv_runs"],
+    allows: Bool[np.ndarray, "q_runs kv_runs"],
+    names: tuple[list[tuple[str, str]], ...] | None = None,
+) -> Outline:
+    """One sample's runs, with the padding as a last one. `names` has each axis's kinds and numbers."""
+    axes = []
+    for lengths, rows in zip((q_lengths, kv_lengths), mask.shape[2:], strict=True):
+        if (lengths < 0).any() or lengths.sum() > rows:
+            raise ValueError(f"mask's lengths must be at least 0 and fit in {rows} rows, got {lengths}")
+        axes.append(np.append(lengths, rows - lengths.sum()).astype(np.int32)[None])
+    runs = Runs(axes[0], axes[1], np.pad(allows, (0, 1))[None], *mask.shape[2:])
+    pairs = int(np.einsum("q,qk,k->", q_lengths, allows, kv_lengths, dtype=np.int64))
+    return Outline(runs, pairs, *(map(name_bands, axes, names) if names else ([], [])))
+
+
+def _numbered_outline(mask: Mask, leaves: Any, sample: int) -> Outline:
+    q_lengths, kv_lengths, allows = (np.asarray(leaf)[sample % len(leaf)] for leaf in leaves)
+    names = tuple([("run", str(run)) for run in range(count)] for count in allows.shape)
+    return outline_runs(mask, q_lengths, kv_lengths, allows, names)
 
 
 @jax.tree_util.register_static
@@ -31,6 +56,10 @@ class StaticRunMask(Mask):
         q_lengths, kv_lengths = (np.array([x], np.int32) for x in (self._q_lengths, self._kv_lengths))
         allows = np.frombuffer(self._allows, bool).reshape(1, q_lengths.size, kv_lengths.size)
         return Runs(q_lengths, kv_lengths, allows, *self.shape[2:])
+
+    def _outline(self, sample: int, head: int) -> Outline:
+        runs = self._layout()
+        return _numbered_outline(self, (runs.q_lengths, runs.kv_lengths, runs.allows), sample)
 
     def __repr__(self) -> str:
         q_lengths, kv_lengths = (brief(np.array(x)) for x in (self._q_lengths, self._kv_lengths))
@@ -59,6 +88,9 @@ class PaddedRunMask(Mask):
     def _layout(self) -> Runs:
         q_lengths, kv_lengths, allows = map(jnp.asarray, jax.tree.leaves(self))
         return Runs(q_lengths, kv_lengths, allows, *self._capacities)
+
+    def _outline(self, sample: int, head: int) -> Outline:
+        return _numbered_outline(self, (self._q_lengths, self._kv_lengths, self._allows), sample)
 
     def __repr__(self) -> str:
         lengths = f"lengths={brief(self._q_lengths)}, kv_lengths={brief(self._kv_lengths)}"

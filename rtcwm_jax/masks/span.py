@@ -13,9 +13,10 @@ from rtcwm_jax import checks
 from rtcwm_jax.geometry import (
     LAST_CHUNK,
     RELEASED,
+    ROLE_NAMES,
+    STATIC,
     VIDEO,
     Geometry,
-    Run,
     check_geometry,
     df_allows,
     span_labels,
@@ -23,6 +24,8 @@ from rtcwm_jax.geometry import (
 )
 from rtcwm_jax.layouts.runs import Runs
 from rtcwm_jax.masks.base import Mask, brief
+from rtcwm_jax.masks.outline import Outline
+from rtcwm_jax.masks.runs import outline_runs
 
 
 class Span(NamedTuple):
@@ -95,6 +98,9 @@ class StaticSpanMask(Mask):
             Span(*(np.array([x], np.int32) for x in self._span)), self.shape[2], self.geometry
         )
 
+    def _outline(self, sample: int, head: int) -> Outline:
+        return _span_outline(self, sample)
+
     def __repr__(self) -> str:
         return f"df_mask({self._span}; {self.shape[2]} rows)"
 
@@ -135,14 +141,20 @@ class PaddedSpanMask(Mask):
     def _layout(self) -> Runs:
         return _span_layout(Span(*map(jnp.asarray, self._span)), self.capacity, self.geometry)
 
+    def _outline(self, sample: int, head: int) -> Outline:
+        return _span_outline(self, sample)
+
     def __repr__(self) -> str:
         return f"df_mask({self._span}, capacity={self.capacity})"
 
 
-def labelled_runs(mask: StaticSpanMask | PaddedSpanMask, sample: int = 0) -> tuple[list[Run], bool]:
-    """A concrete sample's runs, and its `static_sees_first`."""
+def _span_outline(mask: StaticSpanMask | PaddedSpanMask, sample: int) -> Outline:
     *lengths, sees_first = (np.broadcast_to(x, mask.shape[:1])[sample].item() for x in mask._span)
-    return span_runs(*lengths, geometry=mask.geometry)[0], bool(sees_first)
+    labelled, _ = span_runs(*lengths, geometry=mask.geometry)
+    start, end, role, chunk = np.array(labelled, np.int64).reshape(-1, 4).T
+    allows = df_allows(role[:, None], chunk[:, None], role, chunk, bool(sees_first), geometry=mask.geometry)
+    names = [(ROLE_NAMES[r], "" if r == STATIC else str(c)) for _, _, r, c in labelled]
+    return outline_runs(mask, end - start, end - start, allows, (names, names))
 
 
 def df_mask(

@@ -1,5 +1,1 @@
-"""Pictures of masks."""
-
-from rtcwm_jax.pictures.drawing import mask_html, plot_mask
-
-__all__ = ["mask_html", "plot_mask"]
+"""Drawing what masks describe as plain data. Only `drawing` loads matplotlib."""
