@@ -12,9 +12,8 @@ from jax import lax
 from pallas_kernels.operands import Keys, Outputs, Queries, pad_rows
 from rtcwm_jax.backends import devices
 from rtcwm_jax.backends.call import Call
-from rtcwm_jax.layouts.runs import Runs
 from rtcwm_jax.masks.base import layout_of
-from rtcwm_jax.masks.runs import everything
+from rtcwm_jax.masks.runs import Runs, everything
 from rtcwm_jax.masks.span import StaticSpanMask
 
 # Scores held at once without cuDNN: 128 MiB of float32.

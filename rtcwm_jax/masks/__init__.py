@@ -1,1 +1,1 @@
-"""What is visible: the masks that users build, check and pass around."""
+"""What is visible: each kind of mask beside its way to tiles and its picture."""

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from rtcwm_jax.checks import is_traced, static_int
-from rtcwm_jax.layouts.base import Layout
+from rtcwm_jax.masks.layout import Layout
 from rtcwm_jax.masks.outline import TILE, Outline, chart_of, check_tile_count, checked_view
 from rtcwm_jax.pictures.chart import MAX_CELLS, Chart, Range
 

@@ -11,8 +11,8 @@ from jaxtyping import Bool, Shaped
 from pallas_kernels.bits import AnyArray
 from pallas_kernels.tables import count_tiles
 from rtcwm_jax import checks
-from rtcwm_jax.layouts.blocks import Blocks
 from rtcwm_jax.masks.base import Mask
+from rtcwm_jax.masks.grid import Blocks
 from rtcwm_jax.masks.outline import Outline
 from rtcwm_jax.masks.runs import outline_runs
 

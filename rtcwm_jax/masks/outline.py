@@ -8,7 +8,7 @@ from jaxtyping import Int
 
 from pallas_kernels.tables import count_tiles
 from rtcwm_jax import checks
-from rtcwm_jax.layouts.base import Layout
+from rtcwm_jax.masks.layout import Layout
 from rtcwm_jax.pictures.chart import Band, Chart, Range
 
 TILE = 128

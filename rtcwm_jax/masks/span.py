@@ -22,10 +22,9 @@ from rtcwm_jax.geometry import (
     span_labels,
     span_runs,
 )
-from rtcwm_jax.layouts.runs import Runs
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.outline import Outline
-from rtcwm_jax.masks.runs import outline_runs
+from rtcwm_jax.masks.runs import Runs, outline_runs
 
 
 class Span(NamedTuple):

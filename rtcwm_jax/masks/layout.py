@@ -1,4 +1,4 @@
-"""What every layout answers."""
+"""A layout is what a mask means, as arrays, whichever way the user described it. It makes the tables."""
 
 import abc
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels import bits
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles
-from rtcwm_jax.layouts.base import Layout, TileFlags, tile_rows
+from rtcwm_jax.masks.layout import Layout, TileFlags, tile_rows
 
 # A tile that meets this many blocks has at most 256 patterns, so the bank can list them all.
 MAX_CELLS = 8
