@@ -41,9 +41,12 @@ def leading_ones(count: Int[AnyArray, "*rest"], words: int) -> UInt32[AnyArray, 
     return xp.where(in_word >= WORD, ~np.uint32(0), some)
 
 
-def transpose(words: UInt32[AnyArray, "*rest rows words"]) -> UInt32[AnyArray, "*rest columns row_words"]:
-    """Transposes bit matrices whose sides are multiples of 32, without unpacking them."""
+def transpose(
+    words: UInt32[AnyArray, "*rest rows words"], columns: int | None = None
+) -> UInt32[AnyArray, "*rest columns row_words"]:
+    """Transposes bit matrices of any size without unpacking them. By default they fill their words."""
     xp = namespace(words)
+    words = xp.pad(words, [(0, 0)] * (words.ndim - 2) + [(0, -words.shape[-2] % WORD), (0, 0)])
     *rest, rows, width = words.shape
     # Transposing a square swaps its off-diagonal quarters, then theirs, down to single bits.
     for side, left in ((16, 0x0000FFFF), (8, 0x00FF00FF), (4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)):
@@ -52,4 +55,4 @@ def transpose(words: UInt32[AnyArray, "*rest rows words"]) -> UInt32[AnyArray, "
         difference = ((upper >> side) ^ lower) & np.uint32(left)
         words = xp.stack([upper ^ (difference << side), lower ^ difference], axis=-3)
     squares = words.reshape(*rest, rows // WORD, WORD, width)
-    return xp.swapaxes(squares, -1, -3).reshape(*rest, width * WORD, rows // WORD)
+    return xp.swapaxes(squares, -1, -3).reshape(*rest, width * WORD, rows // WORD)[..., :columns, :]

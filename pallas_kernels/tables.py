@@ -59,8 +59,8 @@ class TileMap:
         return self.patterns.shape[2]
 
     def transposed(self) -> "TileMap":
-        """The same mask as the keys see it. Both block sizes must be multiples of 32."""
-        return TileMap(self.slots.swapaxes(2, 3), bits.transpose(self.patterns), self.block_q)
+        """The same mask as the keys see it."""
+        return TileMap(self.slots.swapaxes(2, 3), bits.transpose(self.patterns, self.block_kv), self.block_q)
 
 
 def _concatenate(arrays: Sequence[AnyArray], axis: int) -> AnyArray:

@@ -123,15 +123,18 @@ def test_a_key_padding_mask_is_not_expanded():
     assert patterns.shape == (2, tables.FIRST_PARTIAL + 32, 128, 4)
 
 
-def test_transposing_and_joining():
+@pytest.mark.parametrize("tile", [(64, 128), (80, 176), (16, 40)])
+def test_transposing_and_joining(tile):
     masks = [
         rj.df_mask(37, 60, 5, 6, geometry=TOY),
         rj.run_mask([300, 102], [[1, 0], [1, 1]], kv_lengths=[9, 70]),
     ]
-    maps = [tile_map(mask, 64, 128) for mask in masks]
+    maps = [tile_map(mask, *tile) for mask in masks]
     joined = tables.join_keys(maps)
     np.testing.assert_array_equal(drawn(joined), np.concatenate([drawn(tiles) for tiles in maps], 3))
-    np.testing.assert_array_equal(drawn(joined.transposed()), drawn(joined).mT)
+    for transposed in (joined.transposed(), jax.jit(tables.TileMap.transposed)(joined)):
+        np.testing.assert_array_equal(drawn(transposed), drawn(joined).mT)
+        np.testing.assert_array_equal(transposed.transposed().patterns, joined.patterns)
 
 
 @pytest.mark.parametrize("build", [tables.list_tiles, compiled_lists])
