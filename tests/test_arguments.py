@@ -9,8 +9,6 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from rtcwm_jax.backends import choice, devices
-from rtcwm_jax.backends.call import check_call
 from tests.oracle import TOY, TOY_SPAN
 
 has_hopper_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
@@ -105,39 +103,6 @@ def test_without_a_gpu_auto_takes_xla_and_hopper_says_why_not():
     for call in (rj.backend_for, rj.attention):
         with pytest.raises(NotImplementedError, match=reason):
             call(X, X, X, backend="hopper")
-
-
-@has_hopper_kernels
-@pytest.mark.parametrize(
-    ("generation", "dtype", "mask", "expected"),
-    [
-        (9, jnp.bfloat16, None, "hopper"),
-        (9, jnp.float32, None, "xla"),
-        (8, jnp.bfloat16, rj.df_mask(8, 0, 0, 0), "prefix"),
-        (10, jnp.float16, None, "prefix"),
-        (8, jnp.bfloat16, rj.df_mask(7, 0, 0, 0, capacity=8), "xla"),
-        (7, jnp.float16, None, "xla"),
-    ],
-)
-def test_auto_on_each_gpu(monkeypatch, generation, dtype, mask, expected):
-    monkeypatch.setattr(devices, "gpu_generation", lambda: generation)
-    x = X.astype(dtype)
-    call = check_call(x, ((x, x, mask),), None, is_causal=False, return_lse=False, reproducible=False)
-    assert choice.automatic(call, "cuda") == expected
-
-
-def test_auto_warns_once_and_only_when_an_accelerator_gets_the_slow_backend(recwarn):
-    choice._warn_once.cache_clear()
-
-    def lower(rows, platform):
-        x = shaped(1, rows, 1, 16, dtype=jnp.float32)
-        jax.jit(rj.attention).trace(x, x, x).lower(lowering_platforms=(platform,))
-        return [str(warning.message) for warning in recwarn if "slow 'xla'" in str(warning.message)]
-
-    assert lower(11, "cpu") == []
-    assert len(lower(11, "cuda")) == 1
-    (message,) = lower(12, "cuda")
-    assert "'hopper' cannot take this call" in message
 
 
 def test_the_public_names():

@@ -1,1 +1,1 @@
-"""The backends. Each module has `refusal(call)`, a reason or None, and a differentiable `attend(call)`."""
+"""The backends. Each is a module with the functions of `choice.Backend`, ranked in `choice.RANKED`."""

@@ -33,6 +33,7 @@ class Options:
     return_lse: bool
     reproducible: bool
     keeps_remainder: bool = False  # see `Kept`; set for a forward pass that a backward will follow
+    gpu: tuple[int, int] | None = None  # the compute capability compiled for, if the platform is CUDA
 
 
 class Call(NamedTuple):

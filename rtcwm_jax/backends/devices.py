@@ -1,39 +1,99 @@
-"""What the machine has, and what only the platform being lowered for can decide."""
+"""The device that a call is compiled for, and what only the platform being lowered for can decide."""
 
 import functools
+import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+from jax.extend.backend import get_default_device
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jaxtyping import Array
 
-HOPPER = 9
+Capability = tuple[int, int]  # NVIDIA's compute capability: (generation, variant)
+AMPERE, HOPPER = 8, 9
+
+# A mesh tells a traced array only its devices' name. That is all there is to go by when compiling for a
+# GPU that this host does not have. The first match counts.
+_CAPABILITIES = {
+    r"RTX 50[5-9]0|RTX PRO|GB10": (12, 0),
+    r"G?B[123]00": (10, 0),
+    r"G?H[128]00|H20": (9, 0),
+    r"L4|L[24]0S?|RTX 40[5-9]0|Ada": (8, 9),
+    r"A10G?|A16|A2|A40|RTX 30[5-9]0|RTX A\d+": (8, 6),
+    r"A[18]00|A30": (8, 0),
+    r"T4|V100S?|RTX 20[6-8]0": (7, 0),
+}
+
+
+class Target(NamedTuple):
+    platform: str  # as JAX lowers for it: "cpu", "cuda", "rocm" or "tpu"
+    capability: Capability | None = None  # of an NVIDIA GPU, if known
+
+
+def _gpus() -> list[Any]:
+    try:
+        return list(jax.local_devices(backend="gpu"))
+    except RuntimeError:
+        return []
+
+
+def _describe(device: Any) -> Target:
+    """`device` may be a mesh's abstract one."""
+    if device.platform not in ("gpu", "cuda", "rocm"):
+        return Target(device.platform)
+    kind = device.device_kind
+    known = (device, get_default_device(), *_gpus())
+    twin = next((x for x in known if x.device_kind == kind and hasattr(x, "compute_capability")), None)
+    capability = twin.compute_capability if twin else ""
+    if capability.startswith("gfx") or re.search("AMD|Radeon|Instinct", kind):
+        return Target("rocm")
+    if capability:
+        major, minor = map(int, capability.split("."))
+        return Target("cuda", (major, minor))
+    by_name = (value for names, value in _CAPABILITIES.items() if re.search(rf"\b({names})\b", kind))
+    return Target("cuda", next(by_name, None))
+
+
+def _device_of(array: Any, sharding: Any) -> Any:
+    if isinstance(array, jax.core.Tracer):
+        array = jax.typeof(array)
+    stays = getattr(array, "committed", True)  # an uncommitted array follows the default device
+    for placed in (sharding, getattr(array, "sharding", None) if stays else None):
+        mesh = getattr(placed, "mesh", None)
+        if isinstance(mesh, jax.sharding.AbstractMesh):
+            if mesh.abstract_device:
+                return mesh.abstract_device
+        elif placed is not None:
+            return min(placed.device_set, key=lambda device: device.id)
+    return jax.sharding.get_abstract_mesh().abstract_device or get_default_device()
+
+
+def target_of(array: Any, sharding: Any = None) -> Target:
+    """The device of `sharding`, or else of `array`, or else of the current mesh, or else the default one."""
+    return _describe(_device_of(array, sharding))
+
+
+def platform_of(array: Any, sharding: Any = None) -> str:
+    return target_of(array, sharding).platform
+
+
+def capability_for(target: Target) -> Capability | None:
+    """The GPU to expect if the program is lowered for CUDA: `target`, or else this host's."""
+    return target.capability or next((_describe(gpu).capability for gpu in _gpus()), None)
 
 
 @functools.cache
 def gpu_generation() -> int | None:
     """The major compute capability of this machine's NVIDIA GPUs, if it has any."""
-    try:
-        return int(float(jax.local_devices(backend="cuda")[0].compute_capability))
-    except RuntimeError:
-        return None
+    capability = capability_for(Target("cpu"))
+    return capability[0] if capability else None
 
 
 def kind_traced_for() -> str:
     """The kind of device in the current mesh, or else of the default one, such as "TPU v6 lite"."""
-    return (jax.sharding.get_abstract_mesh().abstract_device or jax.devices()[0]).device_kind
-
-
-def platform_of(array: Any, sharding: Any = None) -> str:
-    """The platform that `sharding` or else `array` is on; the default one if neither says."""
-    placed = sharding or (None if isinstance(array, jax.core.Tracer) else getattr(array, "sharding", None))
-    if placed is None or isinstance(getattr(placed, "mesh", None), jax.sharding.AbstractMesh):
-        device = jax.devices()[0]
-    else:
-        device = next(iter(placed.device_set))
-    return "cuda" if device.platform == "gpu" else device.platform
+    return (jax.sharding.get_abstract_mesh().abstract_device or get_default_device()).device_kind
 
 
 _when_lowered_p = Primitive("rtcwm_when_lowered")

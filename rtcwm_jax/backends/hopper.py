@@ -27,10 +27,8 @@ def refusal(call: Call) -> str | None:
     batch, rows, heads, dim = call.q.shape
     if jax.__version_info__ < _OLDEST_JAX:
         return f"it needs jax 0.11.2 or later, and so Python 3.12; this is jax {jax.__version__}"
-    if devices.gpu_generation() not in (None, devices.HOPPER):
-        return (
-            f"it needs an H100 or H200 (compute capability 9), and this GPU's is {devices.gpu_generation()}"
-        )
+    if (gpu := call.options.gpu) and gpu[0] != devices.HOPPER:
+        return f"it needs an H100 or H200 (compute capability 9), and this GPU's is {gpu[0]}"
     if call.q.dtype not in (jnp.bfloat16, jnp.float16):
         return f"it takes bfloat16 or float16, got {call.q.dtype}"
     if dim > _DIMS[-1]:

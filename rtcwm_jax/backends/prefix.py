@@ -18,7 +18,6 @@ from rtcwm_jax.masks.span import StaticSpanMask
 
 # Scores held at once without cuDNN: 128 MiB of float32.
 _MAX_SCORES = 2**25
-_AMPERE = 8
 
 Unmasked = Callable[[Queries, Keys, Keys, float], Queries]
 
@@ -41,12 +40,20 @@ def refusal(call: Call) -> str | None:
     return None
 
 
-def runs_on_cudnn(call: Call) -> bool:
-    """Whether this machine's GPU would take the call. cuDNN's gradients vary from run to run."""
+def cudnn_refusal(call: Call) -> str | None:
+    """Why a GPU would run the call without cuDNN, if it would."""
     dim = call.q.shape[3]
-    fits = call.q.dtype in (jnp.bfloat16, jnp.float16) and dim % 8 == 0 and dim <= 128
-    rows = min(call.q.shape[1], call.segments[0].k.shape[1])
-    return fits and rows > 1 and not call.options.reproducible and (devices.gpu_generation() or 0) >= _AMPERE
+    if call.q.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"cuDNN takes bfloat16 or float16, got {call.q.dtype}"
+    if dim % 8 or dim > 128:
+        return f"cuDNN takes head dims that are multiples of 8 up to 128, got {dim}"
+    if min(call.q.shape[1], call.segments[0].k.shape[1]) == 1:
+        return "cuDNN needs more than one query and one key"
+    if call.options.reproducible:
+        return "cuDNN's gradients vary from run to run"
+    if not call.options.gpu or call.options.gpu[0] < devices.AMPERE:
+        return "cuDNN needs an NVIDIA GPU from Ampere on"
+    return None
 
 
 def _cudnn(q: Queries, k: Keys, v: Keys, scale: float) -> Queries:
@@ -108,7 +115,7 @@ def _run_by_run(unmasked: Unmasked, call: Call) -> Queries:
 
 def attend(call: Call) -> Outputs:
     branches = {"default": functools.partial(_run_by_run, _in_blocks)}
-    if runs_on_cudnn(call):
+    if not cudnn_refusal(call):
         branches["cuda"] = functools.partial(_run_by_run, _cudnn)
     out = lax.platform_dependent(call, **branches)
     return Outputs(out, jnp.zeros(out.shape[:3], jnp.float32))  # `refusal` keeps this LSE from callers

@@ -39,10 +39,11 @@ def _checked(
     call = check_call(
         q, segments, scale, is_causal=is_causal, return_lse=return_lse, reproducible=reproducible
     )
-    choice.check_backend(backend, call)
     sharding = sharding_of(call) if sharding is None else sharding
     if sharding is not None:
         check_sharding(sharding, call)
+    call = choice.aimed(call, devices.target_of(q, sharding))
+    choice.check_backend(backend, call)
     return call, backend, sharding
 
 
