@@ -6,7 +6,6 @@ import math
 from jax import lax
 
 from pallas_kernels.operands import Gradients, Kept, Outputs
-from pallas_kernels.splash import passes
 from pallas_kernels.splash.plan import LANES, MAX_DIM, MAX_STEPS, Plan, Tile, fit_rows, largest_tile
 from rtcwm_jax.backends import devices, tabled
 from rtcwm_jax.backends.call import Call, repeat_kv_heads
@@ -31,6 +30,8 @@ def _tile_following(selection: BlockSelection, largest: Tile) -> Tile | None:
 
 
 def plan_for(call: Call) -> Plan:
+    from pallas_kernels.splash import passes  # late, since it needs private names of JAX's
+
     _, q_rows, heads, dim = call.q.shape
     kv_rows = tuple(segment.k.shape[1] for segment in call.segments)
     itemsize = passes.kernel_dtype(call.q.dtype).itemsize
@@ -66,6 +67,8 @@ def refusal(call: Call) -> str | None:
 
 
 def _forward(interpret: bool, call: Call) -> Kept:
+    from pallas_kernels.splash import passes
+
     plan = plan_for(call)
     return passes.forward(
         tabled.operands(call),
@@ -77,6 +80,8 @@ def _forward(interpret: bool, call: Call) -> Kept:
 
 
 def _backward(interpret: bool, call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
+    from pallas_kernels.splash import passes
+
     plan = plan_for(call)
     maps = tabled.tile_maps(call, *plan.tile)
     return passes.backward(tabled.operands(call), maps, plan, interpret, kept, cotangents)
