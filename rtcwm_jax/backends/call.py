@@ -13,7 +13,7 @@ from pallas_kernels.operands import Keys, Queries, zero_padding
 from rtcwm_jax import checks
 from rtcwm_jax.checks import check_array, check_keys
 from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.masks.blocks import BlockSelection, pair_mask
+from rtcwm_jax.masks.blocks import pair_mask
 from rtcwm_jax.masks.runs import everything
 
 
@@ -90,11 +90,10 @@ def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: 
 
 
 def _without_hidden_keys(segment: Segment) -> Segment:
-    """A mask that is the same for all queries marks padding keys, which may hold NaN."""
     k, v, mask = segment
-    if not isinstance(mask, BlockSelection) or mask.block_kv > 1 or mask.keep.shape[2] > 1:
+    if (finite := mask._finite_keys()) is None:
         return segment
-    seen = (mask.keep != 0).any((1, 2))[:, :, None, None]
+    seen = finite[:, :, None, None]
     return Segment(jnp.where(seen, k, 0), jnp.where(seen, v, 0), mask)
 
 

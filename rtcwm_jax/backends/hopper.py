@@ -14,7 +14,6 @@ from pallas_kernels.tables import count_tiles
 from rtcwm_jax.backends import devices, tabled
 from rtcwm_jax.backends.call import Call
 from rtcwm_jax.masks.base import Mask
-from rtcwm_jax.masks.blocks import BlockSelection
 
 _OLDEST_JAX = (0, 11, 2)
 _DIMS = (64, 128)  # others are padded to the next
@@ -57,7 +56,7 @@ def check_platform(platform: str) -> None:
 
 
 def _selective(mask: Mask) -> bool:
-    return isinstance(mask, BlockSelection) and 1 not in (mask.block_q, mask.block_kv)
+    return mask._blocks is not None
 
 
 def _forward(call: Call) -> Kept:

@@ -18,9 +18,8 @@ _SMALLEST_FAST = 256
 _MAX_BITS = 2**33
 
 
-def _tile_following(selection: BlockSelection, largest: Tile) -> Tile | None:
-    """A tile made of a few of the selection's blocks, if there is one. It needs only a few patterns."""
-    blocks = selection.block_q, selection.block_kv
+def _tile_following(blocks: tuple[int, int], largest: Tile) -> Tile | None:
+    """A tile made of a few of a mask's blocks, if there is one. It needs only a few patterns."""
     cell = [math.gcd(*pair) for pair in zip(blocks, largest, strict=True)]
     for smallest in (_SMALLEST_FAST, LANES):
         tile = Tile(*(min(max(side, smallest), most) for side, most in zip(cell, largest, strict=True)))
@@ -37,8 +36,8 @@ def plan_for(call: Call) -> Plan:
     itemsize = passes.kernel_dtype(call.q.dtype).itemsize
     largest = largest_tile(devices.kind_traced_for(), dim, itemsize)
     tile = Tile(fit_rows(largest.q, q_rows), fit_rows(largest.kv, sum(kv_rows) // len(kv_rows)))
-    if isinstance(mask := call.segments[-1].mask, BlockSelection):
-        tile = _tile_following(mask, tile) or tile
+    if blocks := call.segments[-1].mask._blocks:
+        tile = _tile_following(blocks, tile) or tile
     per_head = any(segment.mask.shape[1] > 1 for segment in call.segments)
     return Plan(
         tile, q_rows, kv_rows, heads, call.segments[0].k.shape[2], max(dim, LANES) * itemsize, per_head
@@ -55,7 +54,7 @@ def refusal(call: Call) -> str | None:
             f"{plan.grid.q} x {plan.grid.kv} tiles of {plan.tile.q} x {plan.tile.kv}, padded to {plan.steps}"
         )
     for _, _, mask in call.segments:
-        if not isinstance(mask, BlockSelection) or _tile_following(mask, plan.tile):
+        if not isinstance(mask, BlockSelection) or _tile_following((mask.block_q, mask.block_kv), plan.tile):
             continue
         pairs = math.prod(rows for rows, given in zip(mask.shape, mask.keep.shape, strict=True) if given > 1)
         if pairs > max(_MAX_BITS, 8 * mask.keep.size):

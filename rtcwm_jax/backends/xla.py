@@ -5,7 +5,6 @@ from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.tables import TileMap
 from rtcwm_jax.backends import tabled
 from rtcwm_jax.backends.call import Call
-from rtcwm_jax.masks.blocks import BlockSelection
 
 # Large enough to hide the loop's overhead, small enough for a tile of scores to stay in a CPU's cache.
 _BLOCK = 256
@@ -18,8 +17,7 @@ def refusal(call: Call) -> str | None:
 
 
 def _maps(call: Call) -> tuple[TileMap, ...]:
-    mask = call.segments[-1].mask
-    blocks = (mask.block_q, mask.block_kv) if isinstance(mask, BlockSelection) else (_BLOCK, _BLOCK)
+    blocks = call.segments[-1].mask._blocks or (_BLOCK, _BLOCK)
     rows = call.q.shape[1], max(segment.k.shape[1] for segment in call.segments)
     block_q, block_kv = (
         min(block if _SMALLEST_BLOCK <= block <= _BLOCK else _BLOCK, length)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
+from pallas_kernels.bits import AnyArray
 from rtcwm_jax.checks import is_traced, static_int
 from rtcwm_jax.masks.layout import Layout
 from rtcwm_jax.masks.outline import TILE, Outline, chart_of, check_tile_count, checked_view
@@ -35,7 +36,11 @@ class Mask(abc.ABC):
 
     @property
     def _blocks(self) -> tuple[int, int] | None:
-        """The (query, key) block size that the mask follows, if any. Tiles of that size waste nothing."""
+        """The (query, key) size of the scattered blocks that the mask keeps, if any. Larger tiles waste."""
+        return None
+
+    def _finite_keys(self) -> Bool[AnyArray, "batch kv_rows"] | None:
+        """False for keys that may hold NaN although they come before the padding, if there can be any."""
         return None
 
     def _with_batch_axis(self) -> "Mask":

@@ -78,8 +78,12 @@ class BlockSelection(Mask):
         return Blocks(jnp.asarray(kept), self.block_q, self.block_kv, self.seq_q, self.seq_kv, sound)
 
     @property
-    def _blocks(self) -> tuple[int, int]:
-        return self.block_q, self.block_kv
+    def _blocks(self) -> tuple[int, int] | None:
+        return None if 1 in (self.block_q, self.block_kv) else (self.block_q, self.block_kv)
+
+    def _finite_keys(self) -> Bool[AnyArray, "batch kv_rows"] | None:
+        """A mask that is the same for all queries marks padding keys."""
+        return (self.keep != 0).any((1, 2)) if self.block_kv == 1 == self.keep.shape[2] else None
 
     def _outline(self, sample: int, head: int) -> Outline:
         q_lengths, kv_lengths = (
