@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from rtcwm_jax.images import on_cpu, patches, resize
+from rtcwm_jax.images import patches, resize
 from rtcwm_jax.images.exact_blend import blend
 
 
@@ -96,46 +96,24 @@ def test_small_crop_does_not_upload_the_whole_picture(expected):
 
 
 def test_an_image_uploaded_in_pieces_is_whole(monkeypatch, expected):
-    monkeypatch.setattr(patches, "_platform_of_plain_call", lambda _: "cuda")
+    monkeypatch.setattr(jax, "default_backend", lambda: "gpu")
     monkeypatch.setattr(patches, "_PIECE_BYTES", 100)
     assert len({piece.size for piece in patches._pieces(IMAGE)}) == 2
     assert_same_bits(rj.patchify(IMAGE), expected)
 
 
-def at_address(image, remainder):
-    """A copy whose first byte is `remainder` past a multiple of 64."""
-    memory = np.zeros(image.size + 128, np.uint8)
-    copy = memory[-memory.ctypes.data % 64 + remainder :][: image.size].reshape(image.shape)
+def aligned(image):
+    """A copy at a multiple of 64, which JAX reads where it lies."""
+    memory = np.zeros(image.size + 64, np.uint8)
+    copy = memory[-memory.ctypes.data % 64 :][: image.size].reshape(image.shape)
     copy[:] = image
     return copy
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU reads the host's memory")
-@pytest.mark.parametrize(
-    ("shape", "view", "band"),
-    [
-        ((600, 601, 3), lambda image: image, None),
-        ((600, 601, 3), lambda image: image, 1),
-        ((9, 30001, 4), lambda image: image[::-1, :, 2::-1], 2),
-        ((3, 120001, 3), lambda planes: planes.transpose(1, 2, 0), None),
-    ],
-    ids=["whole", "a_band_that_reads_no_end", "wide_bottom_up_bgr", "tall_planar"],
-)
-def test_a_large_image_is_read_in_place_at_any_address_with_one_compilation(shape, view, band):
-    image = noise(*shape)
-    windows = slice(None) if band is None else slice(3 * band, 3 * band + 3)
-    expected = expected_patches(view(image))[windows]
-    before = on_cpu._from_aligned._cache_size()
-    for remainder in (0, 1, 16, 63):
-        assert_same_bits(rj.patchify(view(at_address(image, remainder)), band), expected)
-    assert on_cpu._from_aligned._cache_size() == before + 1
-
-
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator's upload is asynchronous")
-@pytest.mark.parametrize("side", [300, 600])
-def test_a_decoder_may_reuse_its_frame_buffer_at_once(side):
-    image = noise(side, side, 3)
-    frame = at_address(image, 0)
+def test_a_decoder_may_reuse_its_frame_buffer_at_once():
+    image = noise(701, 1001, 3)
+    frame = aligned(image)
     results = []
     for _ in range(3):
         frame[:] = image

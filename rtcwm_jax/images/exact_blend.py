@@ -61,8 +61,3 @@ def blend(first: Values, first_weight: Values, second: Values, second_weight: Va
     product, product_error = _product_and_error(first, first_weight)
     total, total_error = _sum_and_error(product, _rounded_product(second, second_weight))
     return total + _sum_rounded_to_odd(total_error, product_error)
-
-
-def contracted_blend(first: Values, first_weight: Values, second: Values, second_weight: Values) -> Values:
-    """`blend` in half the time, but only where the compiler is known to fuse the one sum that it can."""
-    return first * first_weight + _rounded_product(second, second_weight)

@@ -1,13 +1,10 @@
 """`patchify`: checks an image, and gets its bytes to the device."""
 
-from functools import partial
-
 import jax
 import numpy as np
 from jaxtyping import Array, Float32, UInt8
 
-from rtcwm_jax.backends.devices import platform_of
-from rtcwm_jax.images import exact_blend, on_cpu, resize
+from rtcwm_jax.images import resize
 from rtcwm_jax.images.resize import BANDS, Bytes, Layout
 
 MAX_BYTES = 2**31 - 1  # bytes are addressed in 32 bits
@@ -16,8 +13,6 @@ MAX_BYTES = 2**31 - 1  # bytes are addressed in 32 bits
 _PIECE_BYTES, _MAX_PIECES = 2**20, 5
 
 Image = UInt8[Array | np.ndarray, "height width channels"]
-
-_patches_anywhere = jax.jit(partial(resize.patches, blend=exact_blend.blend), static_argnums=(1, 2))
 
 
 def patchify(rgb: Image, band: int | None = None) -> Float32[Array, "windows 576 608"]:
@@ -40,19 +35,15 @@ def patchify(rgb: Image, band: int | None = None) -> Float32[Array, "windows 576
         raise ValueError(f"band must be None or a static integer from 0 to {BANDS - 1}, got {band!r}")
     bands = range(BANDS) if band is None else range(band, band + 1)
     buffer, layout = _buffer(rgb)
-    platform = _platform_of_plain_call(rgb)
-    if platform == "cpu":
-        return on_cpu.patches(buffer, layout, bands)
-    uploads = platform is not None and isinstance(rgb, np.ndarray)
-    return _patches_anywhere(_pieces(buffer) if uploads else [buffer], layout, bands)
+    uploads = isinstance(buffer, np.ndarray) and jax.default_backend() != "cpu"
+    patches = resize.patches(_pieces(buffer) if uploads else [buffer], layout, bands)
+    if isinstance(buffer, np.ndarray) and _is_on_a_cpu(patches):
+        patches.block_until_ready()  # the caller may decode the next frame into the same memory
+    return patches
 
 
-def _platform_of_plain_call(rgb: Image) -> str | None:
-    """None if the patches will not be compiled as a program of its own."""
-    probe = jax.device_put(np.empty(0, np.uint8))  # traced within a caller's `jit`, even if `rgb` is not
-    if jax.config.jax_disable_jit or any(isinstance(x, jax.core.Tracer) for x in (rgb, probe)):
-        return None
-    return platform_of(rgb if isinstance(rgb, jax.Array) and rgb.committed else probe)
+def _is_on_a_cpu(array: Array) -> bool:
+    return not isinstance(array, jax.core.Tracer) and all(d.platform == "cpu" for d in array.devices())
 
 
 def _check_image(rgb: Image) -> None:

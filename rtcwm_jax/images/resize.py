@@ -1,14 +1,14 @@
 """Patch rows from an image's bytes. Each value reads its own four, so nothing is transposed or stored."""
 
-from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float32, Int, UInt8, UInt32
+from jaxtyping import Array, Float32, Int, UInt8
 
-from rtcwm_jax.images.exact_blend import Values
+from rtcwm_jax.images.exact_blend import Values, blend
 
 SIDE = 1008  # pixels, after resizing
 PATCH = 14  # pixels along a patch
@@ -19,7 +19,6 @@ COLUMNS = 608
 
 Bytes = UInt8[Array | np.ndarray, "..."]
 Positions = Int[np.ndarray, "..."]
-Read = Callable[[UInt32[Array, "..."]], UInt8[Array, "..."]]
 
 
 class Layout(NamedTuple):
@@ -57,33 +56,19 @@ def _unit_scale(byte: UInt8[Array, "..."]) -> Float32[Array, "..."]:
     return three_repeats + three_repeats * 2.0**-24
 
 
-def corners(bands: range) -> tuple[Positions, Positions]:
+def _corners(bands: range) -> tuple[Positions, Positions]:
     """Each patch's first y and x, on the axes [band, window in the band, patch row, patch column]."""
     starts = np.arange(0, SIDE, PATCH).reshape(BANDS, WINDOW)
     return starts[bands, None, :, None], starts[None, :, None, :]
 
 
-def bytes_reached(layout: Layout, top: Positions, left: Positions) -> tuple[Positions, Positions]:
-    """The lowest and the highest offset that each of the patches at these corners reads."""
-    y_stride, x_stride, channel_stride = layout.strides
-
-    def along(size: int, corner: Positions, stride: int) -> tuple[Positions, Positions]:
-        first = _taps(size, corner)[0].pixel * stride
-        last = _taps(size, corner + PATCH - 1)[1].pixel * stride
-        return np.minimum(first, last), np.maximum(first, last)
-
-    (y_low, y_high), (x_low, x_high) = (
-        along(layout.height, top, y_stride),
-        along(layout.width, left, x_stride),
-    )
-    channel_low, channel_high = sorted((0, 2 * channel_stride))
-    return layout.origin + y_low + x_low + channel_low, layout.origin + y_high + x_high + channel_high
-
-
-def patch_rows(
-    read: Read, layout: Layout, top: Positions, left: Positions, blend: Callable[..., Values]
-) -> Float32[Array, "patches 608"]:
-    """The resized, normalised patches at these corners."""
+@partial(jax.jit, static_argnames=("layout", "bands"))
+def patches(pieces: list[Bytes], layout: Layout, bands: range) -> Float32[Array, "windows 576 608"]:
+    """The resized, normalised patches of these bands. `pieces` hold the image's bytes, in order."""
+    buffer = jnp.concatenate(pieces, axis=None)
+    if len(pieces) > 1:  # joined once, not again for each byte that is read
+        buffer = jax.lax.optimization_barrier(buffer)
+    top, left = _corners(bands)
     column = np.arange(COLUMNS)
     channel, y_in_patch, x_in_patch = np.unravel_index(column % USED_COLUMNS, (3, PATCH, PATCH))
     above, below = _taps(layout.height, top[..., None] + y_in_patch)
@@ -94,7 +79,7 @@ def patch_rows(
         # Offsets along a reversed axis wrap around in uint32; their sum is right all the same.
         line = (layout.origin + y.pixel * y_stride).astype(np.uint32)
         in_line = (x.pixel * x_stride + channel * channel_stride).astype(np.uint32)
-        return _unit_scale(read(jnp.add(line, in_line)))
+        return _unit_scale(buffer.at[jnp.add(line, in_line)].get(mode="promise_in_bounds"))
 
     def weight(tap: _Tap) -> Values:
         return jnp.asarray(tap.weight)
@@ -105,21 +90,5 @@ def patch_rows(
     resized = blend(upper, weight(above), lower, weight(below))
     used = np.expand_dims(column < USED_COLUMNS, tuple(range(top.ndim)))
     # A CPU's threads share out the first axis, and nine windows divide badly.
-    return jax.lax.optimization_barrier(jnp.where(used, (resized - 0.5) * 2, 0).reshape(-1, COLUMNS))
-
-
-def in_windows(rows: Float32[Array, "patches 608"]) -> Float32[Array, "windows 576 608"]:
+    rows = jax.lax.optimization_barrier(jnp.where(used, (resized - 0.5) * 2, 0).reshape(-1, COLUMNS))
     return rows.reshape(-1, WINDOW * WINDOW, COLUMNS)
-
-
-def patches(
-    pieces: list[Bytes], layout: Layout, bands: range, blend: Callable[..., Values]
-) -> Float32[Array, "windows 576 608"]:
-    buffer = jnp.concatenate(pieces, axis=None)
-    if len(pieces) > 1:  # joined once, not again for each byte that is read
-        buffer = jax.lax.optimization_barrier(buffer)
-
-    def read(offset: UInt32[Array, "..."]) -> UInt8[Array, "..."]:
-        return buffer.at[offset].get(mode="promise_in_bounds")
-
-    return in_windows(patch_rows(read, layout, *corners(bands), blend))
