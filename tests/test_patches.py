@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from PIL import Image
 
 import rtcwm_jax as rj
 from rtcwm_jax.images import patches, resize
@@ -122,6 +123,26 @@ def test_a_decoder_may_reuse_its_frame_buffer_at_once():
     assert_same_bits(np.stack(results), np.stack([expected_patches(image)] * 3))
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("mode", ["RGB", "RGBA", "RGBX", "RGBa", "CMYK", "YCbCr", "HSV", "LAB", "P", "PA"])
+def test_a_pil_image_gives_the_patches_of_its_colours(mode):
+    colours = np.uint8(
+        [[[204, 102, 51], [102, 102, 204], [102, 153, 102]]] * 2
+    )  # all in PIL's default palette
+    image = Image.fromarray(colours).convert({"PA": "P", "RGBa": "RGBA"}.get(mode, mode)).convert(mode)
+    if mode == "P":
+        image.info["transparency"] = bytes([128] * 256)
+    # The other colour spaces lose a few levels on the way there and back.
+    np.testing.assert_allclose(rj.patchify(image), rj.patchify(colours), atol=12 / 255)
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "La"])
+def test_a_grey_pil_image_fills_all_three_channels(mode):
+    grey = np.uint8([[0, 255, 0], [255, 255, 0]])
+    image = Image.fromarray(grey).convert({"La": "LA"}.get(mode, mode)).convert(mode)
+    assert_same_bits(rj.patchify(image), np.asarray(rj.patchify(np.stack([grey] * 3, axis=-1))))
+
+
 def test_bands(expected):
     assert_same_bits(np.concatenate([rj.patchify(jnp.asarray(IMAGE), band) for band in range(3)]), expected)
 
@@ -176,6 +197,8 @@ def test_blend_rounds_once_with_and_without_contraction():
         (IMAGE.astype(np.uint16), TypeError, "must be uint8, got uint16"),
         ("picture.png", TypeError, "Pass the decoded bytes"),
         (IMAGE[..., 0], ValueError, "For a grey image, pass np.stack"),
+        (np.asarray(Image.new("P", (3, 2))), ValueError, "pass the image itself"),
+        *((Image.new(mode, (3, 2)), TypeError, f"mode {mode!r}") for mode in ("I", "I;16", "F")),
         (IMAGE[..., :1], ValueError, "For a grey image"),
         (IMAGE[..., :2], ValueError, "Convert the image to RGB"),
         (IMAGE.transpose(2, 0, 1), ValueError, "pass rgb.transpose(1, 2, 0)"),

@@ -1,5 +1,7 @@
 """`patchify`: checks an image, and gets its bytes to the device."""
 
+from typing import TYPE_CHECKING, Any
+
 import jax
 import numpy as np
 from jaxtyping import Array, Float32, UInt8
@@ -7,29 +9,34 @@ from jaxtyping import Array, Float32, UInt8
 from rtcwm_jax.images import resize
 from rtcwm_jax.images.resize import BANDS, Bytes, Layout
 
+if TYPE_CHECKING:
+    import PIL.Image
+
 MAX_BYTES = 2**31 - 1  # bytes are addressed in 32 bits
 # Most of a call is JAX's copy of the image into pinned memory, which takes one thread for each array. On an
 # H100, 1080p takes 1.5 ms whole, 1.0 in 3 to 6 pieces, and 1.6 in 16.
 _PIECE_BYTES, _MAX_PIECES = 2**20, 5
+# PIL warns when a palette loses its transparency, and undoes a premultiplied alpha only into these modes.
+_CONVERT_TO = {"P": "RGBA", "RGBa": "RGBA", "La": "LA"}
 
 Image = UInt8[Array | np.ndarray, "height width channels"]
 
 
-def patchify(rgb: Image, band: int | None = None) -> Float32[Array, "windows 576 608"]:
+def patchify(rgb: "Image | PIL.Image.Image", band: int | None = None) -> Float32[Array, "windows 576 608"]:
     """Resize an image to 1008 x 1008, scale it to [-1, 1] and cut it into 14 x 14 patches.
 
     Resizing is bilinear, without antialiasing.
 
     Args:
         rgb: uint8 `[height, width, 3 or 4]`, on the host or a device, with any strides. Alpha is ignored.
+            A PIL image of any 8-bit mode is converted to RGB.
         band: 0, 1 or 2 for that row of three windows alone; a Python integer, static under `jit`.
 
     Returns:
         float32 `[9, 576, 608]`, or `[3, 576, 608]` for a band: windows, then the patches of a window, both
         row by row. A patch's columns are (channel, y, x), then 20 zeros.
     """
-    if not isinstance(rgb, jax.Array):
-        rgb = np.asarray(rgb)
+    rgb = _as_array(rgb)
     _check_image(rgb)
     if band is not None and not (isinstance(band, int | np.integer) and 0 <= band < BANDS):
         raise ValueError(f"band must be None or a static integer from 0 to {BANDS - 1}, got {band!r}")
@@ -40,6 +47,22 @@ def patchify(rgb: Image, band: int | None = None) -> Float32[Array, "windows 576
     if isinstance(buffer, np.ndarray) and _is_on_a_cpu(patches):
         patches.block_until_ready()  # the caller may decode the next frame into the same memory
     return patches
+
+
+def _as_array(image: Any) -> Image:
+    """NumPy takes a PIL image's bands as they are stored, be they inks, hues or places in a palette."""
+    if isinstance(image, jax.Array):
+        return image
+    mode = getattr(image, "mode", None)
+    if not isinstance(mode, str) or not hasattr(image, "convert") or mode in ("RGB", "RGBA"):
+        return np.asarray(image)
+    if mode == "F" or mode.startswith("I"):
+        raise TypeError(
+            f"rgb is a PIL image of mode {mode!r}, whose range is not known. Scale it to uint8 yourself, "
+            "since convert('RGB') clips at 255. For 16 bits, pass "
+            "Image.fromarray((np.asarray(image) >> 8).astype('uint8'))"
+        )
+    return np.asarray(image.convert(_CONVERT_TO.get(mode, "RGB")).convert("RGB"))
 
 
 def _is_on_a_cpu(array: Array) -> bool:
@@ -61,7 +84,10 @@ def _check_image(rgb: Image) -> None:
 def _shape_advice(shape: tuple[int, ...]) -> str:
     match shape:
         case (_, _) | (_, _, 1) | (1, _, _):
-            return "For a grey image, pass np.stack([grey] * 3, axis=-1), where grey is [height, width]"
+            return (
+                "For a grey image, pass np.stack([grey] * 3, axis=-1), where grey is [height, width]. "
+                "If it came from PIL, pass the image itself: it may have a palette, and is then converted"
+            )
         case (3 | 4, _, _):
             return "For a channel-first image, pass rgb.transpose(1, 2, 0)"
         case (_, _, _, _):
