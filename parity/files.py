@@ -11,13 +11,14 @@ import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO, Literal, cast
 
 import numpy as np
 import safetensors
 
 from parity.pickles import expect, unpickle
-from parity.torch_names import DTYPES, NAMES, Class, Unplaced, counts
+from parity.placeholder import Placeholder, Unsupported
+from parity.torch_names import DTYPES, NAMES, STORAGES, Unplaced, counts, elements_of
 
 # A mapping holds a file descriptor, and faults if the file is overwritten, so small files are just read.
 MAP_FROM_BYTES = 16 << 20
@@ -46,18 +47,27 @@ _SAFETENSORS_DTYPES = {
     **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
     **{"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
 }
+_SAFETENSORS_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _BIG_ENDIAN = "saved on a big-endian machine: load it with torch and save it again on this one"
 
 
-def load(path: str | os.PathLike[str]) -> Any:
+def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder"] = "raise") -> Any:
     """Read a `torch.save` or safetensors file into the same tree of NumPy arrays, without torch.
 
     Arrays keep their dtype, strides and sharing, and are read-only views of the file. The format is told from
     the content. No code from the file is run.
 
+    Args:
+        path: the file.
+        unknown: what to do with an object that is not plain data, such as a config saved beside the weights.
+            `"placeholder"` leaves an inert `parity.Placeholder` with its name.
+
     Raises:
-        ValueError: the file is damaged, has another format, or holds a class that is not plain data.
+        ValueError: the file is damaged, has another format, or holds an unknown object that is refused.
     """
+    if unknown not in ("raise", "placeholder"):
+        raise ValueError(f"unknown must be 'raise' or 'placeholder', got {unknown!r}")
+    placeholders = unknown == "placeholder"
     with open(path, "rb") as file:
         is_large = os.fstat(file.fileno()).st_size >= MAP_FROM_BYTES
         content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
@@ -67,13 +77,13 @@ def load(path: str | os.PathLike[str]) -> Any:
         start = content[:64]
         try:
             if start.startswith(b"PK\x03\x04"):
-                return _read_zip(file if is_large else stream, data)
+                return _read_zip(file if is_large else stream, data, placeholders)
             if _LEGACY_START.match(start):
-                return _read_legacy(stream, data)
+                return _read_legacy(stream, data, placeholders)
             if start[8:9] == b"{":
-                return _read_safetensors(path, data)
+                return _read_safetensors(path, data, placeholders)
             raise ValueError(_what_it_is(start))
-        except ValueError as error:
+        except (ValueError, Unsupported) as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from error
 
 
@@ -119,36 +129,48 @@ def _slice(data: np.ndarray, start: int, size: int, what: str) -> np.ndarray:
 def _storage_id(identifier: Any) -> tuple[str, np.dtype, int, Any]:
     """The key, dtype and element count of a storage, and the part of it that a very old file means."""
     _tag, kind, key, _device, count, *part = expect(identifier, tuple, "a storage's description")[:6]
-    dtype = expect(expect(kind, Class, "a storage's class").dtype, np.dtype, "a storage's dtype")
+    if expect(kind, Placeholder, "a storage's class").name not in STORAGES:
+        raise ValueError(f"refused the storage class {kind.name[:200]!r}, whose elements have no known size")
     (count,) = counts([count], "a storage's size")
-    return expect(key, str, "a storage's key"), dtype, count, part[0] if part else None
+    return expect(key, str, "a storage's key"), STORAGES[kind.name], count, part[0] if part else None
 
 
-def _tree(stream: BinaryIO, bytes_of: Callable[[str], np.ndarray]) -> Any:
-    def storage(identifier: Any) -> np.ndarray:
+def _saved_class(identifier: Any) -> Any:
+    """A legacy file wraps the class of each `nn.Module` with its source code."""
+    match identifier:
+        case (str("module"), kind, *_):
+            return kind
+    return None
+
+
+def _tree(stream: BinaryIO, bytes_of: Callable[[str], np.ndarray], placeholders: bool) -> Any:
+    def storage(identifier: Any) -> Any:
+        if (kind := _saved_class(identifier)) is not None:
+            return kind
         key, dtype, count, part = _storage_id(identifier)
         content = bytes_of(key)
-        if content.size != count * dtype.itemsize:
+        elements = elements_of(content, dtype)
+        if elements.size != count:
             raise ValueError(
                 f"damaged: storage {key[:50]!r} declares {count} {dtype}, but has {content.size} bytes"
             )
         if part is None:
-            return content.view(dtype)
+            return elements
         first, length = counts(expect(part, tuple, "a storage view")[1:3], "a storage view")
-        return content.view(dtype)[first : first + length]
+        return elements[first : first + length]
 
-    return unpickle(stream, NAMES, storage)
+    return unpickle(stream, NAMES, storage, placeholders)
 
 
-def _read_zip(stream: BinaryIO, data: np.ndarray) -> Any:
+def _read_zip(stream: BinaryIO, data: np.ndarray, placeholders: bool) -> Any:
     try:
         with zipfile.ZipFile(stream) as archive:
-            return _read_archive(archive, data)
+            return _read_archive(archive, data, placeholders)
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
         raise ValueError(f"truncated or damaged zip archive ({error})") from error
 
 
-def _read_archive(archive: zipfile.ZipFile, data: np.ndarray) -> Any:
+def _read_archive(archive: zipfile.ZipFile, data: np.ndarray, placeholders: bool) -> Any:
     entries = {entry.filename: entry for entry in archive.infolist()}
     pickles = [name for name in entries if re.fullmatch(r"([^/]*/)?data\.pkl", name)]
     if len(pickles) != 1:
@@ -181,14 +203,16 @@ def _read_archive(archive: zipfile.ZipFile, data: np.ndarray) -> Any:
 
     if folder + "byteorder" in entries and read("byteorder").tobytes() == b"big":
         raise ValueError(_BIG_ENDIAN)
-    return _tree(io.BytesIO(read("data.pkl").data), lambda key: read(f"data/{key}"))
+    return _tree(io.BytesIO(read("data.pkl").data), lambda key: read(f"data/{key}"), placeholders)
 
 
-def _read_legacy(stream: BinaryIO, data: np.ndarray) -> Any:
+def _read_legacy(stream: BinaryIO, data: np.ndarray, placeholders: bool) -> Any:
     """Five pickles (magic, version, platform, tree, storage keys), then each storage after its count."""
     dtypes: dict[str, np.dtype] = {}
 
-    def note_dtype(identifier: Any) -> Unplaced:
+    def note_dtype(identifier: Any) -> Any:
+        if (kind := _saved_class(identifier)) is not None:
+            return kind
         key, dtype, _count, _part = _storage_id(identifier)
         dtypes.setdefault(key, dtype)
         return Unplaced()
@@ -196,7 +220,7 @@ def _read_legacy(stream: BinaryIO, data: np.ndarray) -> Any:
     _magic, _version, _platform = (unpickle(stream, {}, note_dtype) for _ in range(3))
     tree_start = stream.tell()
     # The storages' places follow from their dtypes, which only the tree gives: it is walked twice.
-    unpickle(stream, NAMES, note_dtype)
+    unpickle(stream, NAMES, note_dtype, placeholders)
     keys = expect(unpickle(stream, {}, note_dtype), list, "the list of storages")
     if {expect(key, str, "a storage's key") for key in keys} != dtypes.keys():
         raise ValueError("damaged: its tensors and its list of storages disagree")
@@ -206,24 +230,33 @@ def _read_legacy(stream: BinaryIO, data: np.ndarray) -> Any:
         storages[key] = _slice(data, position + _LEGACY_COUNT.size, count * dtypes[key].itemsize, "a storage")
         position += _LEGACY_COUNT.size + storages[key].size
     stream.seek(tree_start)
-    return _tree(stream, storages.__getitem__)
+    return _tree(stream, storages.__getitem__, placeholders)
 
 
-def _read_safetensors(path: str | os.PathLike[str], data: np.ndarray) -> dict[str, np.ndarray]:
+def _read_safetensors(path: str | os.PathLike[str], data: np.ndarray, placeholders: bool) -> dict[str, Any]:
     """The library checks the header; the arrays are views, since its own would be copies and lack fp8."""
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             layout = [(name, part.get_dtype(), part.get_shape()) for name, part in slices.items()]
     except safetensors.SafetensorError as error:
+        if "unknown variant" in str(error):
+            raise ValueError(
+                f"has a dtype that safetensors {safetensors.__version__} lacks ({error})"
+            ) from error
         raise ValueError(f"truncated or damaged safetensors file ({error})") from error
     # The format allows no gaps: the tensors follow the header, back to back.
-    position, tensors = 8 + int.from_bytes(data[:8].data, "little"), {}
+    position = 8 + int.from_bytes(data[:8].data, "little")
+    tensors: dict[str, Any] = {}
     for name, code, shape in layout:
-        if code not in _SAFETENSORS_DTYPES:
-            raise ValueError(f"{name!r} has the dtype {code}, which NumPy cannot hold")
-        dtype = DTYPES[_SAFETENSORS_DTYPES[code]]
-        content = _slice(data, position, math.prod(shape) * dtype.itemsize, name)
-        tensors[name] = content.view(dtype).reshape(shape)
+        if code in _SAFETENSORS_DTYPES:
+            dtype = DTYPES[_SAFETENSORS_DTYPES[code]]
+            content = _slice(data, position, math.prod(shape) * dtype.itemsize, name)
+            tensors[name] = content.view(dtype).reshape(shape)
+        elif placeholders and code in _SAFETENSORS_PACKED_BITS:
+            content = _slice(data, position, math.prod(shape) * _SAFETENSORS_PACKED_BITS[code] // 8, name)
+            tensors[name] = Placeholder(f"safetensors.{code}", (content, tuple(shape)))
+        else:
+            raise Unsupported(code, f"{name!r}, whose dtype {code} NumPy cannot hold")
         position += content.size
     return tensors

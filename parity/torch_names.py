@@ -1,14 +1,15 @@
 """What each name in a `torch.save` pickle means in NumPy. A name that is not here is refused."""
 
 import re
-from collections import Counter, OrderedDict
-from dataclasses import dataclass
+from collections import Counter, OrderedDict, defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
-from parity.pickles import AwaitingState, Constructor, expect
+from parity.pickles import AwaitingState, Name, expect
+from parity.placeholder import Placeholder, Unsupported
 
 DTYPES = {
     name: np.dtype(getattr(ml_dtypes, name, name))
@@ -22,15 +23,15 @@ _STORAGE_DTYPES = {
     **{"Bool": "bool", "Byte": "uint8", "Char": "int8", "Short": "int16", "Int": "int32", "Long": "int64"},
     **{"BFloat16": "bfloat16", "Half": "float16", "Float": "float32", "Double": "float64"},
     **{"ComplexFloat": "complex64", "ComplexDouble": "complex128"},
+    # Quantized tensors are not read, but a legacy file can only be stepped through with their sizes.
+    **{"QInt8": "int8", "QInt32": "int32", "QUInt8": "uint8", "QUInt4x2": "uint8", "QUInt2x4": "uint8"},
 }
-
-
-@dataclass(frozen=True)
-class Class:
-    """A class that a pickle only mentions. A storage class has a dtype."""
-
-    name: str
-    dtype: np.dtype | None = None
+STORAGES = {
+    f"{module}.{kind}Storage": DTYPES[name]
+    for module in ("torch", "torch.cuda")
+    for kind, name in _STORAGE_DTYPES.items()
+} | {"torch.storage.UntypedStorage": DTYPES["uint8"]}
+_TENSOR_CLASSES = ("torch.Tensor", "torch.nn.parameter.Parameter")
 
 
 class Unplaced:
@@ -44,13 +45,20 @@ def counts(values: Any, what: str) -> tuple[int, ...]:
     return tuple(values)
 
 
+def elements_of(content: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Flat memory as `dtype`. A view with wider elements may leave a few unread bytes over."""
+    if not dtype.itemsize:
+        raise ValueError("damaged: a tensor's elements have no size")
+    return content.view(np.uint8)[: content.nbytes - content.nbytes % dtype.itemsize].view(dtype)
+
+
 def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any = None, flags: Any = None) -> Any:
     if isinstance(storage, Unplaced):
         return storage
     if expect(storage, np.ndarray, "a storage").ndim != 1 or not storage.flags.c_contiguous:
         raise ValueError("damaged: a storage is not flat")
     if dtype is not None:
-        storage = storage.view(expect(dtype, np.dtype, "a dtype"))
+        storage = elements_of(storage, expect(dtype, np.dtype, "a dtype"))
     (offset,) = counts([offset], "a tensor's offset")
     shape, strides = counts(shape, "a tensor's shape"), counts(strides, "a tensor's strides")
     if 0 in shape:
@@ -91,13 +99,25 @@ def _tensor_v3(
 
 
 def _wrapped_tensor(tensor: Any, *_torch_only: Any) -> Any:
-    return expect(tensor, np.ndarray | Unplaced, "a tensor")
+    return expect(tensor, np.ndarray | Unplaced | Placeholder, "a tensor")
 
 
-def _tensor_with_attributes(rebuild: Any, _class: Any, arguments: Any, _attributes: Any) -> Any:
-    if expect(rebuild, Constructor, "a tensor's constructor").build not in (_tensor_v2, _tensor_v3):
-        raise ValueError("damaged: a tensor with attributes holds no tensor")
-    return rebuild.build(*expect(arguments, tuple, "a tensor's description"))
+_REBUILDERS: dict[str, Callable[..., Any]] = {
+    "torch._utils._rebuild_tensor": _tensor,
+    "torch._utils._rebuild_tensor_v2": _tensor_v2,
+    "torch._utils._rebuild_tensor_v3": _tensor_v3,
+    "torch._utils._rebuild_parameter": _wrapped_tensor,
+    "torch._utils._rebuild_parameter_with_state": _wrapped_tensor,
+    "torch._utils._rebuild_device_tensor_from_cpu_tensor": _wrapped_tensor,
+}
+
+
+def _tensor_with_attributes(rebuild: Any, kind: Any, arguments: Any, _attributes: Any) -> Any:
+    if expect(kind, Placeholder, "a tensor's class").name not in _TENSOR_CLASSES:
+        raise Unsupported(kind.name)
+    if expect(rebuild, Placeholder, "a tensor's constructor").name not in _REBUILDERS:
+        raise Unsupported(rebuild.name)
+    return _REBUILDERS[rebuild.name](*expect(arguments, tuple, "a tensor's description"))
 
 
 def _device(kind: Any, index: Any = None) -> str:
@@ -123,12 +143,17 @@ def _ordered_dict(pairs: Any = ()) -> OrderedDict[Any, Any]:
 
 
 def _numpy_dtype(code: Any, *_options: Any) -> AwaitingState:
-    if not re.fullmatch(r"[biufcSU]\d{1,6}", expect(code, str, "a NumPy dtype")):
-        raise ValueError(f"refused the NumPy dtype {code[:50]!r}: only numbers and strings are read")
-    return AwaitingState(lambda state: np.dtype(code).newbyteorder(expect(state[1], str, "a byte order")))
+    if not re.fullmatch(r"[biufcSU]\d{1,8}", expect(code, str, "a NumPy dtype")):
+        refusal = f"the NumPy dtype {code[:50]!r}: only numbers and strings are read"
+        raise Unsupported(f"numpy.dtype({code[:50]!r})", refusal)
+    return AwaitingState(lambda *state: np.dtype(code).newbyteorder(expect(state[1], str, "a byte order")))
 
 
 def _numpy_array(content: Any, dtype: Any, shape: Any, order: Any, axis_order: Any = None) -> np.ndarray:
+    if isinstance(dtype, Placeholder):
+        raise Unsupported(f"numpy.ndarray of {dtype.name[:200]}")
+    if isinstance(content, str):  # Python 2 had one type for bytes and text
+        content = content.encode("latin-1")
     flat = np.frombuffer(expect(content, bytes | bytearray, "an array"), expect(dtype, np.dtype, "a dtype"))
     if axis_order is not None:
         return flat.reshape(counts(shape, "an array's shape")).transpose(
@@ -137,54 +162,65 @@ def _numpy_array(content: Any, dtype: Any, shape: Any, order: Any, axis_order: A
     return flat.reshape(counts(shape, "an array's shape"), order=expect(order, str, "an array's order"))
 
 
-def _numpy_array_from_state(state: tuple[Any, ...]) -> np.ndarray:
-    _version, shape, dtype, fortran_order, content = state
+def _numpy_array_from_state(_version: Any, shape: Any, dtype: Any, fortran_order: Any, content: Any) -> Any:
     return _numpy_array(content, dtype, shape, "F" if fortran_order is True else "C")
 
 
-def _numpy_names(core: str) -> dict[str, Constructor]:
+def _numpy_array_to_come(kind: Any, *_empty_array: Any) -> AwaitingState:
+    expect(kind, type, "an array's class")
+    return AwaitingState(_numpy_array_from_state)
+
+
+def _numpy_scalar(dtype: Any, content: Any) -> Any:
+    if not expect(dtype, np.dtype, "a dtype").itemsize:  # an empty string
+        return dtype.type()
+    return _numpy_array(content, dtype, (), "C")[()]
+
+
+def _attribute(owner: Any, name: Any) -> Any:
+    """Protocol 2 writes a nested class or a method as `getattr(owner, name)`."""
+    owner_name = owner.name if isinstance(owner, Placeholder) else getattr(owner, "__name__", "an object")
+    raise Unsupported(f"{owner_name[:200]}.{expect(name, str, 'an attribute')}")
+
+
+def _numpy_names(core: str) -> dict[str, Name]:
     return {
-        f"{core}.multiarray._reconstruct": Constructor(lambda *_: AwaitingState(_numpy_array_from_state)),
-        f"{core}.multiarray.scalar": Constructor(
-            lambda dtype, content: _numpy_array(content, dtype, (), "C")[()]
-        ),
-        f"{core}.numeric._frombuffer": Constructor(_numpy_array),
+        f"{core}.multiarray._reconstruct": Name(_numpy_array_to_come),
+        f"{core}.multiarray.scalar": Name(_numpy_scalar),
+        f"{core}.numeric._frombuffer": Name(_numpy_array),
     }
 
 
-NAMES: dict[str, Any] = {
-    **{f"torch.{name}": dtype for name, dtype in DTYPES.items()},
-    **{
-        f"{module}.{kind}Storage": Class(f"{kind}Storage", DTYPES[name])
-        for module in ("torch", "torch.cuda")
-        for kind, name in _STORAGE_DTYPES.items()
-    },
-    "torch.storage.UntypedStorage": Class("UntypedStorage", DTYPES["uint8"]),
-    **{name: Class(name) for name in ("torch.Tensor", "torch.nn.parameter.Parameter", "numpy.ndarray")},
-    "torch._utils._rebuild_tensor": Constructor(_tensor),
-    "torch._utils._rebuild_tensor_v2": Constructor(_tensor_v2),
-    "torch._utils._rebuild_tensor_v3": Constructor(_tensor_v3),
-    "torch._utils._rebuild_parameter": Constructor(_wrapped_tensor),
-    "torch._utils._rebuild_parameter_with_state": Constructor(_wrapped_tensor),
-    "torch._utils._rebuild_device_tensor_from_cpu_tensor": Constructor(_wrapped_tensor),
-    "torch._tensor._rebuild_from_type_v2": Constructor(_tensor_with_attributes),
-    "torch.Size": Constructor(lambda sizes: tuple(expect(sizes, tuple | list, "a torch.Size"))),
-    "torch.device": Constructor(_device),
-    "torch.torch_version.TorchVersion": Constructor(lambda text: expect(text, str, "a version")),
-    # A defaultdict comes back as a dict; these are the usual factories, under their Python 2 names too.
-    "collections.defaultdict": Constructor(lambda _factory=None: {}),
-    **{f"builtins.{name}": Class(name) for name in ("list", "dict", "float", "int", "long")},
-    "collections.OrderedDict": Constructor(_ordered_dict),
-    "collections.Counter": Constructor(Counter, hashes=True),
-    "builtins.set": Constructor(set, hashes=True),
-    "builtins.frozenset": Constructor(frozenset, hashes=True),
-    "builtins.complex": Constructor(complex),
-    **dict.fromkeys(("builtins.range", "builtins.xrange"), Constructor(range)),
-    "builtins.slice": Constructor(slice),
-    "builtins.bytes": Constructor(_bytes),
-    "builtins.bytearray": Constructor(lambda *content: bytearray(_bytes(*content))),
-    "_codecs.encode": Constructor(_bytes),
-    "numpy.dtype": Constructor(_numpy_dtype),
+_PLAIN_CLASSES = (bool, int, float, str, list, tuple, dict)
+_NUMPY_CLASSES = (np.ndarray, *(dtype.type for dtype in DTYPES.values()))
+
+NAMES: dict[str, Name] = {
+    **{f"torch.{name}": Name(value=dtype) for name, dtype in DTYPES.items()},
+    **dict.fromkeys((*STORAGES, *_TENSOR_CLASSES), Name()),
+    **{name: Name(rebuild) for name, rebuild in _REBUILDERS.items()},
+    "torch._tensor._rebuild_from_type_v2": Name(_tensor_with_attributes),
+    "torch.Size": Name(lambda sizes: tuple(expect(sizes, tuple | list, "a torch.Size"))),
+    "torch.device": Name(_device),
+    "torch.torch_version.TorchVersion": Name(lambda text: expect(text, str, "a version")),
+    **{f"{kind.__module__}.{kind.__name__}": Name(value=kind) for kind in _PLAIN_CLASSES + _NUMPY_CLASSES},
+    "collections.defaultdict": Name(lambda _factory=None: {}, defaultdict),
+    "collections.OrderedDict": Name(_ordered_dict, OrderedDict),
+    "collections.Counter": Name(Counter, Counter, hashes=True),
+    "builtins.set": Name(set, set, hashes=True),
+    "builtins.frozenset": Name(frozenset, frozenset, hashes=True),
+    "builtins.complex": Name(complex, complex),
+    "builtins.range": Name(range, range),
+    "builtins.slice": Name(slice, slice),
+    "builtins.bytes": Name(_bytes, bytes),
+    "builtins.bytearray": Name(lambda *content: bytearray(_bytes(*content)), bytearray),
+    "builtins.getattr": Name(_attribute),
+    "_codecs.encode": Name(_bytes),
+    "numpy.dtype": Name(_numpy_dtype, np.dtype),
     **_numpy_names("numpy.core"),
     **_numpy_names("numpy._core"),
+}
+# Protocol 2 writes these under their names in Python 2.
+NAMES |= {
+    f"builtins.{old}": NAMES[f"builtins.{new}"]
+    for old, new in (("long", "int"), ("unicode", "str"), ("xrange", "range"))
 }

@@ -129,8 +129,51 @@ def test_large_file_is_mapped_not_copied(tmp_path, save):
     ("name", "refused"), [("custom_class.pt", "argparse.Namespace"), ("sparse.pt", "_rebuild_sparse_tensor")]
 )
 def test_unknown_class_is_refused_by_name(name, refused):
-    with pytest.raises(ValueError, match=f"{name}: refused .*{refused}"):
+    with pytest.raises(ValueError, match=f"{name}: refused .*{refused}.*unknown='placeholder'"):
         parity.load(FILES / name)
+
+
+def test_unusual_but_sound_values_come_back():
+    classes = [float, int, str, dict, set, range, OrderedDict, np.ndarray, np.float32, (bool,), {list: 1}]
+    expected = {
+        "strings": [np.str_(""), np.bytes_(b""), np.array(["", "a"])],
+        "classes": classes,
+        "factories": [{}, {}],
+        "views": [np.array([256, 770, 1284], dtype) for dtype in (np.uint16, np.int16)],
+    }
+    assert described(parity.load(FILES / "unusual.pt")) == described(expected)
+
+
+@pytest.mark.parametrize("form", ["zip_2", "zip_5", "legacy_2"])
+def test_placeholders_stand_in_for_unknown_objects(load, form):
+    tree = load(FILES / f"unknown_{form}.pt", unknown="placeholder")
+    assert described(tree.pop("weight")) == described(np.float32([0, 1, 2]))
+    (tensor, first), ((_, inner), second) = tree.pop("keyed").items()
+    assert (tensor.name, inner.name, first, second) == ("torch.Tensor", "torch.Tensor", "momentum", "pair")
+    assert tree.pop("mode").name.startswith("__main__.Config.Mode")
+    assert {key: value.name for key, value in tree.items()} == {
+        "options": "argparse.Namespace",
+        "config": "__main__.Config",
+        "keyworded": "__main__.Keyworded" if form == "zip_5" else "functools.partial",
+        "queue": "collections.deque",
+        "module": "torch.nn.modules.linear.Linear",
+        "subclass": "__main__.Tagged",
+        "sparse": "torch._utils._rebuild_sparse_tensor",
+        "quantized": "torch._utils._rebuild_qtensor",
+        "dtype": "torch.complex32",
+        "objects": "numpy.ndarray of numpy.dtype('O8')",
+        "date": "numpy.dtype('M8')",
+        "class": "torch.Tensor",
+    }
+    assert described(tree["options"].state) == described({"rate": 1, "mean": np.ones(2, np.float32)})
+    assert tree["module"].state["_parameters"]["weight"].shape == (1, 2)
+    assert (tree["config"].items, tree["queue"].items) == ([("rate", 2)], [1, 2])
+    assert repr(tree["config"]) == "Placeholder(name='__main__.Config')" and not callable(tree["class"])
+
+
+def test_a_wrong_choice_for_unknown_objects():
+    with pytest.raises(ValueError, match="unknown must be 'raise' or 'placeholder', got 'skip'"):
+        parity.load(FILES / "bits.pt", unknown="skip")
 
 
 def test_loading_imports_no_framework():

@@ -30,9 +30,9 @@ seeded = settings(derandomize=True, database=None, deadline=None, max_examples=2
 def load(tmp_path_factory):
     path = tmp_path_factory.mktemp("damaged") / "file.pt"
 
-    def load_bytes(content):
+    def load_bytes(content, **options):
         path.write_bytes(content)
-        return parity.load(path)
+        return parity.load(path, **options)
 
     return load_bytes
 
@@ -104,12 +104,18 @@ FAULTS = {
     "a byte string is a int": archive(call("builtins.bytearray", literal(2**40))),
     "refused the NumPy dtype 'O8'": archive(literal(np.array([None]))),
     "refused the encoding": archive(call("_codecs.encode", literal("a"), literal("rot13"))),
-    "with attributes is a Constructor": archive(name("torch.Size") + literal({"build": None}) + b"b"),
+    "gives attributes to a class": archive(name("torch.Size") + literal({"build": None}) + b"b"),
     "opcode EXT1": archive(b"\x82\x01"),
     "nested more than 32 deep": archive(b"})" + b"\x85" * 2000 + b"Ns"),
     "expands to more than": archive(b"}" + DOUBLING_TUPLE + b"Ns"),
     "32 items for each byte": archive(literal([0] * 5000) + b"q\x00" + call("torch.Size", b"h\x00") * 500),
     "damaged safetensors": safetensors_file("F32", [2**40], 2**42),
+    "array or dtype has no content": archive(call("numpy.dtype", literal("f4"))),
+    "refused a torch.Tensor as a key": archive(b"}" + tensor() + b"Ns"),
+    "refused 'torch.Size'": archive(b"]" + name("torch.Size") + b"\x85a"),
+    "refused 'torch.FloatStorage'": archive(b"}" + name("torch.FloatStorage") + b"Ns"),
+    "refused 'builtins.list'": archive(call("builtins.list", call("builtins.range", literal(2**40)))),
+    "dtype that safetensors .* lacks": safetensors_file("F2", [16], 4),
     "dtype F4": safetensors_file("F4", [8], 4),
 }
 
@@ -138,7 +144,24 @@ def test_named_module_is_neither_imported_nor_called(load, tmp_path):
         load(archive(call("os.mkdir", literal(str(tmp_path / "made")))))
     with pytest.raises(ValueError, match=r"refused 'this\.s'"):
         load(archive(name("this.s")))
+    both = b"(" + call("os.mkdir", literal(str(tmp_path / "made"))) + name("this.s") + b"t"
+    assert [item.name for item in load(archive(both), unknown="placeholder")] == ["os.mkdir", "this.s"]
     assert not (tmp_path / "made").exists() and "this" not in sys.modules
+
+
+def test_a_packed_dtype_gets_a_placeholder_and_the_next_tensor_its_own_bytes(load):
+    places = {"x": ("F4", [6], [0, 3]), "y": ("U8", [1], [3, 4])}
+    fields = ("dtype", "shape", "data_offsets")
+    header = json.dumps(
+        {key: dict(zip(fields, place, strict=True)) for key, place in places.items()}
+    ).encode()
+    tree = load(len(header).to_bytes(8, "little") + header + bytes([1, 2, 3, 4]), unknown="placeholder")
+    assert (tree["x"].name, tree["y"].tolist()) == ("safetensors.F4", [4])
+
+
+def test_a_numpy_scalar_from_python_2(load):
+    eight_bytes = b"U\x08" + np.float64(-0.75).tobytes()
+    assert load(archive(call("numpy.core.multiarray.scalar", literal(np.dtype("f8")), eight_bytes))) == -0.75
 
 
 def test_huge_memo_index_and_deep_lists_cost_nothing(load):
@@ -170,10 +193,11 @@ def test_any_truncation_is_refused(load, content, share):
 
 
 def loads_or_names_the_file(load, content):
-    try:
-        load(content)
-    except ValueError as error:
-        assert "file.pt: " in str(error) and len(str(error)) < 5000
+    for unknown in ("raise", "placeholder"):
+        try:
+            load(content, unknown=unknown)
+        except ValueError as error:
+            assert "file.pt: " in str(error) and len(str(error)) < 5000
 
 
 @seeded
@@ -184,7 +208,7 @@ def test_any_changed_bytes_give_a_tree_or_a_value_error(load, content, seed):
     loads_or_names_the_file(load, changed.tobytes())
 
 
-known = st.sampled_from(sorted(NAMES))
+known = st.sampled_from([*sorted(NAMES), "some.Class"])
 leaves = st.sampled_from(
     [None, -1, 0, 2, 2**70, 0.5, "f4", "latin1", b"abcd", (), (2,), [(1, 2)], {"neg": 1}]
 )

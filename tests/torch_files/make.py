@@ -1,7 +1,8 @@
 """Write the files that the tests of `parity` read. Run it with torch installed."""
 
 import argparse
-from collections import Counter, defaultdict
+import enum
+from collections import Counter, OrderedDict, defaultdict, deque
 from pathlib import Path
 
 import numpy as np
@@ -54,6 +55,57 @@ named = counting(PLAIN[:-1]) | patterns | {"scalar": torch.tensor(7.0), "empty":
 safetensors.torch.save_file(named, HERE / "named.safetensors")
 torch.save({"weight": torch.ones(1), "options": argparse.Namespace(rate=1)}, HERE / "custom_class.pt")
 torch.save(torch.eye(2).to_sparse(), HERE / "sparse.pt")
+
+# Sound files that are easy to mistake for damaged ones.
+odd = torch.arange(7, dtype=torch.uint8)
+unusual = {
+    "strings": [np.str_(""), np.bytes_(b""), np.array(["", "a"])],
+    "classes": [float, int, str, dict, set, range, OrderedDict, np.ndarray, np.float32, (bool,), {list: 1}],
+    "factories": [defaultdict(str), defaultdict(set)],
+    "views": [odd.clone()[:6].view(dtype) for dtype in (torch.uint16, torch.int16)],
+}
+torch.save(unusual, HERE / "unusual.pt")
+
+
+class Config(dict):
+    class Mode(enum.Enum):
+        FAST = 1
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+class Keyworded:
+    def __getnewargs_ex__(self):
+        return (), {"size": 2}
+
+
+def unknown_objects():
+    config = Config(rate=2)
+    config.itself = config
+    return {
+        "options": argparse.Namespace(rate=1, mean=torch.ones(2)),
+        "config": config,
+        "mode": Config.Mode.FAST,
+        "keyworded": Keyworded(),
+        "queue": deque([1, 2]),
+        "module": torch.nn.Linear(2, 1),
+        "subclass": torch.ones(2).as_subclass(Tagged),
+        "sparse": torch.nn.Parameter(torch.eye(2).to_sparse()),
+        "quantized": torch.quantize_per_tensor(torch.ones(3), 0.5, 0, torch.qint32),
+        "dtype": torch.zeros(2, dtype=torch.complex32),
+        "objects": np.array([None, "a"]),
+        "date": np.datetime64("2020-01-01"),
+        "class": torch.Tensor,
+        "keyed": {torch.ones(2): "momentum", (0, torch.ones(1)): "pair"},
+        "weight": torch.arange(3.0),
+    }
+
+
+torch.save(unknown_objects(), HERE / "unknown_zip_2.pt")
+torch.save(unknown_objects(), HERE / "unknown_zip_5.pt", pickle_protocol=5)
+torch.save(unknown_objects(), HERE / "unknown_legacy_2.pt", _use_new_zipfile_serialization=False)
 
 # A user's own dumps, as docs/parity.md describes them, from a bfloat16 kernel. One has its rows out of place.
 torch.manual_seed(0)
