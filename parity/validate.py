@@ -1,5 +1,6 @@
 """Check files of predictor data against `rj.predictor_data`."""
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
@@ -10,6 +11,11 @@ from parity.files import load, tensor_files
 from rtcwm_jax import predictor_data
 
 
+def _real_place(path: Path) -> Path:
+    """One spelling from any working directory. A linked file keeps its name: its target's may be a hash."""
+    return Path(os.path.realpath(path.parent), path.name)
+
+
 def _check(path: Path, tensors: object, block_ids: Sequence[int]) -> None:
     if not isinstance(tensors, Mapping):
         raise ValueError(f"expected a dict of tensors, got {type(tensors).__name__}")
@@ -18,7 +24,7 @@ def _check(path: Path, tensors: object, block_ids: Sequence[int]) -> None:
         predictor_data.validate_step_tensors(tensors)
     elif {"self_attn_input", "start_frame", "num_frames"}.intersection(names):
         # The file does not say which block it is from; its name or its folder's name may.
-        named = re.findall(r"block[_-]?(\d+)", f"{path.parent.name}/{path.name}")
+        named = re.findall(r"block[_-]?(\d+)", "/".join(_real_place(path).parts[-2:]), re.IGNORECASE)
         block = int(named[-1]) if named else predictor_data.CANDIDATE_BLOCK_IDS[0]
         predictor_data.validate_clean_prefeature(block, tensors)
     elif any(name.startswith("block_") for name in names):
@@ -42,7 +48,7 @@ def validate(paths: Iterable[Path], block_ids: Sequence[int]) -> bool:
         except (OSError, ValueError) as error:
             _report(path, error)
             bad_folders += 1
-    files, bad_files = list(dict.fromkeys(files)), 0
+    files, bad_files = list({_real_place(path): path for path in files}.values()), 0
     for path in tqdm(files, unit="file"):
         try:
             _check(path, load(path), block_ids)

@@ -113,3 +113,23 @@ def test_command_fails_on_a_folder_without_data(validate, tmp_path):
     (tmp_path / "empty").mkdir()
     status, lines, _ = validate("empty")
     assert status == 1 and lines[0].startswith("empty: holds no file that ends in")
+
+
+@pytest.mark.parametrize(
+    ("folder", "path"),
+    [
+        (".", "Block_07/clean.safetensors"),
+        (".", "linked"),
+        ("Block_07", "clean.safetensors"),
+        ("Block_07", "."),
+        ("Block_07/notes", ".."),
+        ("linked", "clean.safetensors"),
+    ],
+)
+def test_the_verdict_is_the_same_from_any_folder(validate, tmp_path, monkeypatch, folder, path):
+    (tmp_path / "Block_07/notes").mkdir(parents=True)
+    (tmp_path / "Block_07/clean.safetensors").symlink_to(tmp_path / "data/block_28/chunk_0.safetensors")
+    (tmp_path / "linked").symlink_to(tmp_path / "Block_07")
+    monkeypatch.chdir(folder)
+    status, (fault, count), _ = validate(path, str(tmp_path / "Block_07"))
+    assert (status, count) == (1, "0 of 1 files are valid") and fault.endswith("got 7")
