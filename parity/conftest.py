@@ -2,5 +2,5 @@ import pytest
 
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
-    # Does nothing where the installed entry point has loaded it already.
+    # Does nothing where `pytest_rtcwm_jax` has loaded it already.
     pluginmanager.import_plugin("parity.plugin")

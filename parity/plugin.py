@@ -1,7 +1,4 @@
-"""The suite's options and its closing table. Without the suite, this plugin does nothing."""
-
-# Every pytest in the environment loads this file, and an old one lacks some of the annotated types.
-from __future__ import annotations
+"""The suite's options and its closing table. conftest.py loads it, or `pytest_rtcwm_jax` before it."""
 
 import itertools
 from collections import defaultdict
@@ -10,7 +7,7 @@ from pathlib import Path
 import pytest
 
 SUITE = Path(__file__).resolve().parent
-PROPERTY = "parity"  # results travel in test reports, which xdist carries from its workers
+PROPERTY = "rtcwm_parity"  # results travel in test reports, which xdist carries from its workers
 HEADINGS = ("original", "kind", "backend", "dtype", "checks", "worst error", "of tolerance", "result")
 
 

@@ -18,6 +18,8 @@ from rtcwm_jax.streaming.kv_cache import KVCache
 if TYPE_CHECKING:
     from rtcwm_jax import nn
 
+__version__ = "0.2.0"
+
 __all__ = [
     "DUV",
     "STATIC",

@@ -1,0 +1,57 @@
+"""What installing the package does to pytest: nothing in other projects, and flags for `--pyargs parity`."""
+
+import os
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+ENTRY_POINTS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["entry-points"]
+
+UNTOUCHED = """
+import sys
+
+def test_nothing_was_loaded(record_property, pytestconfig):
+    record_property("parity", "even")
+    assert not {"parity", "rtcwm_jax", "pallas_kernels", "numpy"} & sys.modules.keys()
+    assert not hasattr(pytestconfig.option, "parity_full")
+"""
+OWN_PARITY = "import parity\n\ndef test_it_is_theirs():\n    assert parity.EVEN == 0\n"
+
+
+def run_pytest(folder, *arguments):
+    """With this checkout's entry points, whatever is installed."""
+    plugins = [f"-p{module}" for module in ENTRY_POINTS["pytest11"].values()]
+    environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
+    command = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", *plugins, *map(str, arguments)]
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize(
+    ("files", "arguments"),
+    [
+        ({"test_a.py": UNTOUCHED}, []),
+        ({"parity/test_a.py": UNTOUCHED}, ["parity"]),
+        ({"parity.py": "EVEN = 0", "test_a.py": OWN_PARITY}, []),
+        ({"parity/__init__.py": "EVEN = 0", "parity/test_a.py": OWN_PARITY}, ["--pyargs", "parity"]),
+    ],
+    ids=["own_property", "own_folder", "own_module", "own_package"],
+)
+def test_another_project_is_left_alone(tmp_path, files, arguments):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert "1 passed" in run_pytest(tmp_path, *arguments)
+
+
+@pytest.mark.slow
+def test_the_suite_keeps_its_flags_when_it_is_named_as_a_package(tmp_path):
+    dumps = ROOT / "tests/torch_files/dumps"
+    chosen = "right-xla-bfloat16"
+    printed = run_pytest(tmp_path, "--pyargs", "parity", "--fixtures", dumps, "--parity-full", "-k", chosen)
+    assert "1 passed" in printed and "mask_dims.py  prefill  xla" in printed
