@@ -191,8 +191,8 @@ def _numpy_names(core: str) -> dict[str, Name]:
     }
 
 
-_PLAIN_CLASSES = (bool, int, float, str, list, tuple, dict)
-_NUMPY_CLASSES = (np.ndarray, *(dtype.type for dtype in DTYPES.values()))
+_PLAIN_CLASSES: tuple[type, ...] = (bool, int, float, str, list, tuple, dict)
+_NUMPY_CLASSES: tuple[type, ...] = (np.ndarray, *(dtype.type for dtype in DTYPES.values()))
 
 NAMES: dict[str, Name] = {
     **{f"torch.{name}": Name(value=dtype) for name, dtype in DTYPES.items()},
