@@ -33,7 +33,7 @@ def later_span_in_float32():
 
 def sliding_span():
     mask = rj.df_mask(37, 60, 5, 9, static_sees_first=False, geometry=TOY)
-    return Case(random_inputs(552, heads=1), mask, dense_span(37, 60, 5, 9, sees_first=False), {})
+    return Case(random_inputs(552, heads=1), mask, dense_span(37, 60, 5, 9, sees_first=False), {}, True)
 
 
 def two_captions_causal():
@@ -49,7 +49,7 @@ def no_mask_in_float16():
 
 def causal_with_blind_rows():
     options = {"is_causal": True, "scale": -0.3}
-    return Case(random_inputs(330, 131), None, dense_causal(330, 131), options)
+    return Case(random_inputs(330, 131), None, dense_causal(330, 131), options, True)
 
 
 def many_tiny_runs():

@@ -36,7 +36,7 @@ def test_each_kind_of_call_is_accurate_or_refused(backend, make, request):
         reason = "cuDNN's backward starts from the rounded output; see docs/backends.md"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     if backend == "prefix" and not case.has_prefix_form:
-        with pytest.raises(NotImplementedError, match=r"prefix form|takes no mask|is_causal"):
+        with pytest.raises(NotImplementedError, match=r"prefix form|is_causal"):
             case.check(backend)
     elif backend == "hopper" and case.inputs[0].dtype == np.float32:
         with pytest.raises(NotImplementedError, match="bfloat16 or float16, got float32"):
@@ -218,20 +218,3 @@ def test_lse_merges_parts_into_the_whole_with_gradients(table_backend):
         np.testing.assert_allclose(
             np.asarray(got, np.float64), want, atol=bound + one_ulp(want, q.dtype), rtol=0
         )
-
-
-def test_prefix_refuses_lse_and_a_traced_scale():
-    q, k, v, _ = random_inputs(8)
-    with pytest.raises(NotImplementedError, match="return_lse"):
-        rj.attention(q, k, v, return_lse=True, backend="prefix")
-    with pytest.raises(NotImplementedError, match="scale that is not traced"):
-        jax.jit(lambda scale: rj.attention(q, k, v, scale=scale, backend="prefix"))(0.5)
-
-
-def test_prefix_splits_queries_to_bound_memory(monkeypatch):
-    monkeypatch.setattr("rtcwm_jax.backends.prefix._MAX_SCORES", 2**14)
-    inputs = random_inputs(1001, 999, heads=1, dim=8, dtype=np.float32)
-    inputs = jax.device_put(inputs, jax.devices("cpu")[0])  # a GPU adds 32 MiB of workspace
-    compiled = both_passes.lower(*inputs, backend="prefix").compile()
-    assert compiled.memory_analysis().temp_size_in_bytes < 1001 * 999 * 4 // 2
-    assert_accurate(compiled(*inputs), *jax.device_get(inputs))

@@ -78,7 +78,7 @@ def traced(layer, mask=None, attention_fn=rj.nn.attention_fn, **options):
         ({"call": {"sow_weights": True}}, "sow_weights"),
         ({"precision": jax.lax.DotAlgorithmPreset.F32_F32_F32}, "dot algorithm"),
         (
-            {"attention_fn": functools.partial(rj.nn.attention_fn, backend="prefix"), "mask": SPANS},
+            {"attention_fn": functools.partial(rj.nn.attention_fn, backend="prefix"), "mask": CAUSAL},
             "'prefix'",
         ),
     ],

@@ -63,13 +63,13 @@ def window_of(chunk, static, captions, proxies, videos):
     return k, v, *(np.array(x)[:, None, None] for x in (by_proxy, by_video))
 
 
-def test_twenty_chunks_equal_their_windows_with_one_compilation_and_no_new_buffers(table_backend):
+def test_twenty_chunks_equal_their_windows_with_one_compilation_and_no_new_buffers(backend):
     @functools.partial(jax.jit, donate_argnums=0)
     @chex.assert_max_traces(n=1)
     def advance(cache, proxy, video):
-        proxy_out = cache.attend(*proxy, role=rj.DUV, backend=table_backend)
+        proxy_out = cache.attend(*proxy, role=rj.DUV, backend=backend)
         cache = cache.push_proxy(*proxy[1:])
-        return cache.push_video(*video[1:]), proxy_out, cache.attend(*video, backend=table_backend)
+        return cache.push_video(*video[1:]), proxy_out, cache.attend(*video, backend=backend)
 
     def ring_addresses(cache):
         return {x.unsafe_buffer_pointer() for x in jax.tree.leaves(cache) if x.ndim == 4 and x.shape[1] > 37}
@@ -98,7 +98,7 @@ def test_twenty_chunks_equal_their_windows_with_one_compilation_and_no_new_buffe
         assert all(map(np.array_equal, outs, outputs[chunk])) == (chunk < 2)
 
 
-def test_gradients_reach_the_cache_and_skip_its_padding(table_backend):
+def test_gradients_reach_the_cache_and_skip_its_padding(backend):
     (_, *proxy), (_, *history) = qkv(3 * PROXY, 1), qkv(TOY.chunk_rows, 2)
     q, *own, dout = oracle.random_inputs(TOY.chunk_rows, batch=2, kv_heads=1, seed=3)
     pieces = (static_pair(CAPTIONS, 0), proxy, history, own)
@@ -110,7 +110,7 @@ def test_gradients_reach_the_cache_and_skip_its_padding(table_backend):
             static, proxy, history, own = pieces
             cache = rj.KVCache.create(*static, proxy_chunk_rows=PROXY, static_rows=CAPTIONS, geometry=TOY)
             cache = poisoned(cache).push_proxy(*proxy).push_video(*history)
-            return cache.attend(q, *own, backend=table_backend)
+            return cache.attend(q, *own, backend=backend)
 
         out, pull_back = jax.vjp(attend, q, pieces)
         dq, by_piece = pull_back(dout)
@@ -200,12 +200,6 @@ def test_donating_a_cache_spares_the_arrays_it_was_made_from():
     assert (
         repr(cache) == "KVCache(chunk=0, proxy_chunk=2, static_rows=2; 3 chunks of 2 proxy and 4 video rows)"
     )
-
-
-def test_prefix_refuses_a_cache():
-    k, v = numbered([30], 4)
-    with pytest.raises(NotImplementedError, match="cannot read a cache"):
-        filled(1, 0).attend(k, k, v, backend="prefix")
 
 
 K, V = numbered([0], 4)

@@ -1,0 +1,136 @@
+"""Runs of traced lengths, and caches: each call gets fixed buffers, and how many of their rows count.
+
+Calls whose keys are prefixes of one order share one buffer of keys. Those calls are a *chain*.
+"""
+
+import itertools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int32
+
+from pallas_kernels.operands import Queries
+from rtcwm_jax.backends.call import Call
+from rtcwm_jax.backends.prefix.orders import Order, collect, spread
+from rtcwm_jax.backends.prefix.unmasked import MAX_CALLS, Lengths, Unmasked
+from rtcwm_jax.geometry import DUV, STATIC, VIDEO, span_labels
+from rtcwm_jax.masks.base import Mask, layout_of
+from rtcwm_jax.masks.first_keys import FirstKeys
+from rtcwm_jax.masks.runs import PaddedRunMask, Runs, StaticRunMask
+from rtcwm_jax.masks.span import PaddedSpanMask
+
+_MAX_CHAINS = 8  # each is a copy of the keys and values
+
+
+class _Askers(NamedTuple):
+    """The queries of one call: runs that see the same keys, and the most rows that they can have."""
+
+    runs: list[int]
+    room: int
+
+
+def _span_chains(mask: PaddedSpanMask) -> list[list[_Askers]]:
+    rows, geometry = mask.capacity, mask.geometry
+    roles = np.array(span_labels(rows // geometry.chunk_rows, geometry))[:, 0]
+    static, proxy, video = (np.flatnonzero(roles == role).tolist() for role in (STATIC, DUV, VIDEO))
+    proxies = [_Askers([run], max(rows // geometry.span_chunks, 1)) for run in proxy]
+    videos = [_Askers([run], geometry.chunk_rows) for run in video]
+    # Later video chunks have lost sight of the first, so each needs an order of its own.
+    growing, sliding = videos[: geometry.span_chunks], videos[geometry.span_chunks :]
+    return [proxies, [_Askers(static, rows), *growing], *([chunk] for chunk in sliding)]
+
+
+def _count_query_runs(mask: Mask) -> int | None:
+    match mask:
+        case FirstKeys():
+            return 1
+        case StaticRunMask():
+            return len(mask._q_lengths)
+        case PaddedRunMask():
+            return mask._q_lengths.shape[-1]
+    return None
+
+
+def _chains(call: Call) -> list[list[_Askers]] | None:
+    """A cache's masks have one run of queries, or all the same runs."""
+    masks = [segment.mask for segment in call.segments]
+    if isinstance(masks[0], PaddedSpanMask):
+        return _span_chains(masks[0])
+    counts = [_count_query_runs(mask) or 0 for mask in masks]
+    return [[_Askers([run], call.q.shape[1])] for run in range(max(counts))] if all(counts) else None
+
+
+def refusal(call: Call) -> str | None:
+    chains = _chains(call)
+    if chains is None:
+        return "only masks of runs, such as df_mask, run_mask and block_causal, have a prefix form"
+    if len(chains) > _MAX_CHAINS:
+        return f"the mask's prefix form would need more than {_MAX_CHAINS} copies of the keys"
+    if sum(map(len, chains)) > MAX_CALLS:
+        return f"the mask's prefix form would need more than {MAX_CALLS} calls"
+    return None
+
+
+def _run_of_row(lengths: Int32[Array, "batch runs"], rows: int) -> Int32[Array, "batch rows"]:
+    """Padding is one run more."""
+    return (jnp.arange(rows)[:, None] >= jnp.cumsum(lengths, 1)[:, None]).sum(2, dtype=jnp.int32)
+
+
+class _View(NamedTuple):
+    """What the queries see of one segment."""
+
+    run_of_query: Int32[Array, "batch q_rows"]
+    sees: Bool[Array, "batch q_runs kv_rows"]
+
+    @classmethod
+    def of(cls, mask: Mask, batch: int) -> "_View":
+        layout, (q_rows, kv_rows) = layout_of(mask), mask.shape[2:]
+        if isinstance(layout, Runs):
+            q_lengths, kv_lengths, allows = layout._repaired()
+            run_of_key = _run_of_row(kv_lengths, kv_rows)[:, None]
+            runs = _run_of_row(q_lengths, q_rows)
+            sees = jnp.take_along_axis(allows, run_of_key, 2, mode="fill", fill_value=False)
+        else:
+            runs = jnp.zeros((1, q_rows), jnp.int32)
+            sees = jnp.asarray(
+                layout.allowed(np.zeros(1, np.int32), np.arange(kv_rows, dtype=np.int32))[:, 0]
+            )
+        return cls(*(jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in (runs, sees)))
+
+
+def _orders(call: Call) -> tuple[list[Order], list[Order]]:
+    """An order of the queries for each call, and of the keys for each chain."""
+    views = [_View.of(segment.mask, len(call.q)) for segment in call.segments]
+    finest = max(views, key=lambda view: view.sees.shape[1])
+    runs = finest.sees.shape[:2]
+    sees = jnp.concatenate([jnp.broadcast_to(x, (*runs, x.shape[2])) for _, x in views], 2)
+    query_orders, key_orders = [], []
+    for chain in _chains(call) or []:
+        seen = jnp.stack([sees[:, askers.runs[0]] for askers in chain], 1)
+        queries = [
+            Order.of(
+                (jnp.isin(finest.run_of_query, np.array(runs, np.int32)) & sees_any[:, None])[:, None], room
+            )
+            for (runs, room), sees_any in zip(chain, seen.any(2).T, strict=True)
+        ]
+        keys = Order.of(seen, sees.shape[2])
+        is_asked = jnp.concatenate([order.lengths for order in queries]) > 0
+        query_orders += queries
+        key_orders.append(keys._replace(lengths=jnp.where(is_asked, keys.lengths, 0)))
+    return query_orders, key_orders
+
+
+def attend(unmasked: Unmasked, call: Call) -> Queries:
+    query_orders, key_orders = _orders(call)
+    k, v, _ = zip(*call.segments, strict=True)
+    keys, values = (itertools.chain(*spread(jnp.concatenate(x, 1), key_orders)) for x in (k, v))
+    key_lengths = itertools.chain(*(order.lengths for order in key_orders))
+    each_call = zip(spread(call.q, query_orders), keys, values, query_orders, key_lengths, strict=True)
+    # A call that nobody asks for gets one query of zeros, whose result is not read.
+    outs = [
+        [unmasked(call, q, k, v, Lengths(jnp.maximum(order.lengths[0], 1), jnp.maximum(key_length, 1)))]
+        for (q,), k, v, order, key_length in each_call
+    ]
+    spoiled = jnp.sign(call.scale).astype(call.q.dtype)  # 1, or NaN for an unsound sample
+    return collect(outs, query_orders) * spoiled[:, None, None, None]

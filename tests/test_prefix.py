@@ -1,0 +1,127 @@
+"""What is particular to `backend="prefix"`: lengths that only the device knows, and what it refuses."""
+
+import functools
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import rtcwm_jax as rj
+from rtcwm_jax.backends.prefix import unmasked
+from tests.oracle import assert_accurate, both_passes, dense_causal, dense_runs, dense_span, random_inputs
+from tests.test_choice import shaped
+
+# Room for three video chunks, so the last has slid out of the first's sight.
+PAIRS, CAPACITY = rj.Geometry(frame_rows=9, chunk_frames=2, span_chunks=2), 71
+
+
+def with_nan_past(rows, *arrays):
+    return [
+        jnp.where(jnp.arange(x.shape[1])[:, None, None] < rows[:, None, None, None], x, jnp.nan)
+        for x in arrays
+    ]
+
+
+def careless(attend, call, q, k, v, lengths):
+    """`attend`, with NaN in every row of its results and gradients that cuDNN need not write."""
+
+    @jax.custom_vjp
+    def spoiling_gradient(x, rows):
+        return x
+
+    spoiling_gradient.defvjp(lambda x, rows: (x, rows), lambda rows, dx: (*with_nan_past(rows, dx), None))
+    inputs = map(spoiling_gradient, (q, k, v), (lengths.queries, lengths.keys, lengths.keys))
+    return with_nan_past(lengths.queries, attend(call, *inputs, lengths))[0]
+
+
+@jax.jit
+@chex.assert_max_traces(n=1)
+def span_in_capacity(inputs, samples):
+    *lengths, first_chunk, sees_first = samples.T
+    options = {"first_chunk": first_chunk, "static_sees_first": sees_first}
+    mask = rj.df_mask(*lengths, **options, geometry=PAIRS, capacity=CAPACITY)
+    rows = lengths[0] + lengths[1] + lengths[2] + lengths[3] * PAIRS.chunk_rows
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(unmasked, "in_blocks", functools.partial(careless, unmasked.in_blocks))
+        return both_passes(*with_nan_past(rows, *inputs), mask, backend="prefix")
+
+
+def test_one_compilation_serves_every_span_in_a_capacity():
+    inputs = random_inputs(CAPACITY, batch=2, kv_heads=1)
+    for samples in [
+        [(7, 6, 4, 3, 0, 1), (20, 8, 3, 2, 0, 0)],
+        [(5, 10, 0, 3, 1, 1), (1, 0, 2, 2, 9, 1)],
+        [(71, 0, 0, 0, 0, 1), (0, 70, 0, 0, 0, 0)],
+        [(0, 0, 0, 1, 0, 0), (0, 0, 0, 0, 0, 1)],
+    ]:
+        allowed = np.stack([dense_span(*sample, PAIRS, CAPACITY) for sample in samples])[:, None]
+        results = span_in_capacity(inputs, np.int32(samples))
+        assert_accurate(results, *inputs, allowed)
+        assert not any(np.asarray(x)[~allowed.any(3)[:, 0]].any() for x in results)
+
+    results = span_in_capacity(inputs, np.int32([samples[0], (60, 6, 4, 3, 0, 1)]))  # the second is too long
+    assert all(jnp.isnan(x[1]).all() for x in results)
+    assert_accurate([x[:1] for x in results], *(x[:1] for x in inputs), allowed[:1])
+
+
+def test_a_few_traced_runs_with_blind_rows():
+    inputs = random_inputs(20, 31, batch=2, dim=20)
+    runs = [[5, 12], [20, 0]], [[3, 0, 9], [10, 11, 10]], [[[0, 1, 0], [1, 0, 1]], [[0, 1, 1], [1, 0, 0]]]
+    mask = rj.run_mask(runs[0], runs[2], kv_lengths=runs[1], capacity=20, kv_capacity=31)
+    allowed = np.stack([dense_runs(*sample, 20, 31) for sample in zip(*runs, strict=True)])[:, None]
+    assert_accurate(both_passes(*inputs, mask, backend="prefix"), *inputs, allowed)
+
+
+def test_static_runs_with_blind_rows_and_wide_heads():
+    lengths, allows = [7, 0, 1, 12, 4], np.tri(5, k=-1, dtype=bool)
+    inputs = random_inputs(24, dim=200)
+    results = both_passes(*inputs, rj.run_mask(lengths, allows), backend="prefix")
+    assert_accurate(results, *inputs, dense_runs(lengths, lengths, allows))
+
+
+@pytest.mark.parametrize("q_rows", [1, 10, 33])
+def test_causal_aligns_the_last_query_with_the_last_key(q_rows):
+    inputs = random_inputs(q_rows, 33)
+    assert_accurate(both_passes(*inputs, is_causal=True, backend="prefix"), *inputs, dense_causal(q_rows, 33))
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_it_splits_queries_to_bound_memory(monkeypatch, is_causal):
+    monkeypatch.setattr(unmasked, "_MAX_SCORES", 2**14)
+    inputs = random_inputs(999, 1001, heads=1, dim=8, dtype=np.float32)
+    inputs = jax.device_put(inputs, jax.devices("cpu")[0])  # a GPU adds 32 MiB of workspace
+    compiled = both_passes.lower(*inputs, backend="prefix", is_causal=is_causal).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1001 * 999 * 4 // 2
+    assert_accurate(compiled(*inputs), *jax.device_get(inputs), dense_causal(999, 1001) | (not is_causal))
+
+
+@pytest.mark.parametrize(
+    ("mask", "options", "message"),
+    [
+        (None, {"return_lse": True}, "return_lse"),
+        (rj.df_mask(200, 0, 0, 0), {"is_causal": True}, "is_causal together with a mask"),
+        (np.ones((1, 1, 200, 200), bool), {}, "only masks of runs"),
+        (rj.run_mask([2] * 100, np.eye(100, dtype=bool)), {}, "more than 64 calls"),
+        (rj.run_mask([2] * 9, np.eye(9, dtype=bool), capacity=200), {}, "more than 8 copies"),
+        (rj.df_mask(1, 0, 0, 1, geometry=PAIRS, capacity=200), {}, "more than 8 copies"),
+        (rj.df_mask(1, 0, 0, 1, geometry=rj.Geometry(1, 5, 40), capacity=200), {}, "more than 64 calls"),
+    ],
+)
+def test_it_says_why_it_refuses(mask, options, message):
+    x = shaped(rows=200)
+    with pytest.raises(NotImplementedError, match=message):
+        rj.backend_for(x, x, x, mask, backend="prefix", **options)
+
+
+def test_it_refuses_a_traced_scale():
+    q, k, v, _ = random_inputs(8)
+    with pytest.raises(NotImplementedError, match="scale that is not traced"):
+        jax.jit(lambda scale: rj.attention(q, k, v, scale=scale, backend="prefix"))(0.5)
+
+
+@pytest.mark.parametrize(("kind", "backend"), [("NVIDIA H200", "prefix"), ("NVIDIA B200", "xla")])
+def test_auto_gives_wide_heads_to_cudnn_where_it_has_them(kind, backend):
+    x = shaped(kind).update(shape=(2, 8, 4, 256))
+    assert rj.backend_for(x, x, x) == backend
