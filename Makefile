@@ -6,7 +6,10 @@ ARGS ?=
 
 RUN := "$(VENV)/bin/python"
 INSTALL := $(RUN) -m pip install --quiet --disable-pip-version-check
-HAS_NVIDIA_GPU := nvidia-smi -L 2>/dev/null | grep -q '^GPU'
+# The extra for this machine's NVIDIA GPU, "old" if its driver is too old for any, or nothing if there is no GPU.
+# CUDA 13 needs driver 580 and compute capability 7.5; CUDA 12 needs driver 525.
+CUDA_EXTRA ?= $(shell nvidia-smi --query-gpu=driver_version,compute_cap --format=csv,noheader 2>/dev/null | \
+	awk -F, '/^[0-9]/ { print ($$1 + 0 < 525 ? "old" : $$1 + 0 < 580 || $$2 + 0 < 7.5 ? "cuda12" : "cuda"); exit }')
 at_least = -c 'import sys; sys.exit(sys.version_info < (3, $(1)))'
 # Make cannot name a file whose path has a space unless the space is escaped.
 STAMP := $(subst $(subst ,, ),\ ,$(VENV))/.installed
@@ -34,8 +37,9 @@ $(STAMP)-library: pyproject.toml
 	@test -x $(RUN) || "$(PYTHON)" $(call at_least,11) || \
 		{ echo "PYTHON must be Python 3.11 or later, got '$(PYTHON)'. Try: make PYTHON=python3.12" >&2; exit 1; }
 	$(RUN) -m pip --version >/dev/null 2>&1 || "$(PYTHON)" -m venv "$(VENV)"
-	@if ! $(HAS_NVIDIA_GPU); then target=.; \
-	elif $(RUN) $(call at_least,12); then target='.[cuda]'; \
+	@if [ -z "$(CUDA_EXTRA)" ]; then target=.; \
+	elif [ "$(CUDA_EXTRA)" = old ]; then target=.; echo "The NVIDIA GPU needs driver 525 or later, so this runs on the CPU." >&2; \
+	elif $(RUN) $(call at_least,12); then target='.[$(CUDA_EXTRA)]'; \
 	else target=.; echo "The NVIDIA GPU needs Python 3.12 or later, so this runs on the CPU." \
 		"To use the GPU: make PYTHON=python3.12 VENV=.venv312" >&2; fi; \
 	echo "Installing $$target into $(VENV)"; $(INSTALL) --editable "$$target"
@@ -46,7 +50,7 @@ $(STAMP)-test: $(STAMP)-library
 	@touch "$@"
 
 $(STAMP)-peers: $(STAMP)-library
-	if $(HAS_NVIDIA_GPU); then $(INSTALL) --editable '.[peers]'; fi
+	$(if $(filter cuda%,$(CUDA_EXTRA)),$(INSTALL) --editable '.[peers]')
 	@touch "$@"
 
 $(STAMP)-tpu: $(STAMP)-test

@@ -1,6 +1,7 @@
-"""What installing the package does to pytest: nothing in other projects, and flags for `--pyargs parity`."""
+"""Installing: which extra `make` picks, and what the package does to pytest in other projects."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tomllib
@@ -55,3 +56,28 @@ def test_the_suite_keeps_its_flags_when_it_is_named_as_a_package(tmp_path):
     chosen = "right-xla-bfloat16"
     printed = run_pytest(tmp_path, "--pyargs", "parity", "--fixtures", dumps, "--parity-full", "-k", chosen)
     assert "1 passed" in printed and "mask_dims.py  prefill  xla" in printed
+
+
+@pytest.mark.skipif(not shutil.which("make"), reason="needs make")
+@pytest.mark.parametrize(
+    ("nvidia_smi_prints", "target"),
+    [
+        ("580.65.06, 9.0\n580.65.06, 9.0", ".[cuda]"),
+        ("590.48, 12.0", ".[cuda]"),
+        ("570.195.03, 8.9", ".[cuda12]"),
+        ("525.60.13, 8.0", ".[cuda12]"),
+        ("580.65.06, 7.0", ".[cuda12]"),
+        ("515.105.01, 8.6", "."),
+        ("No devices were found", "."),
+    ],
+)
+def test_make_installs_the_extra_that_the_driver_supports(tmp_path, nvidia_smi_prints, target):
+    tools = tmp_path / "bin"
+    tools.mkdir()
+    for name, script in {"nvidia-smi": f"echo '{nvidia_smi_prints}'", "python": 'echo "$@"'}.items():
+        (tools / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tools / name).chmod(0o755)
+    environment = {"PATH": f"{tools}{os.pathsep}{os.environ['PATH']}"}
+    command = ["make", "demo", f"VENV={tmp_path}"]
+    printed = subprocess.check_output(command, cwd=ROOT, env=environment, text=True)
+    assert f"--editable {target}\n" in printed
