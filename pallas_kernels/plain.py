@@ -133,8 +133,10 @@ def forward(operands: Operands, maps: tuple[TileMap, ...]) -> Kept:
         # A finite first peak keeps a row that has seen no key yet from making inf - inf.
         lowest = jnp.full(zeros.shape[:-1], jnp.finfo(jnp.float32).min)
         peak, total, weighted = queries.each_key_tile(absorb, (lowest, zeros[..., 0], zeros))
-        out = weighted / jnp.where(total == 0, 1, total)[..., None]
-        return Outputs(queries.write(results.out, out), queries.write(results.lse, peak + jnp.log(total)))
+        blind = total == 0
+        total = jnp.where(blind, 1, total)
+        out, lse = weighted / total[..., None], jnp.where(blind, -jnp.inf, peak + jnp.log(total))
+        return Outputs(queries.write(results.out, out), queries.write(results.lse, lse))
 
     blank = Outputs(jnp.zeros_like(walk.q), jnp.zeros(walk.q.shape[:-1], jnp.float32))
     return Kept(*(walk.by_row(x, operands.q.shape[1]) for x in walk.each_query_tile(attend, blank)))
@@ -164,10 +166,13 @@ def backward(operands: Operands, maps: tuple[TileMap, ...], kept: Kept, cotangen
 
         # The mean of dp is also out . dout, but only a mean of these very numbers cancels against them.
         total, weighted = queries.each_key_tile(weigh, (jnp.zeros_like(lse), jnp.zeros_like(lse)))
-        delta = weighted / jnp.where(total == 0, 1, total) - dlse
+        # The LSE is only an offset here: next to a large logit, float32 has rounded away part of the total.
+        share = 1 / jnp.where(total == 0, 1, total)
+        delta = weighted * share - dlse
 
         def absorb(tile: Index, scores: Array, carry: tuple[Array, ...]) -> tuple[Array, ...]:
             (dq, dk, dv), (p, dp) = carry, p_and_dp(tile, scores)
+            p *= share[..., None]
             ds = p * (dp - delta[..., None])
             return (
                 dq + _matmul("hgqk,hkd->hgqd", ds, queries.read_keys(walk.k, tile)),

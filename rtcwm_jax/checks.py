@@ -1,6 +1,8 @@
 """Checks of sizes and lengths, with errors that name the argument, what was expected and what came."""
 
+import contextlib
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -16,6 +18,13 @@ MAX_ROWS = 2**20
 # `allows` grows with the square of the runs.
 MAX_RUNS = 2**14
 _DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
+
+
+@contextlib.contextmanager
+def usual_modes() -> Iterator[None]:
+    """Sets aside the caller's strict and debugging modes, which are about the caller's code and not ours."""
+    with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
+        yield
 
 
 def is_traced(value: object) -> bool:

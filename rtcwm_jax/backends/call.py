@@ -34,6 +34,8 @@ class Options:
     reproducible: bool
     keeps_remainder: bool = False  # see `Kept`; set for a forward pass that a backward will follow
     gpu: tuple[int, int] | None = None  # the compute capability compiled for, if the platform is CUDA
+    platform: str | None = None  # the one that runs the call: known in a branch of `auto`, and in a pass
+    finite_lse: bool = False  # keep -inf out of what stays for the backward, for `jax_debug_infs`
 
 
 class Call(NamedTuple):
@@ -41,6 +43,10 @@ class Call(NamedTuple):
     segments: tuple[Segment, ...]
     scale: Float32[Array, " batch"]  # positive, or NaN for a sample whose traced layout is unsound
     options: Options
+
+
+def with_options(call: Call, **changes: Any) -> Call:
+    return call._replace(options=dataclasses.replace(call.options, **changes))
 
 
 def _checked_segment(q: Queries, k: Keys, v: Keys, mask: Any) -> Segment:
@@ -83,7 +89,8 @@ def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: 
     known_scale = None if checks.is_traced(scale) else float(scale)
     if known_scale is not None and not abs(known_scale) <= float(np.finfo(np.float32).max):
         raise ValueError(f"scale must be finite, got {known_scale}")
-    options = Options(known_scale, **{name: _flag(name, value) for name, value in flags.items()})
+    checked: dict[str, Any] = {name: _flag(name, value) for name, value in flags.items()}
+    options = Options(known_scale, finite_lse=jax.debug_infs.value, **checked)
     return Call(
         q, tuple(_checked_segment(q, *segment) for segment in segments), scale.astype(np.float32), options
     )

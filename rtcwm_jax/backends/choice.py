@@ -10,7 +10,7 @@ from jax import lax
 
 from pallas_kernels.operands import Outputs
 from rtcwm_jax.backends import devices, hopper, prefix, splash, xla
-from rtcwm_jax.backends.call import Call
+from rtcwm_jax.backends.call import Call, with_options
 from rtcwm_jax.backends.devices import AMPERE, HOPPER, Target
 
 
@@ -97,7 +97,7 @@ def _branch(platform: str, call: Call) -> Outputs:
     try:
         name, refusals = _search(call, platform)
         if name != "xla":
-            return BACKENDS[name].attend(call)
+            return BACKENDS[name].attend(with_options(call, platform=platform))
     except ImportError as error:
         # Every platform's branch is traced. A JAX name that has moved must stop only the one that needs it.
         return _xla_and(functools.partial(_raise, error), call)

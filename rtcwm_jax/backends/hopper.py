@@ -97,7 +97,7 @@ def attend(call: Call) -> Outputs:
         return jnp.pad(x, [(0, 0)] * 3 + [(0, next(size for size in _DIMS if size >= dim) - dim)])
 
     scale = call.scale
-    if not interpreting():
+    if not interpreting() and call.options.platform != "cuda":
         elsewhere = functools.partial(devices.when_lowered, action=_refuse_platform)
         scale = lax.platform_dependent(scale, cuda=lambda scale: scale, default=elsewhere)
     segments = tuple(segment._replace(k=widen(segment.k), v=widen(segment.v)) for segment in call.segments)

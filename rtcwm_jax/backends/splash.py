@@ -1,9 +1,6 @@
 """`backend="splash"`: JAX's TPU kernels over our tables, interpreted on any other platform."""
 
-import functools
 import math
-
-from jax import lax
 
 from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.splash.plan import LANES, MAX_DIM, MAX_STEPS, Plan, Tile, fit_rows, largest_tile
@@ -65,7 +62,7 @@ def refusal(call: Call) -> str | None:
     return None
 
 
-def _forward(interpret: bool, call: Call) -> Kept:
+def _forward(call: Call) -> Kept:
     from pallas_kernels.splash import passes
 
     plan = plan_for(call)
@@ -73,29 +70,22 @@ def _forward(interpret: bool, call: Call) -> Kept:
         tabled.operands(call),
         tabled.tile_maps(call, *plan.tile),
         plan,
-        interpret,
+        call.options.platform != "tpu",
         call.options.keeps_remainder,
     )
 
 
-def _backward(interpret: bool, call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
+def _backward(call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
     from pallas_kernels.splash import passes
 
     plan = plan_for(call)
     maps = tabled.tile_maps(call, *plan.tile)
-    return passes.backward(tabled.operands(call), maps, plan, interpret, kept, cotangents)
-
-
-# `auto` passes through here on every platform, so no table or kernel is traced until it is compiled.
-_compiled, _interpreted = (
-    tabled.differentiable(
-        functools.partial(_forward, interpret),
-        functools.partial(_backward, interpret),
-        lazy=True,
-        needs_remainder=True,
+    return passes.backward(
+        tabled.operands(call), maps, plan, call.options.platform != "tpu", kept, cotangents
     )
-    for interpret in (False, True)
-)
+
+
+_attend = tabled.differentiable(_forward, _backward, lazy=True, needs_remainder=True)
 
 
 def attend(call: Call) -> Outputs:
@@ -103,4 +93,4 @@ def attend(call: Call) -> Outputs:
     if not plan.tables_fit(kv_heads=1):
         # The query heads of one kv head share a kernel, and their tables do not fit together.
         call = repeat_kv_heads(call, plan.heads // plan.kv_heads)
-    return lax.platform_dependent(call, tpu=_compiled, default=_interpreted)
+    return _attend(call)

@@ -10,12 +10,12 @@ from pallas_kernels.operands import Keys, Outputs, Queries
 from rtcwm_jax.backends import choice, devices
 from rtcwm_jax.backends.call import Call, check_call, prepare
 from rtcwm_jax.backends.sealed import vary_alike
+from rtcwm_jax.checks import usual_modes
 from rtcwm_jax.dispatch.find_split import check_sharding, refuse_gathers, sharding_of
 from rtcwm_jax.dispatch.run_split import on_many_devices
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "sharding"))
-@jax.numpy_rank_promotion("allow")
 def _attend(call: Call, backend: str, sharding: NamedSharding | None) -> Any:
     def attend(call: Call) -> Outputs:
         return choice.run(prepare(vary_alike(call)), backend)
@@ -47,6 +47,7 @@ def _checked(
     return call, backend, sharding
 
 
+@usual_modes()
 def attend_segments(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], **options: Any) -> Any:
     """`attention` over several (k, v, mask) that share a softmax, with no copy to join them on a GPU."""
     return _attend(*_checked(q, segments, **options))
