@@ -44,7 +44,7 @@ class TileMap:
         """The map whose slots from `FIRST_PARTIAL` on are the `partial` patterns."""
         fixed = bits.pack(np.repeat([[False], [True]], block_kv, axis=1))[:, None]
         fixed = np.broadcast_to(fixed, (1, FIRST_PARTIAL, *partial.shape[2:]))
-        return cls(slots.astype(np.int32), _concatenate([fixed, partial], axis=1), block_kv)
+        return cls(slots.astype(np.int32), concatenate([fixed, partial], axis=1), block_kv)
 
     @classmethod
     def of_bits(
@@ -52,7 +52,7 @@ class TileMap:
     ) -> "TileMap":
         """The map that gives each tile a pattern of its own."""
         bank = tiles.reshape(tiles.shape[0], -1, *tiles.shape[-2:])
-        return cls.of(_number(tiles, block_kv, FIRST_PARTIAL), bank, block_kv)
+        return cls.of(number_tiles(tiles, block_kv, FIRST_PARTIAL), bank, block_kv)
 
     @property
     def block_q(self) -> int:
@@ -63,19 +63,19 @@ class TileMap:
         return TileMap(self.slots.swapaxes(2, 3), bits.transpose(self.patterns, self.block_kv), self.block_q)
 
 
-def _concatenate(arrays: Sequence[AnyArray], axis: int) -> AnyArray:
+def concatenate(arrays: Sequence[AnyArray], axis: int) -> AnyArray:
     """Concatenates along `axis`, broadcasting the axes before it."""
     xp = namespace(*arrays)
     lead = np.broadcast_shapes(*(array.shape[:axis] for array in arrays))
     return xp.concatenate([xp.broadcast_to(array, lead + array.shape[axis:]) for array in arrays], axis)
 
 
-def _number(
-    tiles: UInt32[AnyArray, "batch heads q_tiles kv_tiles block_q words"], block_kv: int, first: int
-) -> Int32[AnyArray, "batch heads q_tiles kv_tiles"]:
+def number_tiles(
+    tiles: UInt32[AnyArray, "batch *grid block_q words"], block_kv: int, first: int
+) -> Int32[AnyArray, "batch *grid"]:
     """Slots for tiles whose patterns stand in a bank, in order, from slot `first`."""
     xp = namespace(tiles)
-    grid = tiles.shape[1:4]
+    grid = tiles.shape[1:-2]
     own = first + xp.arange(np.prod(grid), dtype=xp.int32).reshape(grid)
     full = (tiles == bits.pack(np.ones(block_kv, bool))).all((-2, -1))
     return xp.where(full, FULL, xp.where((tiles != 0).any((-2, -1)), own, EMPTY))
@@ -101,13 +101,13 @@ def limit_keys(tiles: TileMap, kv_rows: int, diagonal: Int32[AnyArray, " batch"]
     old_slots = xp.take_along_axis(tiles.slots, xp.minimum(column, kv_tiles - 1), axis=3)
     old = tiles.patterns[np.arange(len(tiles.patterns))[:, None, None, None], old_slots]
     new = old & bits.leading_ones(limit[..., None, :] - column[..., None] * block_kv, old.shape[-1])
-    new_slots = _number(new, block_kv, first=tiles.patterns.shape[1])
+    new_slots = number_tiles(new, block_kv, first=tiles.patterns.shape[1])
 
     past = xp.arange(kv_tiles, dtype=xp.int32) - first
     slots = xp.where(past < 0, tiles.slots, EMPTY)
     for index in range(crossed):
         slots = xp.where(past == index, new_slots[..., index, None], slots)
-    bank = _concatenate([tiles.patterns, new.reshape(len(new), -1, *new.shape[-2:])], axis=1)
+    bank = concatenate([tiles.patterns, new.reshape(len(new), -1, *new.shape[-2:])], axis=1)
     return TileMap(slots.astype(xp.int32), bank, block_kv)
 
 
@@ -119,8 +119,8 @@ def join_keys(maps: Sequence[TileMap]) -> TileMap:
     for tiles in maps:
         slots.append(tiles.slots + (tiles.slots >= FIRST_PARTIAL) * np.int32(shift))
         shift += tiles.patterns.shape[1] - FIRST_PARTIAL
-    bank = _concatenate([tiles.patterns[:, FIRST_PARTIAL:] for tiles in maps], axis=1)
-    return TileMap.of(_concatenate(slots, axis=3), bank, maps[0].block_kv)
+    bank = concatenate([tiles.patterns[:, FIRST_PARTIAL:] for tiles in maps], axis=1)
+    return TileMap.of(concatenate(slots, axis=3), bank, maps[0].block_kv)
 
 
 class TileLists(NamedTuple):

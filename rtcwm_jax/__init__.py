@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rtcwm_jax import compat, predictor_data
+from rtcwm_jax import compat, masks, predictor_data
 from rtcwm_jax.dispatch.attention import attention, backend_for
 from rtcwm_jax.geometry import DUV, STATIC, VIDEO, Geometry, df_allows, span_runs
 from rtcwm_jax.images.patches import patchify
+from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.masks.blocks import BlockSelection
 from rtcwm_jax.masks.plot import plot_mask
 from rtcwm_jax.masks.runs import run_mask
@@ -28,11 +29,13 @@ __all__ = [
     "DenseDF",
     "Geometry",
     "KVCache",
+    "Mask",
     "attention",
     "backend_for",
     "compat",
     "df_allows",
     "df_mask",
+    "masks",
     "nn",
     "pack_span",
     "patchify",

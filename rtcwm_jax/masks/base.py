@@ -2,7 +2,9 @@
 
 import abc
 import functools
-from typing import Any
+import warnings
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -19,8 +21,14 @@ from rtcwm_jax.pictures.chart import MAX_CELLS, Chart, Range
 class Mask(abc.ABC):
     """A frozen pytree that says which keys each query sees.
 
+    `a & b`, `a | b` and `~a` are masks too, and one operand may be a 4-D bool array. Rows that are padding
+    in any operand stay padding.
+
     Every leaf has the batch as its first axis. Leaves of four axes have the heads as their second.
     """
+
+    _combine: ClassVar[Callable[..., "Mask"]]  # set by `combination`, which builds on this class
+    __array_ufunc__ = None  # so that NumPy leaves `array & mask` to the mask
 
     @property
     @abc.abstractmethod
@@ -57,6 +65,29 @@ class Mask(abc.ABC):
         """(full, partial): the tiles in which all pairs inside the array are allowed, and only some are."""
         return _evaluate(_tiles, self, static_int("block_q", block_q, 1), static_int("block_kv", block_kv, 1))
 
+    def __and__(self, other: "Mask | AnyArray") -> "Mask":
+        return Mask._combine("&", self, other)
+
+    def __rand__(self, other: AnyArray) -> "Mask":
+        return Mask._combine("&", other, self)
+
+    def __or__(self, other: "Mask | AnyArray") -> "Mask":
+        return Mask._combine("|", self, other)
+
+    def __ror__(self, other: AnyArray) -> "Mask":
+        return Mask._combine("|", other, self)
+
+    def __invert__(self) -> "Mask":
+        return Mask._combine("~", self)
+
+    def __bool__(self) -> bool:
+        warnings.warn(
+            "a mask is always true, so `a and b` is just b, `a or b` is just a, and `not a` is False. "
+            "Combine masks with &, | and ~, and test for one with `mask is not None`",
+            stacklevel=2,
+        )
+        return True
+
     def _repr_html_(self) -> str | None:
         if is_traced(self):
             return None
@@ -67,8 +98,14 @@ class Mask(abc.ABC):
         return as_html(chart(self, (TILE, TILE) if too_fine else own), repr(self))
 
 
+@functools.lru_cache(maxsize=32)
+def _static_layout(mask: Mask) -> Layout:
+    """Equal masks share a layout, and so its tables."""
+    return mask._layout()
+
+
 def layout_of(mask: Mask) -> Layout:
-    return mask._with_batch_axis()._layout()
+    return mask._with_batch_axis()._layout() if jax.tree.leaves(mask) else _static_layout(mask)
 
 
 def chart(

@@ -14,7 +14,7 @@ from rtcwm_jax import checks
 from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.masks.grid import Blocks
 from rtcwm_jax.masks.outline import Outline
-from rtcwm_jax.masks.runs import outline_runs
+from rtcwm_jax.masks.runs import everything, outline_runs
 
 _SIZES = ("block_q", "block_kv", "seq_q", "seq_kv")
 
@@ -126,3 +126,21 @@ def pair_mask(
         rows if given == 1 else 1 for given, rows in zip(allowed.shape[2:], (q_rows, kv_rows), strict=True)
     )
     return BlockSelection.tree_unflatten((*blocks, q_rows, kv_rows), (allowed,))
+
+
+def checked_mask(name: str, mask: Any, queries: tuple[int, ...], kv_rows: int) -> Mask:
+    """What a caller gave as a mask, None and arrays included, for `queries` of (batch, rows, heads)."""
+    batch, q_rows, heads = queries
+    if mask is None:
+        mask = everything(q_rows, kv_rows)
+    elif not isinstance(mask, Mask):
+        mask = pair_mask(mask, q_rows, kv_rows)
+    if mask.shape[2:] != (q_rows, kv_rows):
+        raise ValueError(
+            f"{name} is for {mask.shape[2]} x {mask.shape[3]} rows, but q has {q_rows} and k has {kv_rows}"
+        )
+    if mask.shape[0] not in (1, batch):
+        raise ValueError(f"{name}'s batch must be 1 or q's {batch}, got {mask.shape[0]}")
+    if mask.shape[1] not in (1, heads):
+        raise ValueError(f"{name}'s heads must be 1 or q's {heads}, got {mask.shape[1]}")
+    return mask._with_batch_axis()

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels import bits
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles
+from rtcwm_jax.masks.bank import check_bank
 from rtcwm_jax.masks.layout import Layout, TileFlags, tile_rows
 
 # A tile that meets this many blocks has at most 256 patterns, so the bank can list them all.
@@ -77,6 +78,12 @@ class Blocks(Layout):
         some_hidden = anywhere(~self.keep)
         return ~some_hidden, some_hidden & anywhere(self.keep)
 
+    def _most_traced_partial(self, block_q: int, block_kv: int) -> int:
+        """A tile inside one block is never partial."""
+        axes = (self.q_rows, block_q, self.block_q), (self.kv_rows, block_kv, self.block_kv)
+        ends = [tile_rows(rows, tile)[:, [0, -1]] // block for rows, tile, block in axes]
+        return math.prod(map(len, ends)) - math.prod(int((x[:, 0] == x[:, 1]).sum()) for x in ends)
+
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
         queries = _Cuts.of(self.q_rows, self.block_q, block_q)
         keys = _Cuts.of(self.kv_rows, self.block_kv, block_kv)
@@ -91,7 +98,7 @@ class Blocks(Layout):
         """How a tile is cut, and its kept cells read as a binary number, name its pattern."""
         kept = self.keep[:, :, queries.block_of_cell][..., keys.block_of_cell]
         weights = 1 << np.arange(queries.cells * keys.cells, dtype=np.int32).reshape(queries.cells, -1)
-        code = (kept * weights[:, None, :]).sum((3, 5), dtype=jnp.int32)
+        code = jnp.where(kept, weights[:, None, :], 0).sum((3, 5), dtype=jnp.int32)
         every_cell = int(weights.sum())
         cut = jnp.asarray(queries.cut[:, None]) * len(keys.cell_of_row) + keys.cut
         own = FIRST_PARTIAL + cut * (every_cell - 1) + code - 1
@@ -108,6 +115,13 @@ class Blocks(Layout):
         grid = count_tiles(self.q_rows, block_q), count_tiles(self.kv_rows, block_kv)
         q_rows = self.q_rows if self.keep.shape[2] > 1 else 1
         kv_rows = self.kv_rows if self.keep.shape[3] > 1 else 1
+        patterns = (
+            math.prod(self.keep.shape[:2]) * count_tiles(q_rows, block_q) * count_tiles(kv_rows, block_kv)
+        )
+        cause = (
+            f"blocks of {self.block_q} x {self.block_kv} need a bit for every pair; use multiples of 64 rows"
+        )
+        check_bank(patterns, block_q, block_kv, cause)
         words = bits.pack(_sample(self.keep, 3, self.block_kv, kv_rows, block_kv, 1))
         tiles = TileMap.of_bits(_sample(words, 2, self.block_q, q_rows, block_q, 1).swapaxes(3, 4), block_kv)
         return dataclasses.replace(tiles, slots=jnp.broadcast_to(tiles.slots, tiles.slots.shape[:2] + grid))

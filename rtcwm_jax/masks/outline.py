@@ -1,12 +1,13 @@
 """One sample and head of a mask, in NumPy so that drawing it compiles nothing, and its chart."""
 
 import itertools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
 
-from pallas_kernels.tables import count_tiles
+from pallas_kernels.tables import count_tiles, limit_keys
 from rtcwm_jax import checks
 from rtcwm_jax.masks.layout import Layout
 from rtcwm_jax.pictures.chart import Band, Chart, Range
@@ -21,12 +22,32 @@ class Outline(NamedTuple):
     pairs: int  # that are allowed
     q_bands: list[Band]
     kv_bands: list[Band]
+    real: Range | None = None  # the queries and keys before the padding
 
 
-def name_bands(lengths: Int[np.ndarray, "1 runs"], names: list[tuple[str, str]]) -> list[Band]:
+def outline_of(
+    layout: Layout, rows: Range, q_bands: Sequence[Band] = (), kv_bands: Sequence[Band] = ()
+) -> Outline:
+    """The outline of a static layout, whose pairs are counted in its tables."""
+    tiles = limit_keys(layout.tile_map(TILE, TILE), rows[1])
+    slots, in_row = tiles.slots[0, 0], np.bitwise_count(tiles.patterns[0]).sum(2, dtype=np.int32)
+    whole, last = in_row.sum(1, dtype=np.int32), in_row[:, : (rows[0] - 1) % TILE + 1].sum(1)
+    pairs = whole[slots[:-1]].sum(dtype=np.int64) + last[slots[-1]].sum()
+    return Outline(layout, int(pairs), list(q_bands), list(kv_bands))
+
+
+def with_padding(bands: Sequence[Band], real: int, rows: int) -> list[Band]:
+    """The bands up to row `real`, and then one of padding."""
+    cut = [*(band._replace(end=min(band.end, real)) for band in bands), Band(real, rows, "padding")]
+    return [band for band in cut if band.end > band.start]
+
+
+def name_bands(lengths: Int[np.ndarray, " runs"], rows: int, names: list[tuple[str, str]]) -> list[Band]:
+    if (lengths < 0).any() or lengths.sum() > rows:
+        raise ValueError(f"mask's lengths must be at least 0 and fit in {rows} rows, got {lengths}")
     edges = itertools.pairwise([0, *np.cumsum(lengths).tolist()])
-    named = zip(edges, [*names, ("padding", "")], strict=True)
-    return [Band(start, end, *name) for (start, end), name in named if end > start]
+    bands = [Band(*edge, *name) for edge, name in zip(edges, names, strict=True)]
+    return with_padding(bands, int(lengths.sum()), rows)
 
 
 def checked_view(name: str, view: Any, rows: int) -> Range:

@@ -1,176 +1,27 @@
-"""`run_mask`: any runs of rows, and a matrix of which sees which.
-
-Runs of rows to tables, without looking at single pairs.
-
-Along each axis, neighbouring tiles that lie inside one run are of one *kind*, so r runs make at most
-2r + 1 kinds of tile however long they are. States and patterns are worked out for pairs of kinds.
-"""
+"""`run_mask`: any runs of rows, and a matrix of which sees which."""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Int, Int32
 
-from pallas_kernels import bits
-from pallas_kernels.bits import AnyArray, namespace
-from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles
+from pallas_kernels.bits import AnyArray
 from rtcwm_jax import checks
 from rtcwm_jax.masks.base import Mask, brief
-from rtcwm_jax.masks.layout import Layout, TileFlags
+from rtcwm_jax.masks.intervals import run_intervals
+from rtcwm_jax.masks.layout import Layout
 from rtcwm_jax.masks.outline import Outline, name_bands
+from rtcwm_jax.masks.run_tables import Runs
 
 _NEEDS_CAPACITY = "; pass capacity= to use traced or per-sample values"
+# Up to this many runs the tables are small anyway, so nothing about `allows` need be compiled in.
+_FEW_RUNS = 16
 
-
-Lengths = Int32[AnyArray, " runs"]
-Allows = Bool[AnyArray, "q_runs kv_runs"]
-
-
-def _rank(ascending: Int32[AnyArray, " items"], values: AnyArray) -> AnyArray:
-    """How many of `ascending` are at most each value."""
-    if isinstance(ascending, np.ndarray):
-        return np.searchsorted(ascending, values, side="right")
-    return jnp.searchsorted(ascending, values, side="right", method="scan_unrolled")
-
-
-class _Axis(NamedTuple):
-    """One sample's queries or keys, cut into tiles. The last run is the padding."""
-
-    lengths: Lengths
-    kind_of_tile: Int32[AnyArray, " tiles"]
-    run_of_row: Int32[AnyArray, "kinds block"]
-
-    @classmethod
-    def cut(cls, lengths: Lengths, rows: int, block: int) -> "_Axis":
-        xp = namespace(lengths)
-        ends = xp.cumsum(lengths)
-        starts = np.arange(count_tiles(rows, block), dtype=np.int32) * block
-        first, last = _rank(ends, starts), _rank(ends, np.minimum(starts + block, rows) - 1)
-        kind_of_tile = xp.cumsum(xp.pad(first[:-1] != last[1:], (1, 0)), dtype=xp.int32)
-        kinds = kind_of_tile[-1] + 1 if xp is np else min(len(starts), 2 * len(lengths) - 1)
-        example = _rank(kind_of_tile, np.arange(kinds, dtype=np.int32) - 1)
-        example_rows = example[:, None] * block + np.arange(block, dtype=np.int32)
-        return cls(lengths, kind_of_tile, _rank(ends, xp.minimum(example_rows, rows - 1)))
-
-    def any_in_kind(self, flags: Bool[AnyArray, "runs other"]) -> Bool[AnyArray, "kinds other"]:
-        """For each kind of tile, whether any of the runs that it touches is flagged."""
-        xp = namespace(flags)
-        so_far = xp.cumsum(xp.pad(flags & (self.lengths > 0)[:, None], [(1, 0), (0, 0)]), 0, dtype=xp.int32)
-        return so_far[self.run_of_row[:, -1] + 1] > so_far[self.run_of_row[:, 0]]
-
-
-def _states(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[Bool[AnyArray, "q_kinds kv_kinds"], ...]:
-    """(full, partial)"""
-    some_seen, some_hidden = (keys.any_in_kind(queries.any_in_kind(flags).T).T for flags in (allows, ~allows))
-    return ~some_hidden, some_seen & some_hidden
-
-
-def _on_grid(queries: _Axis, keys: _Axis, by_kind: AnyArray) -> AnyArray:
-    """[q kinds, kv kinds] -> [1 head, q tiles, kv tiles]"""
-    return by_kind[queries.kind_of_tile][None, :, keys.kind_of_tile]
-
-
-def _slots_and_patterns(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[AnyArray, AnyArray]:
-    xp = namespace(allows)
-    full, partial = _states(queries, keys, allows)
-    # With traced lengths any pair of kinds may turn out partial, so each gets a slot.
-    stored = partial if xp is np else np.ones(partial.shape, bool)
-    own = (FIRST_PARTIAL - 1 + np.cumsum(stored, dtype=np.int32)).reshape(stored.shape)
-    slots = xp.where(partial, own, xp.where(full, FULL, EMPTY)).astype(xp.int32)
-    seen_by_run = bits.pack(allows[:, keys.run_of_row])
-    if xp is np:
-        q_kind, kv_kind = np.nonzero(stored)
-        patterns = seen_by_run[queries.run_of_row[q_kind], kv_kind[:, None]]
-    else:  # the same for all pairs, in a few long reads: a TPU gathers short ones slowly
-        by_row = seen_by_run.reshape(len(allows), -1)[queries.run_of_row]
-        by_kinds = by_row.reshape(*by_row.shape[:2], *seen_by_run.shape[1:]).swapaxes(1, 2)
-        patterns = by_kinds.reshape(-1, *by_kinds.shape[2:])
-    return _on_grid(queries, keys, slots), patterns
-
-
-@dataclasses.dataclass(frozen=True)
-class Runs(Layout):
-    """NumPy arrays describe one static span that fills its rows; JAX arrays may leave padding."""
-
-    q_lengths: Int32[AnyArray, "batch q_runs"]
-    kv_lengths: Int32[AnyArray, "batch kv_runs"]
-    allows: Bool[AnyArray, "batch q_runs kv_runs"]
-    q_rows: int
-    kv_rows: int
-
-    @property
-    def static(self) -> bool:
-        return isinstance(self.allows, np.ndarray)
-
-    def sound(self) -> Bool[AnyArray, " batch"]:
-        def fits(lengths: AnyArray, rows: int) -> AnyArray:
-            # Checking every partial sum catches an excess before it can wrap round.
-            return ((lengths >= 0) & (lengths <= rows) & (lengths.cumsum(1) <= rows)).all(1)
-
-        return fits(self.q_lengths, self.q_rows) & fits(self.kv_lengths, self.kv_rows)
-
-    def _repaired(self) -> tuple[AnyArray, AnyArray, AnyArray]:
-        """The runs with one batch size. An unsound sample is all visible, so that NaN reaches all of it."""
-        xp, sound = namespace(self.allows), self.sound()
-        (batch,) = np.broadcast_shapes(sound.shape, self.allows.shape[:1])
-        sound = xp.broadcast_to(sound, (batch,))[:, None]
-        q_lengths, kv_lengths = (
-            xp.where(sound, lengths, np.int32(rows) * (np.arange(lengths.shape[1]) == 0))
-            for lengths, rows in ((self.q_lengths, self.q_rows), (self.kv_lengths, self.kv_rows))
-        )
-        return q_lengths, kv_lengths, self.allows | ~sound[..., None]
-
-    def real_rows(self) -> tuple[Int32[AnyArray, " batch"], Int32[AnyArray, " batch"]] | None:
-        if self.static:
-            return None
-        q_lengths, kv_lengths, _ = self._repaired()
-        return q_lengths.sum(1, dtype=jnp.int32), kv_lengths.sum(1, dtype=jnp.int32)
-
-    def _each_sample(self, function: Callable[[Lengths, Lengths, Allows], Any]) -> Any:
-        """Maps `function` over the samples, each with a last run of padding that nothing sees."""
-        xp = namespace(self.allows)
-
-        def padded(q_lengths: Lengths, kv_lengths: Lengths, allows: Allows) -> Any:
-            return function(
-                xp.append(q_lengths, self.q_rows - q_lengths.sum()),
-                xp.append(kv_lengths, self.kv_rows - kv_lengths.sum()),
-                xp.pad(allows, (0, 1)),
-            )
-
-        if self.static:
-            return jax.tree.map(lambda x: x[None], padded(*(x[0] for x in self._repaired())))
-        return jax.vmap(padded)(*self._repaired())
-
-    def _each_grid(self, block_q: int, block_kv: int, function: Callable[[_Axis, _Axis, Allows], Any]) -> Any:
-        return self._each_sample(
-            lambda q_lengths, kv_lengths, allows: function(
-                _Axis.cut(q_lengths, self.q_rows, block_q),
-                _Axis.cut(kv_lengths, self.kv_rows, block_kv),
-                allows,
-            )
-        )
-
-    def allowed(
-        self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]
-    ) -> Bool[AnyArray, "batch 1 queries keys"]:
-        def look_up(q_lengths: Lengths, kv_lengths: Lengths, allows: Allows) -> AnyArray:
-            return allows[:, _rank(kv_lengths.cumsum(), keys)][None, _rank(q_lengths.cumsum(), queries)]
-
-        return self._each_sample(look_up)
-
-    def tiles(self, block_q: int, block_kv: int) -> tuple[TileFlags, TileFlags]:
-        def states(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[AnyArray, ...]:
-            return tuple(_on_grid(queries, keys, flags) for flags in _states(queries, keys, allows))
-
-        return self._each_grid(block_q, block_kv, states)
-
-    def tile_map(self, block_q: int, block_kv: int) -> TileMap:
-        slots, patterns = self._each_grid(block_q, block_kv, _slots_and_patterns)
-        return TileMap.of(slots, patterns, block_kv)
+Labels = tuple[str, ...] | None
 
 
 def outline_runs(
@@ -180,21 +31,38 @@ def outline_runs(
     allows: Bool[np.ndarray, "q_runs kv_runs"],
     names: tuple[list[tuple[str, str]], ...] | None = None,
 ) -> Outline:
-    """One sample's runs, with the padding as a last one. `names` has each axis's kinds and numbers."""
-    axes = []
-    for lengths, rows in zip((q_lengths, kv_lengths), mask.shape[2:], strict=True):
-        if (lengths < 0).any() or lengths.sum() > rows:
-            raise ValueError(f"mask's lengths must be at least 0 and fit in {rows} rows, got {lengths}")
-        axes.append(np.append(lengths, rows - lengths.sum()).astype(np.int32)[None])
-    runs = Runs(axes[0], axes[1], np.pad(allows, (0, 1))[None], *mask.shape[2:])
+    """One sample's runs. `names` has each axis's kinds and numbers."""
+    lengths, rows = (q_lengths, kv_lengths), mask.shape[2:]
+    q_bands, kv_bands = map(name_bands, lengths, rows, names) if names else ([], [])
+    runs = Runs(q_lengths.astype(np.int32)[None], kv_lengths.astype(np.int32)[None], allows[None], *rows)
     pairs = int(np.einsum("q,qk,k->", q_lengths, allows, kv_lengths, dtype=np.int64))
-    return Outline(runs, pairs, *(map(name_bands, axes, names) if names else ([], [])))
+    return Outline(runs, pairs, q_bands, kv_bands, (int(q_lengths.sum()), int(kv_lengths.sum())))
 
 
-def _numbered_outline(mask: Mask, leaves: Any, sample: int) -> Outline:
+def _labelled_outline(mask: "StaticRunMask | PaddedRunMask", leaves: Any, sample: int) -> Outline:
     q_lengths, kv_lengths, allows = (np.asarray(leaf)[sample % len(leaf)] for leaf in leaves)
-    names = tuple([("run", str(run)) for run in range(count)] for count in allows.shape)
+    names = tuple(
+        [(label, "") for label in labels] if labels else [("run", str(run)) for run in range(count)]
+        for labels, count in zip(mask._labels, allows.shape, strict=True)
+    )
     return outline_runs(mask, q_lengths, kv_lengths, allows, names)
+
+
+def _is_staircase(allows: Bool[np.ndarray, "q_runs kv_runs"]) -> bool:
+    """Whether each run sees one stretch of runs, whose ends never step back."""
+    first, end = allows.argmax(1), allows.shape[1] - allows[:, ::-1].argmax(1)
+    return bool((allows.sum(1) == end - first).all() and (np.diff([first, end]) >= 0).all())
+
+
+def _most_patterns(allows: Bool[np.ndarray, "batch q_runs kv_runs"]) -> int | None:
+    """A bound on the patterns for any lengths, if it saves much. Rounding it up makes recompiling rare.
+
+    A partial tile holds a place where neighbours in `allows` differ. That place is a boundary on one axis,
+    which lies in one tile, and a run on the other, which touches three kinds of tile.
+    """
+    padded = (np.pad(sample, (0, 1)) for sample in allows)
+    changes = max(sum(np.count_nonzero(np.diff(x, axis=axis)) for axis in (0, 1)) for x in padded)
+    return None if 3 * changes > allows[0].size else 1 << int(3 * changes).bit_length()
 
 
 @jax.tree_util.register_static
@@ -203,6 +71,7 @@ class StaticRunMask(Mask):
     _q_lengths: tuple[int, ...]
     _kv_lengths: tuple[int, ...]
     _allows: bytes
+    _labels: tuple[Labels, Labels] = (None, None)
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -215,7 +84,7 @@ class StaticRunMask(Mask):
 
     def _outline(self, sample: int, head: int) -> Outline:
         runs = self._layout()
-        return _numbered_outline(self, (runs.q_lengths, runs.kv_lengths, runs.allows), sample)
+        return _labelled_outline(self, (runs.q_lengths, runs.kv_lengths, runs.allows), sample)
 
     def __repr__(self) -> str:
         q_lengths, kv_lengths = (brief(np.array(x)) for x in (self._q_lengths, self._kv_lengths))
@@ -231,6 +100,10 @@ class PaddedRunMask(Mask):
     _kv_lengths: Int32[AnyArray, "batch kv_runs"]
     _allows: Bool[AnyArray, "batch q_runs kv_runs"]
     _capacities: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    _labels: tuple[Labels, Labels] = dataclasses.field(metadata={"static": True})
+    # What a concrete `allows` of many runs showed, which keeps the tables small.
+    _staircase: bool = dataclasses.field(metadata={"static": True})
+    _most_patterns: int | None = dataclasses.field(metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -239,14 +112,18 @@ class PaddedRunMask(Mask):
     def _with_batch_axis(self) -> "PaddedRunMask":
         q_lengths, kv_lengths = (x.reshape(-1, x.shape[-1]) for x in (self._q_lengths, self._kv_lengths))
         allows = self._allows.reshape(-1, *self._allows.shape[-2:])
-        return PaddedRunMask(q_lengths, kv_lengths, allows, self._capacities)
+        return dataclasses.replace(self, _q_lengths=q_lengths, _kv_lengths=kv_lengths, _allows=allows)
 
-    def _layout(self) -> Runs:
+    def _layout(self) -> Layout:
         q_lengths, kv_lengths, allows = map(jnp.asarray, jax.tree.leaves(self))
-        return Runs(q_lengths, kv_lengths, allows, *self._capacities)
+        if not self._staircase:
+            return Runs(q_lengths, kv_lengths, allows, *self._capacities, self._most_patterns)
+        first = allows.argmax(2).astype(jnp.int32)
+        end = first + allows.astype(jnp.int32).sum(2, dtype=jnp.int32)
+        return run_intervals(q_lengths, kv_lengths, first, end, *self._capacities)
 
     def _outline(self, sample: int, head: int) -> Outline:
-        return _numbered_outline(self, (self._q_lengths, self._kv_lengths, self._allows), sample)
+        return _labelled_outline(self, (self._q_lengths, self._kv_lengths, self._allows), sample)
 
     def __repr__(self) -> str:
         lengths = f"lengths={brief(self._q_lengths)}, kv_lengths={brief(self._kv_lengths)}"
@@ -258,7 +135,7 @@ def everything(q_rows: int, kv_rows: int) -> StaticRunMask:
     return StaticRunMask((q_rows,), (kv_rows,), np.ones(1, bool).tobytes())
 
 
-def _checked_lengths(name: str, lengths: Any, capacity_name: str, capacity: Any) -> tuple[AnyArray, int]:
+def checked_lengths(name: str, lengths: Any, capacity_name: str, capacity: Any) -> tuple[AnyArray, int]:
     """The lengths as a leaf, and the rows of the arrays they describe."""
     leaf = checks.int_leaf(name, lengths, rank=1)
     if leaf.shape[1] > checks.MAX_RUNS:
@@ -275,6 +152,17 @@ def _checked_lengths(name: str, lengths: Any, capacity_name: str, capacity: Any)
     return leaf, capacity
 
 
+def _checked_labels(name: str, labels: Any, runs: int) -> Labels:
+    if labels is None:
+        return None
+    if isinstance(labels, str) or not np.iterable(labels):
+        raise TypeError(f"{name} must be a list with a string for each run, got {labels!r}")
+    labels = tuple(map(str, labels))
+    if len(labels) != runs:
+        raise ValueError(f"{name} must name each of {runs} runs, got {len(labels)} names")
+    return labels
+
+
 def run_mask(
     lengths: Any,
     allows: Any,
@@ -282,6 +170,8 @@ def run_mask(
     kv_lengths: Any = None,
     capacity: int | None = None,
     kv_capacity: int | None = None,
+    labels: Sequence[str] | None = None,
+    kv_labels: Sequence[str] | None = None,
 ) -> Mask:
     """A mask over consecutive runs of rows.
 
@@ -292,9 +182,11 @@ def run_mask(
         capacity: the rows of q: the runs, then padding. With it the other arguments may be traced or
             per sample, and new values do not recompile.
         kv_capacity: the rows of k and v. Defaults to `capacity`.
+        labels: a name for each run, for pictures.
+        kv_labels: the same for the runs of keys. Without `kv_lengths` they default to `labels`.
     """
-    q_leaf, q_rows = _checked_lengths("lengths", lengths, "capacity", capacity)
-    kv_leaf, kv_rows = _checked_lengths(
+    q_leaf, q_rows = checked_lengths("lengths", lengths, "capacity", capacity)
+    kv_leaf, kv_rows = checked_lengths(
         *(("lengths", lengths) if kv_lengths is None else ("kv_lengths", kv_lengths)),
         *(("capacity", capacity) if kv_capacity is None else ("kv_capacity", kv_capacity)),
     )
@@ -305,11 +197,17 @@ def run_mask(
     if allows.dtype.kind not in "biu":
         raise TypeError(f"allows must be boolean, got {allows.dtype}")
     allows = checks.flags("allows", allows).astype(bool).reshape(-1, *runs)
+    kv_labels = labels if kv_labels is None and kv_lengths is None else kv_labels
+    names = _checked_labels("labels", labels, runs[0]), _checked_labels("kv_labels", kv_labels, runs[1])
+    given_allows = allows
     q_leaf, kv_leaf, allows = checks.with_common_batch(lengths=q_leaf, kv_lengths=kv_leaf, allows=allows)
 
     if capacity is not None or kv_capacity is not None:
-        return PaddedRunMask(q_leaf, kv_leaf, allows, (q_rows, kv_rows))
+        examined = max(runs) > _FEW_RUNS and not checks.is_traced(given_allows)
+        staircase = examined and all(map(_is_staircase, given_allows))
+        most_patterns = _most_patterns(given_allows) if examined and not staircase else None
+        return PaddedRunMask(q_leaf, kv_leaf, allows, (q_rows, kv_rows), names, staircase, most_patterns)
     if checks.is_traced(allows) or len(allows) > 1:
         came = "a traced value" if len(allows) == 1 else f"a batch of {len(allows)}"
         raise ValueError(f"allows must be concrete and [q runs, kv runs], got {came}{_NEEDS_CAPACITY}")
-    return StaticRunMask(tuple(q_leaf[0].tolist()), tuple(kv_leaf[0].tolist()), allows.tobytes())
+    return StaticRunMask(tuple(q_leaf[0].tolist()), tuple(kv_leaf[0].tolist()), allows.tobytes(), names)

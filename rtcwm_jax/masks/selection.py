@@ -12,11 +12,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
+from pallas_kernels.bits import AnyArray
 from pallas_kernels.operands import Keys, Queries, pad_rows
 from pallas_kernels.tables import count_tiles
 from rtcwm_jax import checks
 from rtcwm_jax.checks import check_array, check_keys
-from rtcwm_jax.masks.blocks import BlockSelection
+from rtcwm_jax.masks.base import Mask, layout_of
+from rtcwm_jax.masks.blocks import BlockSelection, checked_mask
 
 
 def _bounds(rows: int, block: int) -> tuple[Int32[np.ndarray, " tiles"], Int32[np.ndarray, " tiles"]]:
@@ -25,37 +27,56 @@ def _bounds(rows: int, block: int) -> tuple[Int32[np.ndarray, " tiles"], Int32[n
 
 
 def _tile_means(
-    x: Float[Array, "batch rows heads dim"], block: int
+    x: Float[Array, "batch rows heads dim"], block: int, real: Bool[AnyArray, "#batch rows"]
 ) -> Float32[Array, "batch tiles heads dim"]:
-    starts, ends = _bounds(x.shape[1], block)
-    block = min(block, x.shape[1])
-    sums = pad_rows(x, block).reshape(len(x), -1, block, *x.shape[2:]).sum(2, dtype=jnp.float32)
-    return sums / (ends - starts).astype(np.float32)[:, None, None]
+    """The mean of each tile's real rows."""
+    block, real = min(block, x.shape[1]), real[:, :, None, None]
+
+    def sums(x: Array) -> Array:
+        return pad_rows(x, block).reshape(len(x), -1, block, *x.shape[2:]).sum(2, dtype=jnp.float32)
+
+    return sums(jnp.where(real, x, 0)) / jnp.maximum(sums(real.astype(np.float32)), 1)
 
 
 @functools.partial(jax.jit, static_argnames=("budget", "block_q", "block_kv"))
 @jax.numpy_rank_promotion("allow")
 def _keep(
-    q: Queries, k: Keys, pins: Bool[Array, "..."], budget: float, block_q: int, block_kv: int
+    q: Queries, k: Keys, pins: Bool[Array, "..."], within: Mask, budget: float, block_q: int, block_kv: int
 ) -> Bool[Array, "batch heads q_tiles kv_tiles"]:
-    keys = jnp.repeat(_tile_means(k, block_kv), q.shape[2] // k.shape[2], axis=2)
-    scores = jnp.einsum("bqhd,bkhd->bhqk", _tile_means(q, block_q), keys, precision="highest")
+    q_rows, kv_rows = layout_of(within).real_rows() or np.array(within.shape[2:], np.int32)[:, None]
+    real_q, real_kv = (
+        rows[:, None] > np.arange(x.shape[1], dtype=np.int32) for x, rows in ((q, q_rows), (k, kv_rows))
+    )
+    if (finite := within._finite_keys()) is not None:
+        real_kv = real_kv & finite
+    keys = jnp.repeat(_tile_means(k, block_kv, real_kv), q.shape[2] // k.shape[2], axis=2)
+    scores = jnp.einsum("bqhd,bkhd->bhqk", _tile_means(q, block_q, real_q), keys, precision="highest")
 
+    q_rows, kv_rows = (jnp.asarray(rows)[:, None, None, None] for rows in (q_rows, kv_rows))
     q_starts, q_ends = (
-        jnp.asarray(x[:, None]) + k.shape[1] - q.shape[1] for x in _bounds(q.shape[1], block_q)
+        jnp.minimum(x[:, None], q_rows) + kv_rows - q_rows for x in _bounds(q.shape[1], block_q)
     )
     kv_starts, kv_ends = _bounds(k.shape[1], block_kv)
-    always = jnp.broadcast_to(((q_starts < kv_ends) & (kv_starts < q_ends)) | pins, scores.shape)
+    touched = jnp.broadcast_to(jnp.logical_or(*within.tiles(block_q, block_kv)), scores.shape)
+    always = touched & (((q_starts < kv_ends) & (kv_starts < q_ends)) | pins)
+    others = touched & ~always
 
     # As a fraction, 0.3 of 10 candidates is 3; in floating point it could round up to 4.
     share = Fraction(budget).limit_denominator(10**6) or Fraction(budget)
     quota = jnp.array([math.ceil(share * candidates) for candidates in range(len(kv_starts) + 1)], jnp.int32)
-    place = jnp.argsort(jnp.lexsort((-scores, always), axis=-1), axis=-1)
-    return always | (place < quota[(~always).sum(-1, keepdims=True)])
+    place = jnp.argsort(jnp.lexsort((-scores, ~others), axis=-1), axis=-1)
+    return always | (place < quota[others.sum(-1, keepdims=True)])
 
 
 def select_blocks(
-    q: Queries, k: Keys, *, budget: float = 0.3, block_q: int = 128, block_kv: int = 64, pins: Any = None
+    q: Queries,
+    k: Keys,
+    *,
+    budget: float = 0.3,
+    block_q: int = 128,
+    block_kv: int = 64,
+    pins: Any = None,
+    within: Any = None,
 ) -> BlockSelection:
     """Keeps, for each query tile and head, the key tiles whose mean best matches its own.
 
@@ -69,6 +90,8 @@ def select_blocks(
         budget: from 0 to 1.
         block_q, block_kv: the rows in a tile.
         pins: broadcasts to [batch, heads, q tiles, kv tiles]; nonzero keeps a tile. Boolean if traced.
+        within: a mask to choose inside. Only the tiles that it touches are kept or counted, and its padding
+            has no say in a mean. Attend with `selection & within`.
     """
     check_array("q", q)
     check_keys(q, k)
@@ -83,5 +106,14 @@ def select_blocks(
         raise ValueError(
             f"pins must broadcast to [batch, heads, q tiles, kv tiles] = {grid}, got {pins.shape}"
         )
-    keep = _keep(lax.stop_gradient(q), lax.stop_gradient(k), pins != 0, float(budget), block_q, block_kv)
+    within = checked_mask("within", within, q.shape[:3], k.shape[1])
+    keep = _keep(
+        lax.stop_gradient(q),
+        lax.stop_gradient(k),
+        pins.astype(bool),
+        within,
+        float(budget),
+        block_q,
+        block_kv,
+    )
     return BlockSelection(keep, block_q, block_kv, q.shape[1], k.shape[1])

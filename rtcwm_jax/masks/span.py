@@ -24,7 +24,8 @@ from rtcwm_jax.geometry import (
 )
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.outline import Outline
-from rtcwm_jax.masks.runs import Runs, outline_runs
+from rtcwm_jax.masks.run_tables import Runs
+from rtcwm_jax.masks.runs import outline_runs
 
 
 class Span(NamedTuple):

@@ -73,7 +73,7 @@ def _mark_axis(axis: Axis, bands: list[Band], view: Range) -> None:
         if all(abs(middle - other) >= 0.8 * room for other in labels):
             labels[middle] = f"{band.kind} {band.number}".strip()
     axis.remove_overlapping_locs = False
-    axis.set_ticks(list(labels), list(labels.values()), minor=True)
+    axis.set_ticks(list(labels), list(labels.values()), minor=True, parse_math=False, usetex=False)
 
 
 def _rule(ax: Axes, chart: Chart) -> None:

@@ -1,0 +1,193 @@
+"""`a & b`, `a | b` and `~a`."""
+
+import dataclasses
+import functools
+import math
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int32
+
+from pallas_kernels.bits import AnyArray, namespace
+from pallas_kernels.tables import FULL, TileMap
+from rtcwm_jax.masks.algebra import Inverted, Joined
+from rtcwm_jax.masks.base import Mask, layout_of
+from rtcwm_jax.masks.blocks import pair_mask
+from rtcwm_jax.masks.intervals import Intervals, overlap
+from rtcwm_jax.masks.layout import Layout, RealRows
+from rtcwm_jax.masks.outline import Outline, outline_of, with_padding
+from rtcwm_jax.masks.run_tables import Runs
+
+MAX_OPERANDS = 1024
+MAX_DEPTH = 32
+
+
+def _within(layout: Layout, real: Sequence[Int32[AnyArray, " batch"]], rows: tuple[int, int]) -> Layout:
+    """`layout` with the padding hidden."""
+    one_run = Runs(real[0][:, None], real[1][:, None], namespace(*real).ones((1, 1, 1), bool), *rows)
+    return Joined("&", [layout, one_run])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Guarded(Layout):
+    """A traced expression, which has all the padding and the faults of its operands."""
+
+    expression: Layout
+    operands: Sequence[Layout]
+    rows: tuple[int, int]
+    shows_padding: bool
+
+    def sound(self) -> Bool[AnyArray, " batch"]:
+        return functools.reduce(operator.and_, (operand.sound() for operand in self.operands))
+
+    def real_rows(self) -> RealRows:
+        padded = [real for operand in self.operands if (real := operand.real_rows())]
+        if not padded:
+            return None
+        real_q, real_kv = (
+            jnp.where(self.sound(), functools.reduce(jnp.minimum, counts), rows)
+            for counts, rows in zip(zip(*padded, strict=True), self.rows, strict=True)
+        )
+        return real_q, real_kv
+
+    def _cleared(self) -> Layout:
+        real = self.shows_padding and self.real_rows()
+        return _within(self.expression, real, self.rows) if real else self.expression
+
+    def allowed(
+        self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]
+    ) -> Bool[Array, "batch heads queries keys"]:
+        return self._cleared().allowed(queries, keys)
+
+    def tile_map(self, block_q: int, block_kv: int) -> TileMap:
+        """An unsound sample is all visible, so that NaN reaches all of it."""
+        tiles = self._cleared().tile_map(block_q, block_kv)
+        return dataclasses.replace(
+            tiles, slots=jnp.where(self.sound()[:, None, None, None], tiles.slots, FULL)
+        )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, repr=False)
+class Combination(Mask):
+    _operands: tuple[Mask, ...]  # none is a combination by the same sign
+    _sign: Literal["&", "|", "~"] = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        batch, heads, q_rows, kv_rows = map(max, zip(*(x.shape for x in self._operands), strict=True))
+        return batch, heads, q_rows, kv_rows
+
+    def _with_batch_axis(self) -> "Combination":
+        return Combination(tuple(operand._with_batch_axis() for operand in self._operands), self._sign)
+
+    def _plain_masks(self, depth: int = 1) -> Iterator[tuple[Mask, int]]:
+        """The masks at the ends of the expression, each with the number of operators above it."""
+        for operand in self._operands:
+            yield from (
+                operand._plain_masks(depth + 1) if isinstance(operand, Combination) else [(operand, depth)]
+            )
+
+    def _expression(self, layout_for: Callable[[Mask], Layout]) -> Layout:
+        parts = [
+            x._expression(layout_for) if isinstance(x, Combination) else layout_for(x) for x in self._operands
+        ]
+        if self._sign == "~":
+            return Inverted(parts[0])
+        intervals = [part for part in parts if isinstance(part, Intervals)]
+        if self._sign == "&" and len(intervals) > 1:  # such as causal documents: one table instead of three
+            parts = [overlap(intervals), *(part for part in parts if not isinstance(part, Intervals))]
+        return parts[0] if len(parts) == 1 else Joined(self._sign, parts)
+
+    def _layout(self) -> Layout:
+        layouts = {id(mask): layout_of(mask) for mask, _ in self._plain_masks()}
+        expression = self._expression(lambda mask: layouts[id(mask)])
+        if expression.static:
+            return expression
+        nested = any(isinstance(x, Combination) and jax.tree.leaves(x) for x in self._operands)
+        return _Guarded(expression, list(layouts.values()), self.shape[2:], nested or self._sign != "&")
+
+    @property
+    def _blocks(self) -> tuple[int, int] | None:
+        followed = [blocks for operand in self._operands if (blocks := operand._blocks)]
+        if not followed:
+            return None
+        block_q, block_kv = (math.gcd(*sizes) for sizes in zip(*followed, strict=True))
+        return block_q, block_kv
+
+    def _finite_keys(self) -> Bool[AnyArray, "batch kv_rows"] | None:
+        if self._sign != "&":
+            return None
+        known = [keys for operand in self._operands if (keys := operand._finite_keys()) is not None]
+        return functools.reduce(operator.and_, known) if known else None
+
+    def _outline(self, sample: int, head: int) -> Outline:
+        rows = self.shape[2:]
+        outlines = {
+            id(mask): mask._outline(sample % mask.shape[0], head % mask.shape[1])
+            for mask, _ in self._plain_masks()
+        }
+        real = np.min([outline.real or rows for outline in outlines.values()], axis=0).astype(np.int32)
+        layout = _within(self._expression(lambda mask: outlines[id(mask)].layout), list(real[:, None]), rows)
+        named = next((x for x in outlines.values() if x.q_bands), None)
+        if named is None:
+            return outline_of(layout, rows)
+        return outline_of(
+            layout, rows, *map(with_padding, (named.q_bands, named.kv_bands), real.tolist(), rows)
+        )
+
+    def __repr__(self) -> str:
+        texts = [f"({x!r})" if isinstance(x, Combination) else repr(x) for x in self._operands]
+        return f"~{texts[0]}" if self._sign == "~" else f" {self._sign} ".join(texts)
+
+
+def _as_masks(sign: str, operands: Sequence[Any]) -> list[Mask]:
+    """Checks that the operands, of which one is a mask, go together."""
+    shapes = [x.shape for x in operands]
+    rows = next(x.shape[2:] for x in operands if isinstance(x, Mask))
+    for x in operands:
+        spread = () if isinstance(x, Mask) else (1,)
+        if len(x.shape) == 4 and any(n not in (m, *spread) for n, m in zip(x.shape[2:], rows, strict=True)):
+            sizes = " and ".join(f"{shape[2]} x {shape[3]}" for shape in shapes)
+            raise ValueError(f"the operands of {sign} must be for the same rows, got {sizes}")
+    masks = [
+        x._with_batch_axis()
+        if isinstance(x, Mask)
+        else pair_mask(x.copy() if isinstance(x, np.ndarray) else x, *rows)
+        for x in operands
+    ]
+    for axis, name in enumerate(("batch", "heads")):
+        if len({shape[axis] for shape in shapes} - {1}) > 1:
+            sizes = " and ".join(str(shape[axis]) for shape in shapes)
+            raise ValueError(f"the operands of {sign} must have the same {name}, or 1, got {sizes}")
+    # With one batch size in all leaves, `vmap`, `scan` and `shard_map` can take the result apart.
+    batch = max(shape[0] for shape in shapes)
+    return jax.tree.map(lambda leaf: leaf if len(leaf) == batch else leaf.repeat(batch, axis=0), masks)
+
+
+def _combine(sign: Literal["&", "|", "~"], *operands: Any) -> Mask:
+    if not all(isinstance(x, Mask | np.ndarray | jax.Array) for x in operands):
+        return NotImplemented  # type: ignore[no-any-return]
+    flat: list[Mask] = []
+    for mask in _as_masks(sign, operands):
+        if not isinstance(mask, Combination) or mask._sign != sign:
+            flat.append(mask)
+        elif sign == "~":
+            return mask._operands[0]
+        else:
+            flat += mask._operands
+    combination = Combination(tuple(flat), sign)
+    depths = [depth for _, depth in combination._plain_masks()]
+    if len(depths) > MAX_OPERANDS or max(depths) > MAX_DEPTH:
+        raise ValueError(
+            f"a combination takes up to {MAX_OPERANDS} masks, nested {MAX_DEPTH} deep, got {len(depths)} "
+            f"nested {max(depths)} deep; write it as one rule for masks.from_function"
+        )
+    return combination
+
+
+Mask._combine = staticmethod(_combine)
