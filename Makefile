@@ -20,10 +20,11 @@ STAMP := $(subst $(subst ,, ),\ ,$(VENV))/.installed
 demo: $(STAMP)-library
 	$(RUN) -m rtcwm_jax
 
-# The workers share one GPU, so none may claim it whole.
+# The workers share one GPU, so none may claim it whole, and its largest tests take turns. On a CPU, neighbouring
+# tests stay in one worker, since they share compilations.
 test: $(STAMP)-test
-	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -n auto --maxprocesses 8 --dist loadgroup \
-		-m 'not (slow or notebooks or tpu_compiler)' tests parity $(ARGS)
+	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -n auto --maxprocesses 8 \
+		--dist $(if $(CUDA_EXTRA),loadgroup,worksteal) -m 'not (slow or notebooks or tpu_compiler)' tests parity $(ARGS)
 
 benchmark: $(STAMP)-peers
 	$(RUN) -m benchmarks $(ARGS)

@@ -1,5 +1,6 @@
 """Fixtures for the whole suite. The settings here must be made before JAX starts."""
 
+import gc
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test processes share one GPU
@@ -11,6 +12,18 @@ import pytest
 from rtcwm_jax.backends import devices
 
 jax.config.update("jax_num_cpu_devices", 8)
+if jax.__version_info__ < (0, 11):  # later ones lack this code generator, which takes half the time
+    os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
+gc.set_threshold(50_000)  # tracing makes many small objects, and few of them are garbage
+
+
+@pytest.fixture(autouse=True)
+def _compile_quickly(request):
+    """On a CPU, compiling is most of a test's time, and optimising the machine code is most of that."""
+    wanted = any(map(request.node.get_closest_marker, ("optimised", "gpu_compiler", "tpu_compiler")))
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu" and not wanted)
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
 
 
 @pytest.fixture(autouse=True)

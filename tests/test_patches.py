@@ -12,6 +12,8 @@ import rtcwm_jax as rj
 from rtcwm_jax.images import patches, resize
 from rtcwm_jax.images.exact_blend import blend
 
+pytestmark = pytest.mark.optimised  # the bits must survive what the optimiser does
+
 
 def fma(a, b, c):
     """Rounded once: the float64 sum is made odd when inexact, so the cast cannot round it a second time."""
