@@ -13,8 +13,9 @@ from rtcwm_jax.masks.plot import plot_mask
 from rtcwm_jax.masks.runs import run_mask
 from rtcwm_jax.masks.selection import select_blocks
 from rtcwm_jax.masks.span import DenseDF, df_mask
-from rtcwm_jax.span.packing import pack_span
+from rtcwm_jax.span.packing import PackedSpan, pack_span
 from rtcwm_jax.streaming.kv_cache import KVCache
+from rtcwm_jax.streaming.rolling_cache import RollingCache
 
 if TYPE_CHECKING:
     from rtcwm_jax import nn
@@ -30,6 +31,8 @@ __all__ = [
     "Geometry",
     "KVCache",
     "Mask",
+    "PackedSpan",
+    "RollingCache",
     "attention",
     "backend_for",
     "compat",

@@ -11,28 +11,38 @@ STATIC, DUV, VIDEO = 0, 1, 2
 ROLE_NAMES = ("static", "proxy", "video")
 NO_CHUNK = -1
 LAST_CHUNK = 2**31 - 1
+H3_CYCLE = 5  # the frames after which the spacing of the released model's times repeats
 
 Run = tuple[int, int, int, int]  # start, end, role, chunk
 
 
 @dataclasses.dataclass(frozen=True)
 class Geometry:
-    """The sizes that a model fixes. The defaults are the released model's.
+    """The sizes that a model fixes. The default sizes are the released model's.
 
     Attributes:
         frame_rows: rows in one latent frame.
         chunk_frames: latent frames in one chunk.
         span_chunks: how many video chunks a chunk sees, itself included, and the number of proxy chunks.
+        positions: what `pack_span` and `SpanAttention.step` use. "frames" counts frames and cells, and
+            "h3" is what the released model's weights need.
     """
 
     frame_rows: int = 1008
     chunk_frames: int = 5
     span_chunks: int = 6
+    positions: str = "frames"
 
     def __post_init__(self) -> None:
         for name in ("frame_rows", "chunk_frames"):
             object.__setattr__(self, name, static_int(name, getattr(self, name), 1))
         object.__setattr__(self, "span_chunks", static_int("span_chunks", self.span_chunks, 1, MAX_RUNS // 4))
+        if not isinstance(self.positions, str) or self.positions not in ("frames", "h3"):
+            raise ValueError(f"positions must be 'frames' or 'h3', got {self.positions!r}")
+        if self.positions == "h3" and self.chunk_frames % H3_CYCLE:
+            raise ValueError(
+                f"with positions='h3', chunk_frames must be a multiple of {H3_CYCLE}, got {self.chunk_frames}"
+            )
 
     @property
     def chunk_rows(self) -> int:

@@ -107,8 +107,9 @@ def test_without_a_gpu_auto_takes_xla_and_hopper_says_why_not():
 
 def test_the_public_names():
     names = """
-        BlockSelection DUV DenseDF Geometry KVCache STATIC VIDEO attention backend_for compat df_allows
-        df_mask nn pack_span patchify plot_mask predictor_data run_mask select_blocks span_runs
+        BlockSelection DUV DenseDF Geometry KVCache Mask PackedSpan RollingCache STATIC VIDEO attention
+        backend_for compat df_allows df_mask masks nn pack_span patchify plot_mask predictor_data run_mask
+        select_blocks span_runs
     """
     assert sorted(rj.__all__) == names.split()
     assert all(hasattr(rj, name) for name in rj.__all__)

@@ -107,7 +107,7 @@ def test_the_checkpoint_format_is_version_1():
         "out": {"kernel": (56, 128, 5376)},
     }
     # Stored weights mean something only with the rotation that they were trained under.
-    np.testing.assert_allclose(layer.rope.frequencies, 10_000.0 ** (-np.arange(16) / 16))
+    np.testing.assert_allclose(layer.rope.frequencies, [10_000.0 ** (-np.arange(16) / 16)] * 3)
 
 
 def test_training_over_ten_caption_lengths_compiles_once_and_follows_dense_attention(monkeypatch):
@@ -131,7 +131,7 @@ def test_training_over_ten_caption_lengths_compiles_once_and_follows_dense_atten
     captions = [np.array([rows, 9 - rows]) for rows in range(10)]
     ours = train(captions)
     monkeypatch.setattr(
-        "rtcwm_jax.nn.span_attention.attention",
+        "rtcwm_jax.nn.layer.attention",
         lambda q, k, v, mask, **_: jax.nn.dot_product_attention(q, k, v, mask=mask.to_dense()),
     )
     assert_close(ours, train(captions))

@@ -1,6 +1,8 @@
 """Flax layers."""
 
 from rtcwm_jax.nn.adapter import attention_fn
+from rtcwm_jax.nn.rope import Rope, frame_positions
 from rtcwm_jax.nn.span_attention import SpanAttention
+from rtcwm_jax.nn.wan_attention import WanAttention
 
-__all__ = ["SpanAttention", "attention_fn"]
+__all__ = ["Rope", "SpanAttention", "WanAttention", "attention_fn", "frame_positions"]

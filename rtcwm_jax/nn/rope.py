@@ -1,76 +1,170 @@
-"""Rotary positions over time, height and width, with angles that stay exact in an endless stream."""
+"""Rotary positions over several axes, with angles that stay exact in an endless stream."""
 
+import dataclasses
+import functools
+import math
+import numbers
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float, Float32, Float64, Int32, Real
 
 from rtcwm_jax import checks
+from rtcwm_jax.span.positions import checked_grid, frame_cells
 
-AXES = 3
-_BASE = 10_000.0
 _TURN = 2**32  # a phase is a uint32, so that its overflow drops whole turns and nothing else
 
 Angles = Float32[Array, "#batch #rows pairs"]
+Heads = Float[Array, "batch rows heads dim"]
+Pieces = list[Float32[Array, "batch rows heads channels"]]
 
 
-class Rope(NamedTuple):
-    """Channel i pairs with channel i + pairs. The pairs belong to time, height and width, a third each."""
-
-    frequencies: tuple[float, ...]
-
-    @classmethod
-    def checked(cls, head_dim: int, rope_dims: int | None, frequencies: Sequence[float] | None) -> "Rope":
-        group = 2 * AXES
-        if rope_dims is None:
-            rope_dims = head_dim * 3 // 4 // group * group
-        count, spare = divmod(checks.static_int("rope_dims", rope_dims, 0, head_dim), group)
-        if spare:
-            raise ValueError(
-                f"rope_dims must be a multiple of {group}, for pairs on three axes, got {rope_dims}"
-            )
-        if frequencies is None:
-            return cls(tuple(_BASE ** -(index / count) for index in range(count)))
-        values = np.asarray(frequencies, np.float64)
-        if values.shape != (count,) or not np.isfinite(values).all():
-            raise ValueError(
-                f"rope_frequencies must be rope_dims / {group} = {count} finite numbers, got {values}"
-            )
-        return cls(tuple(values.tolist()))
-
-    def angles(self, positions: Float32[Array, "batch rows 3"]) -> Angles:
-        by_axis = positions[..., None] * np.array(self.frequencies, np.float32)
-        return by_axis.reshape(*positions.shape[:2], AXES * len(self.frequencies))
-
-    def delay(self, chunks: Int32[Array, ""], chunk_time: float) -> Angles:
-        """The angles that `chunks` chunks of time add, between -pi and pi.
-
-        In float32, time * frequency is off by 0.002 at chunk 10,000 and by whole turns later. Here the
-        difference between two chunks' angles depends only on how far apart they are.
-        """
-        turns = np.array(self.frequencies) * chunk_time / (2 * np.pi) % 1
-        per_chunk = np.round(turns * _TURN).astype(np.uint64).astype(np.uint32)
-        phase = chunks.astype(jnp.uint32) * np.pad(per_chunk, (0, (AXES - 1) * len(per_chunk)))
-        signed = lax.bitcast_convert_type(phase, jnp.int32).astype(jnp.float32)
-        return signed[None, None] * np.float32(2 * np.pi / _TURN)
+def _turned(steps: Int32[Array, "batch rows #pairs"], radians: Float64[np.ndarray, " pairs"]) -> Angles:
+    """steps * radians, less whole turns, to 1e-6 for any int32. In float32 it is 0.03 off at a million."""
+    phase = radians / (2 * np.pi) % 1 * _TURN
+    whole = np.round(phase)
+    wrapped = steps.astype(jnp.uint32) * whole.astype(np.uint64).astype(np.uint32)[None, None]
+    rest = steps.astype(jnp.float32) * (phase - whole).astype(np.float32)[None, None]
+    signed = lax.bitcast_convert_type(wrapped, jnp.int32).astype(jnp.float32)
+    return (signed + rest) * np.float32(2 * np.pi / _TURN)
 
 
-def widened(x: Float[Array, "*rest dim"], pairs: int) -> list[Float32[Array, "*rest channels"]]:
-    """The pairs' first channels, their second ones, and the channels that do not turn.
+def check_positions(positions: Any, batch: int, rows: int, axes: int) -> None:
+    checks.require_array("positions", positions)
+    if positions.shape not in ((1, rows, axes), (batch, rows, axes)):
+        raise ValueError(f"positions must be [{batch} or 1, {rows}, {axes}], got shape {positions.shape}")
+    if positions.dtype in (jnp.bfloat16, jnp.float16):
+        raise TypeError(f"positions must be float32, got {positions.dtype}, which merges nearby rows")
+    if np.dtype(positions.dtype).kind not in "fiu":
+        raise TypeError(f"positions must be float32 or integers, got {positions.dtype}")
 
-    Splitting before widening matters: XLA would write out a whole float32 array that is split afterwards.
+
+def _checked_start(start: Any, batch: int) -> Int32[Array, " #batch"]:
+    start = checks.as_array("start", start)
+    if start.dtype.kind not in "iu":
+        raise TypeError(f"start must hold integers, got {start.dtype}; put a fraction in positions")
+    if start.shape not in ((), (1,), (batch,)):
+        raise ValueError(f"start must be one integer or [batch] = [{batch}], got shape {start.shape}")
+    if not checks.is_traced(start) and (start != start.astype(np.int32)).any():
+        raise ValueError(f"start must fit in int32, got {start}")
+    return start.astype(np.int32)
+
+
+def _checked_frequencies(frequencies: Any, pairs: tuple[int, ...]) -> tuple[tuple[float, ...], ...]:
+    axes = [np.asarray(axis, np.float64) for axis in frequencies]
+    if [axis.shape for axis in axes] != [(count,) for count in pairs]:
+        raise ValueError(
+            f"frequencies must be one sequence for each axis, of the lengths {pairs}, "
+            f"got shapes {[axis.shape for axis in axes][:8]}"
+        )
+    if not all(np.isfinite(axis).all() for axis in axes):
+        raise ValueError(f"frequencies must be finite, got {axes}")
+    return tuple(tuple(axis.tolist()) for axis in axes)
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, init=False, repr=False)
+class Rope:
+    """Rotary position embedding over several axes, such as time, height and width.
+
+    It turns the first `2 * sum(pairs)` channels of each head, and leaves the others as they are.
+
+    Args:
+        pairs: how many pairs of channels follow each axis, such as (22, 21, 21).
+        interleaved: channel 2p turns with 2p + 1, as in Wan. Otherwise c turns with c + sum(pairs).
+        base: pair n of an axis's N turns at base^(-n/N) radians for each unit of position.
+        frequencies: those radians themselves, as one sequence for each axis.
     """
-    return [piece.astype(jnp.float32) for piece in jnp.split(x, [pairs, 2 * pairs], axis=-1)]
+
+    pairs: tuple[int, ...]
+    interleaved: bool
+    frequencies: tuple[tuple[float, ...], ...]
+
+    def __init__(
+        self,
+        pairs: Sequence[int],
+        *,
+        interleaved: bool = False,
+        base: float = 10_000.0,
+        frequencies: Sequence[Sequence[float]] | None = None,
+    ) -> None:
+        if np.ndim(pairs) != 1 or not len(pairs):
+            raise ValueError(f"pairs must be a count for each axis, such as (22, 21, 21), got {pairs!r}")
+        pairs = tuple(checks.static_int("each of pairs", count) for count in pairs)
+        if not (isinstance(base, numbers.Real) and 0 < float(base) < math.inf):
+            raise ValueError(f"base must be a positive, finite number, got {base!r}")
+        if frequencies is None:
+            frequencies = [[float(base) ** -(pair / count) for pair in range(count)] for count in pairs]
+        object.__setattr__(self, "pairs", pairs)
+        object.__setattr__(self, "interleaved", bool(interleaved))
+        object.__setattr__(self, "frequencies", _checked_frequencies(frequencies, pairs))
+
+    def __call__(self, x: Heads, positions: Real[Array, "#batch rows axes"], *, start: Any = 0) -> Heads:
+        """`x`, turned in float32 and rounded once.
+
+        Args:
+            x: [batch, rows, heads, dim].
+            positions: [batch or 1, rows, axes], in float32 or integers.
+            start: int32, one or [batch], traced or not. It is added exactly to the first axis.
+        """
+        checks.check_array("x", x)
+        if x.shape[3] < 2 * sum(self.pairs):
+            raise ValueError(f"x must have two channels for each of {sum(self.pairs)} pairs, got {x.shape}")
+        check_positions(positions, *x.shape[:2], len(self.pairs))
+        return self._apply(x, positions, _checked_start(start, x.shape[0]))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def _apply(self, x: Heads, positions: Array, start: Array) -> Heads:
+        return self.turn(x, self.angles(positions) + self.delay(start))
+
+    def angles(self, positions: Real[Array, "batch rows axes"]) -> Angles:
+        """Each pair's angle. The whole part of a position turns exactly, however large it is."""
+        by_axis = zip(jnp.unstack(jnp.asarray(positions)[..., None], axis=2), self.pairs, strict=True)
+        place = jnp.concatenate([jnp.repeat(axis, count, axis=2) for axis, count in by_axis], axis=2)
+        radians, whole = np.concatenate(self.frequencies), jnp.round(place).astype(jnp.int32)
+        fraction = (place - whole.astype(place.dtype)).astype(jnp.float32)
+        return _turned(whole, radians) + fraction * radians.astype(np.float32)[None, None]
+
+    def delay(self, steps: Int32[Array, " *batch"], step_time: float = 1.0) -> Angles:
+        """The angles that `steps` steps along the first axis add."""
+        radians = np.pad(np.array(self.frequencies[0]) * step_time, (0, sum(self.pairs[1:])))
+        return _turned(jnp.reshape(steps, (-1, 1, 1)), radians)
+
+    def turn(self, x: Heads, angles: Angles) -> Heads:
+        return self.joined(self.widened(x), jnp.cos(angles), jnp.sin(angles), x.dtype)
+
+    def widened(self, x: Heads) -> Pieces:
+        """The pairs' first channels, their second ones, and the channels that do not turn.
+
+        Splitting before widening matters: XLA would write out a whole float32 array that is split afterwards.
+        """
+        pairs = sum(self.pairs)
+        if self.interleaved:
+            turning, rest = jnp.split(x, [2 * pairs], axis=-1)
+            pieces = [*jnp.unstack(turning.reshape(*x.shape[:-1], pairs, 2), axis=-1), rest]
+        else:
+            pieces = jnp.split(x, [pairs, 2 * pairs], axis=-1)
+        return [piece.astype(jnp.float32) for piece in pieces]
+
+    def joined(self, pieces: Pieces, cos: Angles, sin: Angles, dtype: DTypeLike) -> Heads:
+        """Turns and joins what `widened` gave."""
+        (first, second, rest), cos, sin = pieces, cos[:, :, None], sin[:, :, None]
+        turned = [piece.astype(dtype) for piece in (first * cos - second * sin, second * cos + first * sin)]
+        if self.interleaved:
+            turned = [lax.collapse(jnp.stack(turned, axis=-1), 3)]
+        return jnp.concatenate([*turned, rest.astype(dtype)], axis=-1)
+
+    def __repr__(self) -> str:
+        return f"Rope({self.pairs}, interleaved={self.interleaved})"
 
 
-def rotated(
-    pieces: Sequence[Float32[Array, "batch rows heads channels"]], cos: Angles, sin: Angles, dtype: DTypeLike
-) -> Float[Array, "batch rows heads dim"]:
-    """Turns and joins what `widened` gave."""
-    (first, second, rest), cos, sin = pieces, cos[:, :, None], sin[:, :, None]
-    turned = first * cos - second * sin, second * cos + first * sin, rest
-    return jnp.concatenate([piece.astype(dtype) for piece in turned], axis=-1)
+def frame_positions(frames: int, grid: tuple[int, int]) -> Float32[Array, "1 rows 3"]:
+    """(frame, y, x) of each row of `frames` frames, counted from 0. `grid` is a frame's (height, width)."""
+    height, width = checked_grid("grid", grid)
+    frames = checks.static_int("frames", frames, 0, checks.MAX_ROWS // (height * width))
+    return jnp.asarray(frame_cells(np.arange(frames), np.arange(height), np.arange(width)))

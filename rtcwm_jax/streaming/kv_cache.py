@@ -6,7 +6,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Int32
 
 from pallas_kernels.operands import Keys, Queries
@@ -18,6 +17,8 @@ from rtcwm_jax.geometry import DUV, RELEASED, ROLE_NAMES, VIDEO, Geometry, check
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.first_keys import FirstKeys
 from rtcwm_jax.masks.runs import run_mask
+from rtcwm_jax.streaming.ring import Ring, check_pair
+from rtcwm_jax.streaming.stored import Stored
 
 Count = Int32[Array, ""]
 
@@ -27,73 +28,30 @@ def _with_rows(x: Keys, rows: int) -> Keys:
     return jnp.pad(with_whole_rows(x), [(0, 0), (0, rows - x.shape[1]), (0, 0), (0, 0)])
 
 
-def _check_pair(k: Keys, v: Keys, like: Keys, names: tuple[str, str] = ("k", "v")) -> None:
-    for name, x in zip(names, (k, v), strict=True):
-        check_array(name, x)
-        if jax.dtypes.canonicalize_dtype(x.dtype) != jax.dtypes.canonicalize_dtype(like.dtype):
-            raise TypeError(f"{name} must have the cache's dtype {like.dtype}, got {x.dtype}")
-        batch, _, heads, dim = like.shape
-        if (x.shape[0], *x.shape[2:]) != (batch, heads, dim):
-            raise ValueError(f"{name} must be [{batch}, rows, {heads}, {dim}] like the cache, got {x.shape}")
-    if v.shape != k.shape:
-        raise ValueError(f"{names[1]} must have {names[0]}'s shape {k.shape}, got {v.shape}")
-
-
 def _checked_static_rows(static_rows: Any, k: Keys) -> Int32[Array, " batch"]:
     batch, rows = k.shape[:2]
     leaf = checks.int_leaf("static_rows", rows if static_rows is None else static_rows, 0, highest=rows)
-    if len(leaf) not in (1, batch):
+    if leaf.shape[0] not in (1, batch):
         raise ValueError(f"static_rows must be one integer or [batch] = [{batch}], got {len(leaf)} values")
     # Past k's rows but inside the cache's, a traced length would otherwise pass for a sound one.
     return jnp.broadcast_to(jnp.where(leaf <= rows, leaf, -1), (batch,))
 
 
-@jax.tree_util.register_dataclass
-@dataclasses.dataclass(frozen=True, eq=False)
-class _Ring:
-    """Chunk c lies in slot c % slots, so the slots not yet written are always the arrays' tail."""
+def _first_places(ring: Ring, q_rows: int, places: Count) -> Mask:
+    return FirstKeys(jnp.minimum(places, ring.places) * ring.unit_rows, q_rows, ring.k.shape[1])
 
-    k: Keys
-    v: Keys
-    pushed: Count
-    slots: int = dataclasses.field(metadata={"static": True})
-    chunk_rows: int = dataclasses.field(metadata={"static": True})
 
-    @classmethod
-    def empty(cls, like: Keys, slots: int, chunk_rows: int) -> "_Ring":
-        rows = checks.static_int("the rows of a cache's ring", slots * chunk_rows)
-        # Spreading one row, unlike `jnp.zeros`, keeps the way `like` is split over devices.
-        k, v = (jnp.repeat(jnp.zeros_like(like[:, :1]), rows, axis=1) for _ in "kv")
-        return cls(k, v, jnp.zeros((), jnp.int32), slots, chunk_rows)
-
-    def push(self, k: Keys, v: Keys) -> "_Ring":
-        chunks, spare = divmod(k.shape[1], self.chunk_rows)
-        if spare:
-            raise ValueError(f"k and v must be whole chunks of {self.chunk_rows} rows, got {k.shape[1]} rows")
-
-        def write(ring: Keys, new: Keys) -> Keys:
-            new = placed_as(new, ring)
-            for chunk in range(max(chunks - self.slots, 0), chunks):
-                rows = new[:, chunk * self.chunk_rows : (chunk + 1) * self.chunk_rows]
-                start = (self.pushed + chunk) % self.slots * self.chunk_rows
-                ring = lax.dynamic_update_slice_in_dim(ring, rows, start, axis=1)
-            return ring
-
-        return dataclasses.replace(self, k=write(self.k, k), v=write(self.v, v), pushed=self.pushed + chunks)
-
-    def first_slots(self, q_rows: int, slots: Count) -> Mask:
-        return FirstKeys(jnp.minimum(slots, self.slots) * self.chunk_rows, q_rows, self.k.shape[1])
-
-    def all_but_next_slot(self, q_rows: int) -> Mask:
-        """Every written slot except the one that the next push overwrites."""
-        slot = np.arange(self.slots, dtype=np.int32)
-        lengths, allows = (slot < self.pushed) * self.chunk_rows, slot != self.pushed % self.slots
-        return run_mask([q_rows], allows[None], kv_lengths=lengths, kv_capacity=self.k.shape[1])
+def _all_but_next_place(ring: Ring, q_rows: int) -> Mask:
+    """Every written place except the one that the next push overwrites."""
+    place = np.arange(ring.places, dtype=np.int32)
+    lengths = jnp.where(place < ring.pushed, np.int32(ring.unit_rows), 0)
+    allows = place != ring.pushed % ring.places
+    return run_mask([q_rows], allows[None], kv_lengths=lengths, kv_capacity=ring.k.shape[1])
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class KVCache:
+class KVCache(Stored):
     """One attention layer's memory of a stream. Make one with `create`.
 
     Video chunk c sees what the last chunk sees in the span that ends at c: the static rows, and the proxy
@@ -109,9 +67,15 @@ class KVCache:
     static_k: Keys
     static_v: Keys
     static_rows: Int32[Array, " batch"]
-    _proxy: _Ring
-    _video: _Ring
+    _proxy: Ring
+    _video: Ring
     geometry: Geometry = dataclasses.field(metadata={"static": True})
+
+    _LEAF_NAMES = (
+        *("static_k", "static_v", "static_rows"),
+        *("proxy_k", "proxy_v", "proxy_chunk"),
+        *("video_k", "video_v", "chunk"),
+    )
 
     @classmethod
     def create(
@@ -132,12 +96,12 @@ class KVCache:
             geometry: the model's sizes.
         """
         check_geometry(geometry)
-        _check_pair(static_k, static_v, static_k, ("static_k", "static_v"))
+        check_pair(static_k, static_v, (static_k, static_v), ("static_k", "static_v"))
         k, v = (_with_rows(x, x.shape[1]) for x in (static_k, static_v))
-        proxy = _Ring.empty(k, geometry.span_chunks, checks.static_int("proxy_chunk_rows", proxy_chunk_rows))
-        video = _Ring.empty(
-            k, geometry.span_chunks - 1, geometry.chunk_rows
-        )  # the last chunk is the caller's
+        proxy_chunk_rows = checks.static_int("proxy_chunk_rows", proxy_chunk_rows)
+        proxy = Ring.empty((k, v), jnp.zeros((), jnp.int32), geometry.span_chunks, proxy_chunk_rows)
+        # The last chunk of a window is the caller's.
+        video = Ring.empty((k, v), jnp.zeros((), jnp.int32), geometry.span_chunks - 1, geometry.chunk_rows)
         return cls(k, v, _checked_static_rows(static_rows, k), proxy, video, geometry)
 
     @property
@@ -152,17 +116,17 @@ class KVCache:
 
     def push_proxy(self, k: Keys, v: Keys) -> "KVCache":
         """The cache with one or more proxy chunks added. Proxy c must be in before video c attends."""
-        _check_pair(k, v, self.static_k)
-        return dataclasses.replace(self, _proxy=self._ring(DUV).push(k, v))
+        check_pair(k, v, (self.static_k, self.static_v))
+        return dataclasses.replace(self, _proxy=self._ring(DUV).push(k, v, "chunk"))
 
     def push_video(self, k: Keys, v: Keys) -> "KVCache":
         """The cache with one or more finished video chunks added."""
-        _check_pair(k, v, self.static_k)
-        return dataclasses.replace(self, _video=self._video.push(k, v))
+        check_pair(k, v, (self.static_k, self.static_v))
+        return dataclasses.replace(self, _video=self._video.push(k, v, "chunk"))
 
     def replace_static(self, k: Keys, v: Keys, static_rows: Any = None) -> "KVCache":
         """The cache with other static rows. Its shapes change only if they outnumber its static capacity."""
-        _check_pair(k, v, self.static_k)
+        check_pair(k, v, (self.static_k, self.static_v))
         capacity = max(self.static_k.shape[1], k.shape[1])
         return dataclasses.replace(
             self,
@@ -181,8 +145,8 @@ class KVCache:
             **options: as for `attention`. `is_causal` applies within the chunk.
         """
         check_array("q", q)
-        _check_pair(k, v, self.static_k)
-        q_rows, chunk_rows = q.shape[1], self._ring(role).chunk_rows
+        check_pair(k, v, (self.static_k, self.static_v))
+        q_rows, chunk_rows = q.shape[1], self._ring(role).unit_rows
         if k.shape[1] != chunk_rows:
             raise ValueError(
                 f"k and v must be one {ROLE_NAMES[role]} chunk of {chunk_rows} rows, got {k.shape[1]} rows"
@@ -192,18 +156,42 @@ class KVCache:
             (self.static_k, self.static_v, FirstKeys(self.static_rows, q_rows, self.static_k.shape[1]))
         ]
         if role == DUV:
-            seen.append((proxy.k, proxy.v, proxy.all_but_next_slot(q_rows)))
-        if role == VIDEO and proxy.chunk_rows:
-            seen.append((proxy.k, proxy.v, proxy.first_slots(q_rows, self._proxies_in_view())))
-        if role == VIDEO and video.slots:
-            seen.append((video.k, video.v, video.first_slots(q_rows, self.chunk)))
+            seen.append((proxy.k, proxy.v, _all_but_next_place(proxy, q_rows)))
+        if role == VIDEO and proxy.unit_rows:
+            seen.append((proxy.k, proxy.v, _first_places(proxy, q_rows, self._proxies_in_view())))
+        if role == VIDEO and video.places:
+            seen.append((video.k, video.v, _first_places(video, q_rows, self.chunk)))
         return attend_segments(q, (*seen, (k, v, None)), **options)
 
-    def _ring(self, role: int) -> _Ring:
+    def _ring(self, role: int) -> Ring:
         check_chunk_role(role)
-        if role == DUV and not self._proxy.chunk_rows:
+        if role == DUV and not self._proxy.unit_rows:
             raise ValueError("this cache has no proxy: it was created with proxy_chunk_rows=0")
         return self._proxy if role == DUV else self._video
+
+    def _first_in_view(self, role: int = VIDEO) -> Count:
+        """The chunk at which the window of the next video or proxy chunk starts."""
+        return jnp.maximum((self.proxy_chunk if role == DUV else self.chunk) - (self._proxy.places - 1), 0)
+
+    def _with_proxies_in_view(self, k: Keys, v: Keys, chunks: int) -> "KVCache":
+        """The cache whose proxy is the first `chunks` of k and v, from the start of the next window."""
+        proxy, first = self._proxy, self._first_in_view()
+        if (rows := k.shape[1] // proxy.places) != proxy.unit_rows:
+            raise ValueError(f"a proxy chunk must have the cache's {proxy.unit_rows} rows, got {rows}")
+        if not proxy.unit_rows:
+            return self
+        needed = self.chunk + 1 - first
+        checks.refuse_known(
+            needed > chunks,
+            f"the proxy has {chunks} chunks, and must have one for each in the window",
+            needed,
+        )
+        k, v = (x[:, : chunks * proxy.unit_rows] for x in (k, v))
+        return dataclasses.replace(
+            self,
+            _proxy=dataclasses.replace(proxy, pushed=first).push(k, v, "chunk"),
+            static_rows=jnp.where(needed > chunks, -1, self.static_rows),
+        )
 
     def _proxies_in_view(self) -> Count:
         """The proxy chunks up to the next video chunk, or -1 if the ring does not hold its window."""
@@ -224,9 +212,12 @@ class KVCache:
         held = (needed <= self.proxy_chunk) & (self.proxy_chunk <= jnp.maximum(needed, window))
         return jnp.where(held, needed, -1)
 
+    def _sizes(self) -> dict[str, int | str]:
+        return {**dataclasses.asdict(self.geometry), "proxy_chunk_rows": self._proxy.unit_rows}
+
     def __repr__(self) -> str:
         return (
             f"KVCache(chunk={brief(self.chunk)}, proxy_chunk={brief(self.proxy_chunk)}, "
             f"static_rows={brief(self.static_rows)}; {self.geometry.span_chunks} chunks of "
-            f"{self._proxy.chunk_rows} proxy and {self._video.chunk_rows} video rows)"
+            f"{self._proxy.unit_rows} proxy and {self._video.unit_rows} video rows)"
         )

@@ -18,6 +18,7 @@ from rtcwm_jax.geometry import DUV, STATIC, VIDEO, span_labels
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.first_keys import FirstKeys
 from rtcwm_jax.masks.runs import PaddedRunMask, Runs, StaticRunMask
+from rtcwm_jax.masks.seen_frames import SeenFrames
 from rtcwm_jax.masks.span import PaddedSpanMask
 
 _MAX_CHAINS = 8  # each is a copy of the keys and values
@@ -45,6 +46,8 @@ def _count_query_runs(mask: Mask) -> int | None:
     match mask:
         case FirstKeys():
             return 1
+        case SeenFrames():
+            return mask.seen.shape[1]
         case StaticRunMask():
             return len(mask._q_lengths)
         case PaddedRunMask():
@@ -92,10 +95,9 @@ class _View(NamedTuple):
             runs = _run_of_row(q_lengths, q_rows)
             sees = jnp.take_along_axis(allows, run_of_key, 2, mode="fill", fill_value=False)
         else:
-            runs = jnp.zeros((1, q_rows), jnp.int32)
-            sees = jnp.asarray(
-                layout.allowed(np.zeros(1, np.int32), np.arange(kv_rows, dtype=np.int32))[:, 0]
-            )
+            run_rows, queries = q_rows // (_count_query_runs(mask) or 1), np.arange(q_rows, dtype=np.int32)
+            runs = jnp.asarray(queries[None] // run_rows)
+            sees = jnp.asarray(layout.allowed(queries[::run_rows], np.arange(kv_rows, dtype=np.int32))[:, 0])
         return cls(*(jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in (runs, sees)))
 
 

@@ -1,0 +1,55 @@
+"""Taking one layer's weights from a torch state dict."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+
+def keys_under(state_dict: Any, prefix: str) -> set[Any]:
+    if not isinstance(state_dict, Mapping):
+        raise TypeError(f"state_dict must map names to arrays, got {type(state_dict).__name__}")
+    return {key for key in state_dict if str(key).startswith(prefix)}
+
+
+def float_weight(state_dict: Mapping[str, Any], key: str) -> np.ndarray:
+    weight = np.asarray(state_dict[key])
+    if weight.dtype not in (jnp.bfloat16, np.float16, np.float32, np.float64):
+        raise TypeError(f"{key} must hold floats of 16 bits or more, got {weight.dtype}")
+    return weight
+
+
+def assign(parameter: nnx.Variable, values: Any) -> None:
+    """Gives `parameter` new values, in its own shape, dtype and place."""
+    old = parameter.get_value()
+    new = values.reshape(old.shape).astype(old.dtype)
+    if not isinstance(old, jax.core.Tracer):
+        place = old.sharding if getattr(old, "committed", True) else None
+        if isinstance(getattr(place, "mesh", None), jax.sharding.AbstractMesh):  # from `eval_shape` on a mesh
+            place = old.sharding.spec
+        new = jax.device_put(new, place)
+    parameter.set_value(new)
+
+
+def load(state_dict: Any, prefix: str, places: Mapping[str, tuple[nnx.Variable, tuple[int, ...]]]) -> None:
+    """Fills every parameter of `places`, which has each one's torch name and shape, or else none."""
+    targets = {prefix + name: place for name, place in places.items()}
+    found = keys_under(state_dict, prefix)
+    if found != set(targets):
+        missing, unused = sorted(set(targets) - found), sorted(map(str, found - set(targets)))
+        hint = ". An adapter goes to load_lora" if any("lora_" in str(key) for key in state_dict) else ""
+        raise ValueError(
+            f"state_dict must hold one layer's weights under prefix={prefix!r}; it lacks {missing}, "
+            f"and has {len(unused)} keys there that the layer has no place for: {unused[:8]}{hint}"
+        )
+    weights = {key: float_weight(state_dict, key) for key in targets}
+    for key, (parameter, shape) in targets.items():
+        if weights[key].shape != shape:
+            raise ValueError(f"{key} must have shape {shape}, got {weights[key].shape}")
+        if weights[key].size != parameter.size:
+            raise ValueError(f"{key} is for one layer, but the parameter is a stack: {parameter.shape}")
+    for key, (parameter, _) in targets.items():
+        assign(parameter, weights[key].T)

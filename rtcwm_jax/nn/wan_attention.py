@@ -1,0 +1,97 @@
+"""`WanAttention`: the self-attention of Wan 2.1, and of the streaming models that are built on it."""
+
+from typing import Any, ClassVar
+
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+
+from pallas_kernels.operands import Keys, Queries
+from rtcwm_jax import checks
+from rtcwm_jax.nn.layer import DEFAULT_INIT, Activations, AttentionLayer, Positions
+from rtcwm_jax.nn.rope import Rope
+from rtcwm_jax.streaming.rolling_cache import RollingCache, Sees
+
+
+class WanAttention(AttentionLayer):
+    """Self-attention as in Wan 2.1 and Self-Forcing: biases, RMSNorm across all heads, interleaved RoPE.
+
+    Its torch keys are `q`, `k`, `v` and `o`, each with `.weight` and `.bias`, and `norm_q.weight` and
+    `norm_k.weight`.
+
+    Args:
+        features: the width of the input and the output: `heads` times an even head dim.
+        heads: the attention heads.
+        dtype: what the layer computes in. By default the promotion of the input and the parameters.
+        param_dtype: what it stores.
+        kernel_init: for the projections' weights.
+        backend, sharding, reproducible: passed to `attention`.
+        rngs: for the initial weights.
+
+    Attributes:
+        rope: its `Rope`.
+    """
+
+    # Version 1: q, k and v have a kernel [features, heads, head_dim] and a bias [heads, head_dim], q_gain and
+    # k_gain are [heads, head_dim], and out has a kernel [heads, head_dim, features] and a bias [features].
+    CHECKPOINT_VERSION = 1
+
+    _NORM_EPSILON = 1e-6
+    _PROJECTIONS: ClassVar = {"q": "q", "k": "k", "v": "v", "o": "out"}
+    _GAINS = ("norm_q", "norm_k")
+
+    def __init__(
+        self,
+        features: int,
+        heads: int,
+        *,
+        dtype: DTypeLike | None = None,
+        param_dtype: DTypeLike = jnp.float32,
+        kernel_init: nnx.Initializer = DEFAULT_INIT,
+        backend: str = "auto",
+        sharding: NamedSharding | None = None,
+        reproducible: bool = False,
+        rngs: nnx.Rngs,
+    ) -> None:
+        features, heads = checks.static_int("features", features, 1), checks.static_int("heads", heads, 1)
+        if features % (2 * heads):
+            raise ValueError(f"features must be heads={heads} times an even head dim, got {features}")
+        head_dim = features // heads
+        space = head_dim // 6
+        rope = Rope((head_dim // 2 - 2 * space, space, space), interleaved=True)
+        super().__init__(features, rope, backend, sharding, reproducible)
+        self.heads, self.head_dim = heads, head_dim
+
+        common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "kernel_init": kernel_init}
+        per_row = (heads, head_dim)
+        self.q, self.k, self.v = (nnx.LinearGeneral(features, per_row, **common, rngs=rngs) for _ in "qkv")
+        self.q_gain = nnx.Param(jnp.ones(per_row, param_dtype))
+        self.k_gain = nnx.Param(jnp.ones(per_row, param_dtype))
+        self.out = nnx.LinearGeneral(per_row, features, axis=(-2, -1), **common, rngs=rngs)
+
+    def step(
+        self, x: Activations, cache: RollingCache, positions: Positions, *, sees: Sees | None = None
+    ) -> tuple[Activations, tuple[Keys, Keys]]:
+        """The next frames' output, and the `(k, v)` to push if they are final.
+
+        Args:
+            x: [batch, the rows of one or more frames, features].
+            cache: it is only read.
+            positions: counted from the step's first frame, as `frame_positions` gives them. The layer adds
+                each sample's `cache.frames` to their time.
+            sees: as for `RollingCache.attend`.
+        """
+        if not isinstance(cache, RollingCache):
+            raise TypeError(f"cache must be a RollingCache, got {type(cache).__name__}")
+        self._check(x, positions)
+        if x.shape[:1] != cache.frames.shape or x.shape[1] % cache.frame_rows:
+            raise ValueError(
+                f"x must have the cache's batch {cache.frames.shape} and whole frames of {cache.frame_rows} "
+                f"rows, got shape {x.shape}"
+            )
+        q, k, v = self._heads(x, self.rope.angles(positions) + self.rope.delay(cache.frames))
+        return self._output(cache.attend(q, k, v, sees=sees, **self._options), x), (k, v)
+
+    def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:
+        return self._project("q", x), self._project("k", x), self._project("v", x)

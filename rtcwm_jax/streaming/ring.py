@@ -1,0 +1,101 @@
+"""The ring that both caches keep their keys and values in, and that attention reads in place."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Int32
+
+from pallas_kernels.operands import Keys
+from rtcwm_jax import checks
+from rtcwm_jax.dispatch.move_arrays import placed_as
+
+Count = Int32[Array, " *batch"]  # one for all samples, or one for each
+
+_ROWS_OF_EACH_SAMPLE = lax.ScatterDimensionNumbers(
+    update_window_dims=(2, 3, 4),
+    inserted_window_dims=(),
+    scatter_dims_to_operand_dims=(1,),
+    operand_batching_dims=(0,),
+    scatter_indices_batching_dims=(0,),
+)
+
+
+def check_pair(k: Keys, v: Keys, like: tuple[Keys, Keys], names: tuple[str, str] = ("k", "v")) -> None:
+    """Refuses keys and values that do not belong in arrays `like` these."""
+    for name, x, held in zip(names, (k, v), like, strict=True):
+        checks.check_array(name, x)
+        if jax.dtypes.canonicalize_dtype(x.dtype) != jax.dtypes.canonicalize_dtype(like[0].dtype):
+            raise TypeError(f"{name} must have the cache's dtype {like[0].dtype}, got {x.dtype}")
+        (batch, _, heads, _), dim = like[0].shape, held.shape[3]
+        if (x.shape[0], *x.shape[2:]) != (batch, heads, dim):
+            raise ValueError(f"{name} must be [{batch}, rows, {heads}, {dim}] like the cache, got {x.shape}")
+    if v.shape[1] != k.shape[1]:
+        raise ValueError(f"{names[1]} must have {names[0]}'s shape {k.shape}, got {v.shape}")
+
+
+def blank_rows(like: Keys, rows: int) -> Keys:
+    """Spreading one row, unlike `jnp.zeros`, keeps the way `like` is split over devices."""
+    return jnp.repeat(jnp.zeros_like(like[:, :1]), checks.static_int("the rows of a cache", rows), axis=1)
+
+
+@functools.partial(jax.jit, static_argnames=("unit_rows", "wraps"))
+def write(held: Keys, new: Keys, first: Count, *, unit_rows: int, wraps: bool) -> Keys:
+    """Puts each sample's units from its place `first` on. Past the end they wrap round, or are dropped."""
+    batch, rows, *per_row = new.shape
+    places, units = held.shape[1] // unit_rows, rows // unit_rows
+    if not (kept := min(units, places)):
+        return held
+    skipped = units - kept if wraps else 0
+    # Bringing `first` near the places before adding to it keeps the sum from overflowing.
+    first = jnp.reshape(first % places if wraps else jnp.minimum(first, places), (-1, 1))
+    place = first + np.arange(skipped, skipped + kept, dtype=np.int32)[None]
+    starts = jnp.broadcast_to(place % places if wraps else place, (batch, kept)) * unit_rows
+    new = placed_as(new, held)[:, skipped * unit_rows : (skipped + kept) * unit_rows]
+    updates = new.reshape(batch, kept, unit_rows, *per_row)
+    return lax.scatter(
+        held, starts[..., None], updates, _ROWS_OF_EACH_SAMPLE, unique_indices=True, mode="drop"
+    )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
+class Ring:
+    """The newest units of a stream, which are its chunks or its frames.
+
+    Unit u lies at place u % places, so the places not yet written are always the arrays' tail.
+    """
+
+    k: Keys
+    v: Keys
+    pushed: Count
+    places: int = dataclasses.field(metadata={"static": True})
+    unit_rows: int = dataclasses.field(metadata={"static": True})
+
+    @classmethod
+    def empty(cls, like: tuple[Keys, Keys], pushed: Count, places: int, unit_rows: int) -> "Ring":
+        k, v = (blank_rows(x, places * unit_rows) for x in like)
+        return cls(k, v, pushed, places, unit_rows)
+
+    def count_units(self, k: Keys, unit: str) -> int:
+        units, spare = divmod(k.shape[1], self.unit_rows)
+        if spare:
+            raise ValueError(f"k and v must be whole {unit}s of {self.unit_rows} rows, got {k.shape[1]} rows")
+        return units
+
+    def push(self, k: Keys, v: Keys, unit: str) -> "Ring":
+        """`unit` is the word for one, in an error."""
+        pushed = self.pushed + np.int32(self.count_units(k, unit))
+        k, v = (
+            write(held, new, self.pushed, unit_rows=self.unit_rows, wraps=True)
+            for held, new in ((self.k, k), (self.v, v))
+        )
+        return dataclasses.replace(self, k=k, v=v, pushed=pushed)
+
+
+def unit_at(place: Int32[Array, "*places"], places: int, pushed: Count) -> Int32[Array, "*places"]:
+    """The unit that lies at each place of a ring; negative where none has been written."""
+    return pushed - 1 - (pushed - 1 - place) % places

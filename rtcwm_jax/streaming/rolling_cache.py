@@ -1,0 +1,218 @@
+"""`RollingCache`: a sink and a window of frames, for streams that each have their own age."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Int32
+
+from pallas_kernels.operands import Keys, Queries
+from rtcwm_jax import checks
+from rtcwm_jax.dispatch.attention import attend_segments
+from rtcwm_jax.dispatch.move_arrays import as_cache, placed_as
+from rtcwm_jax.masks.base import brief
+from rtcwm_jax.masks.seen_frames import SeenFrames
+from rtcwm_jax.streaming.ring import Ring, blank_rows, check_pair, unit_at, write
+from rtcwm_jax.streaming.stored import Stored
+
+Sees = Callable[[Int32[Array, "batch new_frames 1"], Int32[Array, "batch 1 frames"]], Any]
+
+
+def _asked(sees: Sees, q_frame: Array, k_frame: Array) -> Bool[Array, "#batch #new_frames #frames"]:
+    if not callable(sees):
+        raise TypeError(f"sees must be a function of (q_frame, k_frame), got {type(sees).__name__}")
+    seen = checks.as_array("what sees returns", sees(q_frame, k_frame))
+    if seen.dtype != bool:
+        raise TypeError(f"sees must return booleans, got {seen.dtype}")
+    full, shape = (*q_frame.shape[:2], k_frame.shape[2]), (1,) * (3 - seen.ndim) + seen.shape
+    if len(shape) > 3 or any(size not in (1, whole) for size, whole in zip(shape, full, strict=True)):
+        raise ValueError(
+            f"what sees returns must broadcast to [batch, new frames, frames] = {full}, got {seen.shape}"
+        )
+    return seen.reshape(shape)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class RollingCache(Stored):
+    """One attention layer's memory of a stream of frames, as in Self-Forcing. Make one with `create`.
+
+    It holds the first `sink` frames and the newest `window - sink` others. It is a frozen pytree whose
+    shapes never change, so one compilation for each number of new frames serves a whole stream. Under
+    `jit` with the cache donated, pushes write in place.
+
+    Attributes:
+        sink_k, sink_v: [batch, sink * frame_rows, kv heads, dim]. Frames not yet pushed mean nothing.
+    """
+
+    sink_k: Keys
+    sink_v: Keys
+    _recent: Ring  # the sink's frames pass through it too, unseen, so that its tail is what is unwritten
+
+    _LEAF_NAMES = ("sink_k", "sink_v", "k", "v", "frames")
+
+    @classmethod
+    def create(
+        cls,
+        batch: int,
+        kv_heads: int,
+        dim: int,
+        dtype: DTypeLike,
+        *,
+        frame_rows: int,
+        window: int,
+        sink: int = 0,
+        value_dim: int | None = None,
+        sharding: NamedSharding | None = None,
+    ) -> "RollingCache":
+        """An empty cache.
+
+        Args:
+            batch, kv_heads, dim, dtype: those of the keys.
+            frame_rows: the rows in one frame.
+            window: how many frames a chunk sees, counting the sink and itself: `local_attn_size`.
+            sink: how many of a stream's first frames stay for good.
+            value_dim: the values' head dim, if it is not `dim`.
+            sharding: the one that `attend` will get. The cache is placed where that reads it.
+        """
+        if not jax.export.is_symbolic_dim(batch):
+            batch = checks.static_int("batch", batch)
+        kv_heads, dim = checks.static_int("kv_heads", kv_heads, 1), checks.static_int("dim", dim, 1)
+        value_dim = dim if value_dim is None else checks.static_int("value_dim", value_dim, 1)
+        frame_rows = checks.static_int("frame_rows", frame_rows, 1)
+        window = checks.static_int("window", window, 1, checks.MAX_ROWS // frame_rows)
+        if (sink := checks.static_int("sink", sink)) >= window:
+            raise ValueError(f"sink={sink} leaves nothing of window={window}, which counts the sink too")
+        if dtype is None or jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16, jnp.float32):
+            raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
+        if not isinstance(sharding, NamedSharding | None):
+            raise TypeError(f"sharding must be a NamedSharding or None, got {type(sharding).__name__}")
+
+        k, v = (as_cache(jnp.zeros((batch, 1, kv_heads, size), dtype), sharding) for size in (dim, value_dim))
+        frames = as_cache(jnp.zeros((batch, 1, 1, 1), jnp.int32), sharding).reshape(batch)
+        recent = Ring.empty((k, v), frames, window - sink, frame_rows)
+        return cls(blank_rows(k, sink * frame_rows), blank_rows(v, sink * frame_rows), recent)
+
+    @property
+    def frames(self) -> Int32[Array, " batch"]:
+        """The frames pushed so far, which is the number of each sample's next one."""
+        return self._recent.pushed
+
+    @property
+    def frame_rows(self) -> int:
+        """The rows in one frame."""
+        return self._recent.unit_rows
+
+    @property
+    def sink(self) -> int:
+        """How many of a stream's first frames stay for good."""
+        return self.sink_k.shape[-3] // self.frame_rows
+
+    @property
+    def window(self) -> int:
+        """How many frames it holds at most, the sink included."""
+        return self.sink + self._recent.places
+
+    def push(self, k: Keys, v: Keys) -> "RollingCache":
+        """The cache with one or more finished frames added to every sample."""
+        check_pair(k, v, (self.sink_k, self.sink_v))
+        recent = self._recent.push(k, v, "frame")
+        sink_k, sink_v = (
+            write(held, new, self.frames, unit_rows=self.frame_rows, wraps=False)
+            for held, new in ((self.sink_k, k), (self.sink_v, v))
+        )
+        return RollingCache(sink_k, sink_v, recent)
+
+    def reset(self, where: Bool[Array, " batch"]) -> "RollingCache":
+        """The cache in which the samples marked in `where` start a new stream, with no frame and no sink."""
+        where = checks.as_array("where", where)
+        if where.dtype != bool:
+            raise TypeError(f"where must hold a boolean for each sample, got {where.dtype}")
+        if where.shape not in ((), self.frames.shape[-1:], self.frames.shape):
+            raise ValueError(f"where must be [batch] = [{self.frames.shape[-1]}], got shape {where.shape}")
+        frames = jnp.where(jnp.broadcast_to(where, self.frames.shape), 0, self.frames)
+        recent = dataclasses.replace(self._recent, pushed=placed_as(frames, self.frames))
+        return dataclasses.replace(self, _recent=recent)
+
+    def replace_sink(self, k: Keys, v: Keys) -> "RollingCache":
+        """The cache with other keys and values for its sink. A frame not yet pushed stays unseen."""
+        if not self.sink:
+            raise ValueError("this cache has no sink: it was created with sink=0")
+        check_pair(k, v, (self.sink_k, self.sink_v))
+        if k.shape[1] != self.sink_k.shape[1]:
+            raise ValueError(
+                f"k and v must be the sink's {self.sink} frames of {self.frame_rows} rows, "
+                f"got {k.shape[1]} rows"
+            )
+        # Copies, so that donating the cache never takes the caller's arrays.
+        sink_k, sink_v = placed_as(jnp.copy(k), self.sink_k), placed_as(jnp.copy(v), self.sink_v)
+        return RollingCache(sink_k, sink_v, self._recent)
+
+    def attend(self, q: Queries, k: Keys, v: Keys, *, sees: Sees | None = None, **options: Any) -> Any:
+        """Attention for the next frames, over the cache and their own k and v. Changes nothing.
+
+        By default they are one chunk, as in `masks.block_causal`. They see each other, the sink, and as
+        many of the newest frames as leave `window` in all.
+
+        Args:
+            q: [batch, rows, heads, dim].
+            k, v: [batch, the rows of one or more frames, kv heads, dim].
+            sees: `sees(q_frame, k_frame) -> bool` replaces that rule, over the frames held and the new
+                ones. It gets each frame's number in its stream, as int32 [batch, new frames, 1] and
+                [batch, 1, frames], and may close over traced values.
+            **options: as for `attention`. `is_causal` applies among the new rows.
+        """
+        checks.check_array("q", q)
+        check_pair(k, v, (self.sink_k, self.sink_v))
+        new = self._recent.count_units(k, "frame")
+        if sees is not None and q.shape[1] != k.shape[1]:
+            raise ValueError(f"with sees, q must have k's {k.shape[1]} rows, got {q.shape[1]}")
+        _, seen = self._view(new, sees)
+        segments: list[Any] = []
+        for held_k, held_v, first, end in (
+            (self.sink_k, self.sink_v, 0, self.sink),
+            (self._recent.k, self._recent.v, self.sink, self.window),
+        ):
+            if end > first:
+                written = jnp.minimum(self.frames, end - first)
+                mask = SeenFrames(seen[..., first:end], written, q.shape[1], self.frame_rows)
+                segments.append((held_k, held_v, mask))
+        own = (
+            None if sees is None else SeenFrames(seen[..., self.window :], None, q.shape[1], self.frame_rows)
+        )
+        return attend_segments(q, (*segments, (k, v, own)), **options)
+
+    def _view(
+        self, new: int, sees: Sees | None = None
+    ) -> tuple[Int32[Array, "batch 1 frames"], Bool[Array, "batch #new_frames frames"]]:
+        """The frame at each place of [sink | ring | new], or -1, and whether the new frames see it."""
+        sink, window, pushed = self.sink, self.window, self.frames[:, None, None]
+        place = np.arange(window + new, dtype=np.int32)[None, None]
+        in_ring = unit_at(place - sink, window - sink, pushed)
+        frame = jnp.where(
+            place < sink,
+            jnp.where(place < pushed, place, -1),
+            jnp.where(place < window, jnp.where(in_ring >= sink, in_ring, -1), pushed + (place - window)),
+        )
+        if sees is None:
+            seen = (frame < sink) | (frame - pushed >= min(new - (window - sink), 0))
+        else:  # a rule may index with its arguments, so it gets no frame that does not exist
+            q_frame = pushed + np.arange(new, dtype=np.int32)[None, :, None]
+            seen = _asked(sees, q_frame, jnp.maximum(frame, 0))
+        return frame, (frame >= 0) & seen
+
+    def _sizes(self) -> dict[str, int | str]:
+        return {"frame_rows": self.frame_rows, "window": self.window, "sink": self.sink}
+
+    def __repr__(self) -> str:
+        if not hasattr(self.sink_k, "shape"):  # JAX puts placeholders in leaves
+            return f"RollingCache(frames={self.frames})"
+        return (
+            f"RollingCache(frames={brief(self.frames)}; window={self.window}, sink={self.sink}, "
+            f"frame_rows={self.frame_rows})"
+        )

@@ -1,0 +1,64 @@
+"""How a cache goes through `flax.serialization`. docs/streaming.md describes the format."""
+
+import abc
+import functools
+from collections.abc import Mapping
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+VERSION = 1
+
+
+class Stored(abc.ABC):
+    """A pytree that is stored as its kind, its sizes and its leaves by name."""
+
+    _LEAF_NAMES: tuple[str, ...]  # in the order of the leaves
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        _register(cls)
+        return super().__new__(cls)
+
+    @abc.abstractmethod
+    def _sizes(self) -> dict[str, int | str]:
+        """All that gives the leaves their meaning, besides their shapes."""
+
+
+def _to_state(cache: Stored) -> dict[str, Any]:
+    arrays = dict(zip(cache._LEAF_NAMES, jax.tree.leaves(cache), strict=True))
+    return {"version": VERSION, "kind": type(cache).__name__, "sizes": cache._sizes(), "arrays": arrays}
+
+
+def _types(arrays: Mapping[str, Any]) -> dict[str, str]:
+    return {name: f"{np.result_type(x.dtype)}{list(x.shape)}" for name, x in arrays.items()}
+
+
+def _from_state(target: Stored, state: Any) -> Stored:
+    own = _to_state(target)
+    kind = own["kind"]
+    if not isinstance(state, Mapping) or "version" not in state:
+        came = f"the keys {list(state)[:5]}" if isinstance(state, Mapping) else type(state).__name__
+        raise ValueError(f"a stored {kind} must have the keys {list(own)}, got {came}")
+    if state["version"] != VERSION:
+        raise ValueError(f"the stored cache has version {state['version']}, and this release reads {VERSION}")
+    if state.get("kind") != kind or state.keys() != own.keys():
+        raise ValueError(
+            f"the target is a {kind}, but what is stored is a {state.get('kind')}: {list(state)}"
+        )
+    stored, wanted = ({**x["sizes"], **_types(x["arrays"])} for x in (state, own))
+    if differing := [name for name in wanted | stored if stored.get(name) != wanted.get(name)]:
+        theirs, ours = (", ".join(f"{name}={x.get(name)}" for name in differing) for x in (stored, wanted))
+        raise ValueError(f"the stored {kind} has other sizes than the target: {theirs}, against {ours}")
+    leaves = (
+        jax.device_put(state["arrays"][name], like.sharding if getattr(like, "committed", False) else None)
+        for name, like in own["arrays"].items()
+    )
+    return jax.tree.unflatten(jax.tree.structure(target), leaves)
+
+
+@functools.cache
+def _register(kind: type[Stored]) -> None:
+    from flax import serialization  # Flax is slow to import, so it waits for the first cache
+
+    serialization.register_serialization_state(kind, _to_state, _from_state, override=True)
