@@ -1,14 +1,20 @@
 """`python -m benchmarks`: settings that JAX must see before it starts, then the run."""
 
 import os
+import signal
 import sys
 
 if __name__ == "__main__":
     # JAX must leave memory to torch.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
-    # Its matmuls go to cuBLAS, as torch's do, which also spares most of a minute of tuning.
+    # Cases compile side by side already, and a pool of compilers takes longer to start than it saves.
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    # JAX's matmuls go to cuBLAS, as torch's do, which also spares most of a minute of tuning.
     os.environ["XLA_FLAGS"] = f"--xla_gpu_enable_triton_gemm=false {os.environ.get('XLA_FLAGS', '')}".strip()
+
+    # As with Ctrl-C, the workers end too.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     from benchmarks.run import main
 

@@ -4,12 +4,14 @@ from pathlib import Path
 from typing import Any
 
 import matplotlib
+import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MultipleLocator, PercentFormatter
 
-from benchmarks.records import FORWARD, TRAINING, Record, fastest_peer, valid
+from benchmarks.records import FORWARD, TRAINING, Record, passes, speedup, valid
 
 COLOURS = {"ours": "#1f6fd0", "peer": "#e08a2b", "yardstick": "#b4b9c0"}
+SLOWER = "#c8372d"
 STYLE: Any = {
     "axes.spines.right": False,
     "axes.spines.top": False,
@@ -37,20 +39,21 @@ def draw(device: str, cases: dict[str, Record], folder: Path) -> dict[Path, str]
 
 
 def milliseconds(ms: float) -> str:
-    return f"{ms:.1f}" if ms >= 20 else f"{ms:.2f}"
+    return f"{ms:.{1 if ms >= 20 else 2 if ms >= 1 else 3}f}"
+
+
+def is_slower(ratio: float) -> bool:
+    return round(ratio, 2) < 1
 
 
 def against_peers(cases: dict[str, Record]) -> dict[str, float]:
-    """Our default call's speed-up over the fastest peer, for all work but the density sweep."""
-    speedups = {}
-    for case in cases.values():
-        for comparison in case.get("comparisons", []):
-            ours, peer = comparison["contenders"][0], fastest_peer(comparison)
-            is_pass = comparison["name"] in (FORWARD, TRAINING)
-            if peer and ours in valid(comparison, "ours") and (is_pass or comparison["density"] is None):
-                label = f"{case['title']}, {comparison['name']}" if is_pass else case["title"]
-                speedups[label] = peer["ms"] / ours["ms"]
-    return speedups
+    """Our speed-up over the fastest peer, wherever there is one."""
+    return {
+        case["title"] + ", with backward" * (comparison["name"] == TRAINING): ratio
+        for case in cases.values()
+        for comparison in passes(case)
+        if (ratio := speedup(comparison))
+    }
 
 
 def _comparisons(cases: dict[str, Record], name: str) -> list[Record]:
@@ -58,11 +61,11 @@ def _comparisons(cases: dict[str, Record], name: str) -> list[Record]:
 
 
 def _real_span(cases: dict[str, Record]) -> Figure | None:
-    passes = [each for each in _comparisons(cases, "span") if each["name"] in (FORWARD, TRAINING)]
-    if not passes:
+    both = [each for each in _comparisons(cases, "span") if each["name"] in (FORWARD, TRAINING)]
+    if not both:
         return None
-    figure = Figure(figsize=(10, 3.2))
-    for axes, comparison in zip(figure.subplots(1, len(passes), sharey=True), passes, strict=True):
+    figure = Figure(figsize=(10, 4.6))
+    for axes, comparison in zip(figure.subplots(len(both), squeeze=False)[:, 0], both, strict=True):
         ours = [each for each in comparison["contenders"][:1] if "failure" not in each]
         shown = ours + valid(comparison, "peer") + valid(comparison, "yardstick")
         times = [each["ms"] for each in shown]
@@ -71,7 +74,7 @@ def _real_span(cases: dict[str, Record]) -> Figure | None:
         )
         axes.bar_label(bars, [milliseconds(ms) for ms in times], padding=3)
         axes.set(xlabel=f"{comparison['name']}, ms", xmargin=0.15)
-    figure.axes[0].invert_yaxis()
+        axes.invert_yaxis()
     figure.supxlabel(
         f"{cases['span']['shape']}, bfloat16. Shorter is better; grey is for scale.", size="small"
     )
@@ -82,13 +85,17 @@ def _speedups(cases: dict[str, Record]) -> Figure | None:
     speedups = against_peers(cases)
     if not speedups:
         return None
-    figure = Figure(figsize=(10, 1.2 + 0.26 * len(speedups)))
+    figure = Figure(figsize=(10, 1.2 + 0.22 * len(speedups)))
     axes = figure.subplots()
-    axes.bar_label(
-        axes.barh(list(speedups), list(speedups.values()), color=COLOURS["ours"]), fmt="%.2fx", padding=3
-    )
-    axes.axvline(1, color=COLOURS["peer"])
-    axes.set(xlabel="the peer's time over ours; right of the line, we are faster", xmargin=0.1, ymargin=0.01)
+    # From 1 on a logarithmic axis, so that half the speed is as long a bar as twice the speed.
+    ratios = np.array(list(speedups.values()))
+    colours = [SLOWER if is_slower(ratio) else COLOURS["ours"] for ratio in ratios]
+    bars = axes.barh(list(speedups), np.log2(ratios), color=colours)
+    axes.bar_label(bars, [f"{ratio:.2f}x" for ratio in ratios], padding=3)
+    axes.axvline(0, color="black", linewidth=0.8)
+    reach = 1.2 * max(1, *abs(np.log2(ratios)))
+    axes.xaxis.set(major_locator=MultipleLocator(1), major_formatter=lambda power, _: f"{2**power:.2g}x")
+    axes.set(xlabel="the peer's time over ours: left, we are slower", xlim=(-reach, reach), ymargin=0.01)
     axes.invert_yaxis()
     return figure
 

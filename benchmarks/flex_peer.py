@@ -1,14 +1,14 @@
 """Compiled FlexAttention, on contiguous [batch, heads, rows, dim] copies, its own layout."""
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from unittest import mock
 
 import numpy as np
 import torch
 from jaxtyping import Array, Bool
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention, noop_mask
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention, noop_mask
 
 import rtcwm_jax as rj
 from benchmarks.harness import Program
@@ -16,9 +16,12 @@ from benchmarks.layouts import Span
 from benchmarks.torch_programs import DEVICE, ON_GPU, TorchProgram, to_torch, trainable
 
 TILE = 128
-HAS_BACKWARD = ON_GPU
 # Uncompiled, Flex ignores the tile lists. The check of values would show it.
 _flex = torch.compile(flex_attention, dynamic=False)
+_create_block_mask = torch.compile(create_block_mask, dynamic=False)
+
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+Tiles = Bool[Tensor, "batch heads q_tiles kv_tiles"]
 
 
 def heads_first(arrays: Sequence[Array]) -> list[Tensor]:
@@ -29,20 +32,22 @@ def _rows_first(tensors: list[Tensor]) -> list[Tensor]:
     return [tensor.transpose(1, 2) for tensor in tensors]
 
 
-def _lists(tiles: Bool[Tensor, "*batch rows columns"]) -> tuple[Tensor, Tensor]:
+def _lists(tiles: Tiles) -> tuple[Tensor, Tensor]:
     """Flex's form of a tile map: how many tiles each row has, and their columns first."""
-    columns = tiles.to(torch.int32).argsort(dim=-1, descending=True, stable=True)
+    columns = tiles.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)
     return tiles.sum(-1, dtype=torch.int32), columns.to(torch.int32, memory_format=torch.contiguous_format)
 
 
-def span_mask(span: Span) -> BlockMask:
-    """The span as cheaply as Flex can take it: exact tiles, and a rule that is one `and` of run bits."""
+def _span_tiles(span: Span, block_q: int, block_kv: int) -> tuple[Tiles, Tiles, Rule]:
+    """The span as cheaply as Flex can take it: exact partial and full tiles, and one `and` of run bits."""
     bounds = np.cumsum([0, *span.lengths])
-    starts = np.arange(0, span.rows, TILE)[:, None]
-    touches = ((starts < bounds[1:]) & (bounds[:-1] < starts + TILE)).astype(int)
-    full = touches @ ~span.allows @ touches.T == 0
-    partial = (touches @ span.allows @ touches.T > 0) & ~full
 
+    def touches(block: int) -> np.ndarray:
+        starts = np.arange(0, span.rows, block)[:, None]
+        return ((starts < bounds[1:]) & (bounds[:-1] < starts + block)).astype(int)
+
+    full = touches(block_q) @ ~span.allows @ touches(block_kv).T == 0
+    partial = (touches(block_q) @ span.allows @ touches(block_kv).T > 0) & ~full
     run_bits = 1 << np.arange(len(span.lengths))
     seen, own = (
         torch.tensor(
@@ -54,9 +59,13 @@ def span_mask(span: Span) -> BlockMask:
     def allowed(_sample: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (seen[query] & own[key]) != 0
 
-    lists = [x for tiles in (partial, full) for x in _lists(torch.from_numpy(tiles)[None, None].to(DEVICE))]
+    return *(torch.from_numpy(tiles)[None, None].to(DEVICE) for tiles in (partial, full)), allowed
+
+
+def span_mask(span: Span) -> BlockMask:
+    partial, full, rule = _span_tiles(span, TILE, TILE)
     return BlockMask.from_kv_blocks(
-        *lists, BLOCK_SIZE=TILE, mask_mod=allowed, seq_lengths=(span.rows, span.rows)
+        *_lists(partial), *_lists(full), BLOCK_SIZE=TILE, mask_mod=rule, seq_lengths=(span.rows, span.rows)
     )
 
 
@@ -66,44 +75,59 @@ def original_span_mask(span: Span) -> BlockMask:
     return original.df_mask(span.head_rows, span.duv_rows, span.audio_rows, span.n_chunks, DEVICE)
 
 
-def span_programs(mask: BlockMask, arrays: Sequence[Array]) -> tuple[Program, Program | None]:
-    """The forward and, where Flex has a backward, the training program; the mask is built beforehand."""
-    *inputs, dout = heads_first(arrays)
+def builder(rule: Rule, batch: int, rows: int) -> Callable[[], BlockMask]:
+    """A compiled build of the mask."""
+    return lambda: _create_block_mask(rule, batch, None, rows, rows, device=DEVICE)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return _flex(q, k, v, block_mask=mask)
 
-    if not HAS_BACKWARD:
-        return TorchProgram(attend, inputs, arrange=_rows_first), None
-    inputs = trainable(inputs)
-    return TorchProgram(attend, inputs, arrange=_rows_first), TorchProgram(
-        attend, inputs, [dout], _rows_first
+def array_mask(array: Bool[Array, "batch 1 rows rows"]) -> Callable[[], BlockMask]:
+    allowed = to_torch(array)
+    return builder(
+        lambda sample, _head, query, key: allowed[sample, 0, query, key], len(array), array.shape[2]
     )
 
 
-def selection_program(
-    selection: rj.BlockSelection, inputs: Sequence[Tensor], dout: Tensor | None = None
-) -> Program:
-    """Builds the tile lists in every call, and those by key only if there is a backward to read them."""
-    keep = to_torch(selection.keep)
-    none_by_query, none_by_key = (_lists(torch.zeros_like(tiles)) for tiles in (keep, keep.mT))
-    unused = (None, None)
+def building(rule: Rule, rows: int) -> Program:
+    """The build alone; its value is the tiles that the rule touches."""
+    build = builder(rule, 1, rows)
+    return TorchProgram(lambda: [build()], [], arrange=lambda masks: [masks[0].to_dense()])
+
+
+def programs(mask: Callable[[], BlockMask], arrays: Sequence[Array]) -> list[Program]:
+    """The forward and, on a GPU, the training program. Each call asks for `mask()`."""
+    *inputs, dout = heads_first(arrays)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        by_key = (*unused, *unused) if dout is None else (*none_by_key, *_lists(keep.mT))
-        mask = BlockMask(
-            (selection.seq_q, selection.seq_kv),
-            *none_by_query,
-            *_lists(keep),
-            *by_key,
-            BLOCK_SIZE=(selection.block_q, selection.block_kv),
-            mask_mod=noop_mask,
-        )
-        return _flex(q, k, v, block_mask=mask)
+        return _flex(q, k, v, block_mask=mask(), enable_gqa=q.shape[1] != k.shape[1])
 
-    if dout is None:
-        return TorchProgram(attend, inputs, arrange=_rows_first)
-    return _NarrowBackward(attend, trainable(inputs), [dout], _rows_first)
+    if not ON_GPU:
+        return [TorchProgram(attend, inputs, arrange=_rows_first)]
+    return [TorchProgram(attend, trainable(inputs), cotangents, _rows_first) for cotangents in ([], [dout])]
+
+
+def selection_programs(
+    selection: rj.BlockSelection, arrays: Sequence[Array], within: Span | None = None
+) -> list[Program]:
+    """As `programs`. The lists are built in every call, and those by key only if a backward reads them."""
+    keep, blocks = to_torch(selection.keep), (selection.block_q, selection.block_kv)
+    nothing = [_lists(torch.zeros_like(tiles)) for tiles in (keep, keep.mT)]
+    partial, full, rule = _span_tiles(within, *blocks) if within else (None, None, noop_mask)
+
+    def lists(by_key: bool) -> list[Tensor]:
+        if within is None:
+            return [*nothing[by_key], *_lists(keep.mT if by_key else keep)]
+        return [x for kind in (partial, full) for x in _lists((keep & kind).mT if by_key else keep & kind)]
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        by_key = lists(True) if q.requires_grad else [None] * 4
+        rows = (selection.seq_q, selection.seq_kv)
+        return _flex(q, k, v, block_mask=BlockMask(rows, *lists(False), *by_key, blocks, rule))
+
+    q, k, v, *dout = heads_first(arrays)
+    forward = TorchProgram(attend, [q, k, v], arrange=_rows_first)
+    if not (ON_GPU and dout):
+        return [forward]
+    return [forward, _NarrowBackward(attend, trainable([q, k, v]), dout, _rows_first)]
 
 
 class _NarrowBackward(TorchProgram):
@@ -112,11 +136,11 @@ class _NarrowBackward(TorchProgram):
     `max-autotune` would, but compiles some twenty kernels. This lets Inductor choose between two.
     """
 
-    def prepare(self) -> None:
+    def prepare(self, clock: Callable[[], float]) -> None:
         from torch._inductor.choices import InductorChoices
         from torch._inductor.template_heuristics.triton import FlexBwDConfig
 
         # Two blocks of either kind fit one multiprocessor's shared memory.
         narrow = [FlexBwDConfig(64, 64, 64, 64, 2, 4), FlexBwDConfig(32, 64, 64, 32, 3, 4)]
         with mock.patch.object(InductorChoices, "get_flex_attention_bwd_configs", return_value=narrow):
-            super().prepare()
+            super().prepare(clock)

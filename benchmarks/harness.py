@@ -1,7 +1,9 @@
-"""The one way anything is measured here: prepare, check values, then time in interleaved rounds."""
+"""The one way anything is measured here: prepare, check values, then time in interleaved turns."""
 
+import math
 import random
 import statistics
+import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -9,43 +11,58 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from benchmarks.records import Record
-from rtcwm_jax.demo.oracle import BFLOAT16_TOLERANCE
+import jax
 
-# A contender's turn in a round: calls until either limit is reached.
-TURN_SECONDS, TURN_CALLS = 0.06, 20
-# A contender that takes longer than this for one call sits out every second round.
-SLOW_SECONDS = 0.35
-ALONE, IN_BACKGROUND, IN_FOREGROUND = range(3)
+from benchmarks.oracle import BFLOAT16_TOLERANCE
+from benchmarks.records import Record
+from benchmarks.workers import Line
+
+# A peer or yardstick that is this many times slower than the best of its role takes no more turns.
+OUT_OF_THE_RACE = 1.12
 
 Role = Literal["ours", "peer", "yardstick"]
 Check = Callable[[Sequence[Any]], dict[str, float]]
 
 
-class Program:
-    """Something to time. `call` returns only when the device has finished."""
+@dataclass(frozen=True)
+class Pace:
+    """By default a turn is long enough for the card to settle at its power limit."""
 
-    # Programs are prepared in rising order of this, so that background work overlaps the rest.
-    stage = IN_FOREGROUND
+    turn_seconds: float = 0.4
+    turns: int = 5
+
+
+class Program:
+    """Something to time. `call` starts the work, and `wait` returns when the device has finished it."""
+
+    # Calls before the first turn, as a share of a turn's length.
+    warm_up = 0.1
 
     def __init__(self, call: Callable[[], Any]) -> None:
         self.call = call
+        # What is known besides time and error.
+        self.facts: Record = {}
 
-    def prepare(self) -> None:
-        """Does the slow work of a first call, or starts it in the background."""
+    def prepare(self, clock: Callable[[], float]) -> None:
+        """Does the slow work of a first call, beside other cases, and holds no more memory afterwards."""
+
+    def queue(self, calls: int) -> Any:
+        """Starts `calls` calls, and returns the last one's result."""
+        for _ in range(calls - 1):
+            self.call()
+        return self.call()
+
+    def wait(self, result: Any) -> None:
+        """Nothing to do where `call` has waited."""
 
     def values(self) -> Sequence[Any]:
         """Runs once and returns the arrays to check."""
         return [self.call()]
 
-    def facts(self) -> Record:
-        """What is known besides time, once `values` has run."""
-        return {}
-
 
 @dataclass(frozen=True)
 class Contender:
-    """A peer does the same job as ours; a yardstick does other work of the same size."""
+    """A peer does the same job as ours; a yardstick does other work, to give a scale."""
 
     name: str
     role: Role
@@ -56,13 +73,13 @@ class Contender:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Contenders timed together; the first is our default call."""
+    """Contenders timed together; the first is the call of ours that the case is about."""
 
     name: str
     contenders: Sequence[Contender]
     flops: float | None = None
-    rounds: int = 5
     density: float | None = None
+    most_turns: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -76,16 +93,24 @@ class Case:
 class _Entry:
     contender: Contender
     label: str
+    line: Line
     record: Record = field(default_factory=dict)
     seconds: list[float] = field(default_factory=list)
+    calls: int = 1
     runs: bool = True
 
-    @contextmanager
-    def attempt(self) -> Iterator[None]:
+    def attempt(self, step: Callable[..., None], *arguments: Any) -> None:
+        """Takes a step unless an earlier one failed."""
+        if not self.runs:
+            return
+        self.line.trying(self.label)
         self.runs = False
         with recording_failure(self.record, self.label):
-            yield
+            step(self, *arguments)
             self.runs = True
+        if not self.runs and not _device_answers():
+            sys.exit(1)
+        self.line.trying(None)
 
 
 @contextmanager
@@ -99,33 +124,52 @@ def recording_failure(record: Record, label: str) -> Iterator[None]:
         print(f"  FAILED {label}\n{where}  {record['failure'][:500]}", flush=True)
 
 
-def measure(case: Case) -> Record:
-    groups = [
-        [_Entry(contender, f"{comparison.name}: {contender.name}") for contender in comparison.contenders]
+def _device_answers() -> bool:
+    """After a bad memory access, every later call in the process fails."""
+    try:
+        return bool(jax.device_put(1) + 1)
+    except Exception:
+        return False
+
+
+def measure(case: Case, pace: Pace, line: Line) -> Record:
+    races = [
+        [
+            _Entry(contender, f"{comparison.name}: {contender.name}", line)
+            for contender in comparison.contenders
+        ]
         for comparison in case.comparisons
     ]
-    entries = [entry for group in groups for entry in group]
-    start = time.perf_counter()
-    for entry in sorted(entries, key=lambda entry: entry.contender.program.stage):
-        began = time.perf_counter()
-        with entry.attempt():
-            entry.contender.program.prepare()
-        if (seconds := time.perf_counter() - began) > 2:
-            print(f"  {seconds:.0f} s to prepare {entry.label}", flush=True)
+    entries = [entry for race in races for entry in race]
     for entry in entries:
-        if entry.runs:
-            with entry.attempt():
-                _check(entry)
-    print(f"  prepared and checked in {time.perf_counter() - start:.0f} s", flush=True)
-    comparisons = [_time(*pair) for pair in zip(case.comparisons, groups, strict=True)]
-    return {"title": case.title, "shape": case.shape, "comparisons": comparisons}
+        if entry.label in line.barred:
+            entry.record["failure"], entry.runs = line.barred[entry.label], False
+        entry.attempt(_prepare)
+    line.take_the_machine()
+    start = time.perf_counter()
+    print(f"{case.title}: {case.shape}", flush=True)
+    for entry in entries:
+        entry.attempt(_check)
+    comparisons = [_time(*pair, pace) for pair in zip(case.comparisons, races, strict=True)]
+    return {
+        "title": case.title,
+        "shape": case.shape,
+        "comparisons": comparisons,
+        "turn_seconds": pace.turn_seconds,
+        "turns": pace.turns,
+        "seconds": round(time.perf_counter() - start, 1),
+    }
+
+
+def _prepare(entry: _Entry) -> None:
+    entry.contender.program.prepare(entry.line.clock)
+    entry.record |= entry.contender.program.facts
 
 
 def _check(entry: _Entry) -> None:
     """Wrong values are a failure, but their time is still taken, as a help in finding the fault."""
     contender = entry.contender
     values = contender.program.values()
-    entry.record |= contender.program.facts()
     if contender.check is None:
         return
     errors = contender.check(values)
@@ -136,40 +180,75 @@ def _check(entry: _Entry) -> None:
         print(f"  FAILED {entry.label}: {entry.record['failure']}", flush=True)
 
 
-def _time(comparison: Comparison, entries: list[_Entry]) -> Record:
+def _time(comparison: Comparison, entries: list[_Entry], pace: Pace) -> Record:
     """A power-limited card's clock depends on what ran just before, so each round has a new order."""
-    order = random.Random(0)
-    for number in range(comparison.rounds):
-        for entry in order.sample(entries, len(entries)):
-            if entry.runs and not (number % 2 and min(entry.seconds) > SLOW_SECONDS):
-                with entry.attempt():
-                    entry.seconds += _turn(entry.contender.program)
-    print(f"  {comparison.name}", flush=True)
+    for entry in entries:
+        entry.attempt(_warm_up, pace)
+    order, racing = random.Random(0), entries
+    for _ in range(int(min(comparison.most_turns, pace.turns))):
+        for entry in order.sample(racing, len(racing)):
+            entry.attempt(_take_a_turn)
+        racing = [entry for entry in racing if entry.runs and not _is_beaten(entry, entries)]
+    contenders = [_summarise(entry) for entry in entries]
+    _print(comparison, contenders)
     return {
         "name": comparison.name,
         "flops": comparison.flops,
         "density": comparison.density,
-        "contenders": [_summarise(entry) for entry in entries],
+        "contenders": contenders,
     }
 
 
-def _turn(program: Program) -> list[float]:
-    seconds: list[float] = []
-    while sum(seconds) < TURN_SECONDS and len(seconds) < TURN_CALLS:
-        start = time.perf_counter()
-        program.call()
-        seconds.append(time.perf_counter() - start)
-    return seconds
+def _seconds_a_call(program: Program, calls: int) -> tuple[float, float]:
+    """Until all are queued, and until all have finished."""
+    start = time.perf_counter()
+    result = program.queue(calls)
+    queued = time.perf_counter()
+    program.wait(result)
+    return (queued - start) / calls, (time.perf_counter() - start) / calls
+
+
+def _take_a_turn(entry: _Entry) -> None:
+    entry.seconds.append(_seconds_a_call(entry.contender.program, entry.calls)[1])
+
+
+def _warm_up(entry: _Entry, pace: Pace) -> None:
+    """Finds how many calls fill a turn, and how long the host takes to launch one."""
+    program = entry.contender.program
+    launch, seconds = _seconds_a_call(program, 1)
+    deadline = time.perf_counter() + program.warm_up * pace.turn_seconds
+    while time.perf_counter() + 8 * seconds < deadline:
+        # Few enough that no queue fills and holds the host back.
+        launch, seconds = min((launch, seconds), _seconds_a_call(program, 8), key=lambda pair: pair[1])
+    entry.calls = max(1, round(pace.turn_seconds / max(seconds, 1e-5)))
+    entry.record |= {"calls": entry.calls, "launch_ms": round(launch * 1e3, 4)}
+
+
+def _is_beaten(entry: _Entry, entries: list[_Entry]) -> bool:
+    role = entry.contender.role
+    rivals = [each for each in entries if each.contender.role == role and "failure" not in each.record]
+    best = min((min(each.seconds) for each in rivals), default=math.inf)
+    return role != "ours" and min(entry.seconds) > OUT_OF_THE_RACE * best
 
 
 def _summarise(entry: _Entry) -> Record:
     record = {"name": entry.contender.name, "role": entry.contender.role, **entry.record}
     if entry.runs:
-        samples = [round(seconds * 1e3, 4) for seconds in entry.seconds]
+        samples = [round(seconds * 1e3, 6) for seconds in entry.seconds]
         record |= {"ms": statistics.median(samples), "samples_ms": samples}
-        notes = [f"compile {record['compile_seconds']:.1f} s"] if "compile_seconds" in record else []
-        notes += [f"{record['temporary_bytes'] / 2**30:.2f} GiB"] if "temporary_bytes" in record else []
-        notes += [f"error {max(record['errors'].values()):.1e}"] if "errors" in record else []
-        notes += ["WRONG"] if "failure" in record else []
-        print(f"    {record['ms']:9.3f} ms  {record['name']}  {', '.join(notes)}", flush=True)
     return record
+
+
+def _print(comparison: Comparison, contenders: list[Record]) -> None:
+    """Each time, and that time over the first contender's."""
+    print(f"  {comparison.name}")
+    ours = contenders[0].get("ms")
+    for each in contenders:
+        if "ms" in each:
+            notes = [f"compile {each['compile_seconds']:.1f} s"] if "compile_seconds" in each else []
+            notes += [f"{each['temporary_bytes'] / 2**30:.2f} GiB"] if each.get("temporary_bytes") else []
+            notes += [f"error {max(each['errors'].values()):.1e}"] if "errors" in each else []
+            notes += [f"launch {each['launch_ms']:.3f}"] if each["launch_ms"] > each["ms"] / 3 else []
+            notes += ["WRONG"] if "failure" in each else []
+            ratio = f"{each['ms'] / ours:5.2f}x" if ours else ""
+            print(f"    {each['ms']:9.3f} ms {ratio}  {each['name']}  {', '.join(notes)}", flush=True)

@@ -1,9 +1,6 @@
 """The JAX side of the harness: random data, programs and the check against the oracle."""
 
-import threading
-import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -11,13 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, BFloat16
 
-from benchmarks.harness import ALONE, IN_BACKGROUND, Check, Program
-from benchmarks.records import Record
-from rtcwm_jax.demo.oracle import sample_attention
+from benchmarks.harness import Check, Program
+from benchmarks.oracle import sample_attention
 
-_BACKGROUND = ThreadPoolExecutor()
-# Lowering holds the interpreter, so more threads would only delay the first compilation.
-_ONE_LOWERING_AT_A_TIME = threading.Lock()
+# The results of queued calls may all be alive at once: never more than twice this, or than two calls'.
+_QUEUED_BYTES = 1 << 30
 
 
 @partial(jax.jit, static_argnames="shape")
@@ -41,50 +36,52 @@ def attention_flops(pairs: int, dim: int, *, backward: bool) -> float:
     return (14.0 if backward else 4.0) * pairs * dim
 
 
-def oracle_check(*arrays: Array, visibility: Any) -> Check:
-    """Starts the float64 oracle on (q, k, v) or (q, k, v, dout) in the background."""
-    expected = _BACKGROUND.submit(sample_attention, *arrays, visibility=visibility)
-    return lambda values: expected.result().errors(values)
+def oracle_check(*arrays: Array, **options: Any) -> Check:
+    """Against float64 attention on (q, k, v) or (q, k, v, dout); `options` are the oracle's."""
+    expected = sample_attention(*arrays, **options)
+    # Compiles the comparison now, beside other cases' work.
+    expected.errors([arrays[0], arrays[0], *arrays[1:3]][: len(expected.values)])
+    return expected.errors
 
 
 class JaxProgram(Program):
-    """`function(*arguments)` under `jit`, compiled in the background.
+    """`function(*arguments)` under `jit`.
 
-    With `time_compilation` it compiles before the others and reports how long that took. With `same_as` it
-    runs that earlier program's executable.
+    With `same_as` it runs that earlier program's executable. `arrange` turns results into what the check
+    expects, untimed.
     """
 
     def __init__(
         self,
         function: Callable,
         *arguments: Any,
-        time_compilation: bool = False,
         same_as: "JaxProgram | None" = None,
+        arrange: Callable[[list[Array]], list[Array]] = list,
     ) -> None:
-        super().__init__(lambda: jax.block_until_ready(self._executable(*arguments)))
-        self.stage = ALONE if time_compilation else IN_BACKGROUND
-        self._function, self._arguments, self._same_as = function, arguments, same_as
-        self._facts: Record = {}
+        super().__init__(lambda: self.executable(*arguments))
+        self._function, self._arguments, self._same_as, self._arrange = function, arguments, same_as, arrange
 
-    def prepare(self) -> None:
-        if self._same_as is not None:
-            self._compilation: Future = self._same_as._compilation
-            return
-        start = time.perf_counter()
-        self._compilation = _BACKGROUND.submit(self._compile)
-        if self.stage == ALONE:
-            self._compilation.result()
-            self._facts["compile_seconds"] = round(time.perf_counter() - start, 2)
+    def compile(self) -> jax.stages.Compiled:
+        return jax.jit(self._function).lower(*self._arguments).compile()
 
-    def _compile(self) -> jax.stages.Compiled:
-        with _ONE_LOWERING_AT_A_TIME:
-            lowered = jax.jit(self._function).lower(*self._arguments)
-        return lowered.compile()
+    def prepare(self, clock: Callable[[], float]) -> None:
+        start = clock()
+        self.executable: Any = self._same_as.executable if self._same_as else self.compile()
+        if not self._same_as:
+            self.facts["compile_seconds"] = round(clock() - start, 2)
+        memory = self.executable.memory_analysis()
+        self.facts["temporary_bytes"] = memory.temp_size_in_bytes
+        self._depth = max(1, _QUEUED_BYTES // max(1, memory.output_size_in_bytes))
+
+    def queue(self, calls: int) -> Any:
+        earlier = latest = None
+        for start in range(0, calls, self._depth):
+            jax.block_until_ready(earlier)  # The device still has the calls after it to work on.
+            earlier, latest = latest, super().queue(min(self._depth, calls - start))
+        return latest
+
+    def wait(self, result: Any) -> None:
+        jax.block_until_ready(result)
 
     def values(self) -> Sequence[Array]:
-        self._executable: jax.stages.Compiled = self._compilation.result()
-        return jax.tree.leaves(self.call())
-
-    def facts(self) -> Record:
-        memory: Any = self._executable.memory_analysis()
-        return self._facts | {"temporary_bytes": memory.temp_size_in_bytes}
+        return self._arrange(jax.tree.leaves(jax.block_until_ready(self.call())))

@@ -1,6 +1,6 @@
-"""The real model's attention layer in torch: cuBLAS, a compiled norm and rotation, and cuDNN prefix calls."""
+"""The real model's attention layer in torch: cuBLAS, a compiled norm and rotation, and prefix calls."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from jaxtyping import Array, Float
@@ -8,8 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from benchmarks.harness import Program
-from benchmarks.layouts import Span
-from benchmarks.torch_programs import PrefixCalls, TorchProgram, to_torch, trainable
+from benchmarks.torch_programs import TorchProgram, to_torch, trainable
 
 NORM_EPSILON = 1e-5
 
@@ -27,14 +26,13 @@ _compiled = torch.compile(_normalise_and_rotate, dynamic=False)
 
 
 def training_program(
-    span: Span,
+    attend: Callable[..., Tensor],
     x: Float[Array, "1 rows features"],
     weights: Sequence[Array],
     angles: Float[Array, "1 rows pairs"],
     dy: Float[Array, "1 rows features"],
 ) -> Program:
     """Gives y and the gradients of x and `weights`: qkv, the gains of q and k, and the output projection."""
-    attend = PrefixCalls(span.lengths, span.allows, span.orders)
     turns = to_torch(angles)[:, :, None]
     cos, sin = turns.cos(), turns.sin()
 

@@ -37,10 +37,20 @@ def valid(comparison: Record, role: str) -> list[Record]:
     return [each for each in comparison["contenders"] if each["role"] == role and "failure" not in each]
 
 
-def fastest_peer(comparison: Record) -> Record | None:
-    """None if a peer failed, since that one might have been the fastest."""
-    peers = [each for each in comparison["contenders"] if each["role"] == "peer"]
-    return min(peers, key=lambda peer: peer["ms"]) if peers and peers == valid(comparison, "peer") else None
+def fastest(comparison: Record, role: str) -> Record | None:
+    return min(valid(comparison, role), key=lambda each: each["ms"], default=None)
+
+
+def passes(case: Record) -> list[Record]:
+    """A case's comparisons, without its sweep over densities."""
+    found = case.get("comparisons", [])
+    return [each for each in found if each["name"] in (FORWARD, TRAINING) or each["density"] is None]
+
+
+def speedup(comparison: Record) -> float | None:
+    """The fastest peer's time over that of our first contender, if both were right."""
+    ours, peer = comparison["contenders"][0], fastest(comparison, "peer")
+    return peer["ms"] / ours["ms"] if peer and "failure" not in ours else None
 
 
 def failures(case: Record) -> list[str]:

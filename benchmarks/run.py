@@ -2,50 +2,88 @@
 
 import argparse
 import dataclasses
-import gc
 import json
 import os
 import re
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import UTC, datetime
+from functools import partial
 from importlib import metadata, util
 from pathlib import Path
 
 import jax
 
-from benchmarks.cases import CASES
-from benchmarks.harness import measure, recording_failure
+from benchmarks import workers
+from benchmarks.cases import CASES, FAMILIES, HEADLINES, RUNNING_ORDER
+from benchmarks.harness import Case, Pace, measure, recording_failure
 from benchmarks.records import FORMAT, RESULTS, Record, failures
 from benchmarks.sizes import REAL, SMALL
 
+QUICK, TOY = Pace(turn_seconds=0.2, turns=3), Pace(turn_seconds=0.005, turns=2)
+# While a case compiles it holds its inputs on the card; the one that is timed needs the rest.
+_BYTES_A_WORKER = 6e9
+_PACKAGES = ("jax", "jaxlib", "flax", "libtpu", "flash_attn_3", "fa3_fwd", "flash_attn3_jax")
 
-def main(argv: Sequence[str] | None = None) -> int:
+
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--cases", nargs="+", choices=CASES, metavar="CASE", help=f"of: {', '.join(CASES)}")
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        choices=[*CASES, *FAMILIES],
+        metavar="CASE",
+        help="by default all. " + "; ".join(f"{name}: {', '.join(each)}" for name, each in FAMILIES.items()),
+    )
     parser.add_argument("--out", type=Path, help="default: a new file in benchmarks/results, unless --small")
+    parser.add_argument(
+        "--quick",
+        action="store_true",
+        help=f"{QUICK.turns} turns of {QUICK.turn_seconds} s, except for {' and '.join(HEADLINES)}",
+    )
     parser.add_argument("--small", action="store_true", help="toy sizes, to try the benchmark on a CPU")
     parser.add_argument("--no-torch", action="store_true", help="leave out the torch peers")
     parser.add_argument(
         "--originals", type=Path, metavar="DIR", help="also time the PyTorch originals in DIR"
     )
+    parser.add_argument(
+        "--workers", type=int, help="cases that compile at once; default: what the cores and the GPU allow"
+    )
+    parser.add_argument(
+        "--patience", type=float, default=300, help="seconds until a silent contender counts as hung"
+    )
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    start, parser = time.perf_counter(), _parser()
     options = parser.parse_args(argv)
     sizes = SMALL if options.small else REAL
+    if options.workers is not None and options.workers < 1:
+        parser.error(f"--workers must be at least 1, got {options.workers}")
     if options.originals:
         if not (options.originals / "rtcwm").is_dir():
             parser.error(f"--originals must hold the folders rtcwm and tt_sam3, got {options.originals}")
         sys.path.append(str(options.originals))
         os.environ["RTCWM_FRAME_ROWS"] = str(sizes.geometry.frame_rows)
         sizes = dataclasses.replace(sizes, originals=True)
-    names = list(dict.fromkeys(options.cases or CASES))
-    peers = not options.no_torch and _torch_shares_the_device()
-    if jax.default_backend() == "cpu" and not options.small and names != ["patches-cpu"]:
+    names = [name for each in options.cases or RUNNING_ORDER for name in FAMILIES.get(each, [each])]
+
+    has_torch = not options.no_torch and util.find_spec("torch") is not None
+    # torch first, so that the CUDA libraries in each process are the ones it was built with.
+    workers.CONTEXT.set_forkserver_preload([*["torch"] * has_torch, __name__])
+    # Not here: a process that has looked at a TPU holds it.
+    describe = {"": partial(_describe_run, options.small, has_torch)}
+    ((_, run),) = workers.run_all(describe, 1, options.patience)
+    if "failure" in run:
+        parser.error(f"JAX could not start: {run['failure']}")
+    if run["platform"] == "cpu" and not options.small and names != ["patches-cpu"]:
         parser.error(
             "the real sizes need a GPU or TPU, and JAX found a CPU: use --small or --cases patches-cpu"
         )
-
-    run = _describe_run(options.small, peers)
+    run["workers"] = options.workers or run["workers"]
+    peers = "torch" in run["versions"]
     device = re.sub(r"\W+", "-", run["device"]).lower()
     default_out = RESULTS / f"{device}-{datetime.fromisoformat(run['started']):%Y%m%d-%H%M%S}.json"
     out = options.out or (None if options.small else default_out)
@@ -55,67 +93,79 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         parser.error(f"--out must be a file that can be written, got {out}: {error.strerror}")
 
-    start = time.perf_counter()
-    for name in names:
-        case_start = time.perf_counter()
-        print(f"[{case_start - start:3.0f} s] {name}", flush=True)
-        record: Record = {}
-        with recording_failure(record, name):
-            record |= measure(CASES[name](sizes, peers))
-        run["cases"][name] = record | {"seconds": round(time.perf_counter() - case_start, 1)}
-        _save(run, out)
-        _free_buffers(peers)
+    def run_cases(names: Sequence[str], at_once: int) -> None:
+        jobs: dict[str, workers.Job] = {}
+        for name in names:
+            pace = TOY if options.small else QUICK if options.quick and name not in HEADLINES else Pace()
+            jobs[name] = partial(_run_case, name, partial(CASES[name], sizes, peers), pace)
+        for name, record in workers.run_all(jobs, at_once, options.patience):
+            done = run["cases"] | {name: record}
+            run["cases"] = {each: done[each] for each in CASES if each in done}
+            _save(run, out)
+            took = f"{record.get('total_seconds')} s, {record.get('seconds')} of them alone"
+            print(f"[{time.perf_counter() - start:3.0f} s] {name} took {took}", flush=True)
+
+    run_cases(names, run["workers"])
+    if run["workers"] > 1:
+        run_cases(
+            [name for name, case in run["cases"].items() if _ran_out_of_memory(case)],
+            max(1, run["workers"] // 4),
+        )
 
     failed = [f"{name}: {line}" for name, case in run["cases"].items() for line in failures(case)]
-    print(
-        f"[{time.perf_counter() - start:3.0f} s] {len(failed)} failures" + (f"; wrote {out}" if out else "")
-    )
+    print(f"{len(failed)} failures" + (f"; wrote {out}" if out else ""))
     for line in failed:
         print(f"  {line.splitlines()[0][:200]}")
     return 1 if failed else 0
 
 
-def _torch_shares_the_device() -> bool:
-    if util.find_spec("torch") is None:
-        return False
-    # Before JAX starts, so that the CUDA libraries in this process are the ones torch was built with.
-    import torch
+def _run_case(name: str, build: Callable[[], Case], pace: Pace, line: workers.Line) -> Record:
+    start = line.clock()
+    record: Record = {}
+    with recording_failure(record, name):
+        record |= measure(build(), pace, line)
+    return record | {"total_seconds": round(line.clock() - start, 1)}
 
-    return jax.default_backend() == "cpu" or (jax.default_backend() == "gpu" and torch.cuda.is_available())
+
+def _ran_out_of_memory(case: Record) -> bool:
+    return any(re.search("out.of.memory|alloc_failed", line, re.IGNORECASE) for line in failures(case))
 
 
-def _describe_run(small: bool, peers: bool) -> Record:
-    packages = ["jax", "jaxlib", "flax", "libtpu", *(["torch", "triton", "numba"] if peers else [])]
+def _describe_run(small: bool, has_torch: bool, _line: workers.Line) -> Record:
+    device, cores = jax.devices()[0], os.cpu_count() or 1
+    packages = [*_PACKAGES, *(["torch", "triton", "numba"] if has_torch and _torch_has(device) else [])]
     installed = {found.name: found.version for found in metadata.distributions()}
-    device = jax.devices()[0]
+    at_once = cores if device.platform == "cpu" else 1
+    if device.platform == "gpu":
+        share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))
+        at_once = max(1, min(cores, int(device.memory_stats()["bytes_limit"] / share / _BYTES_A_WORKER)))
     return {
         "format": FORMAT,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
         "small": small,
         "device": device.device_kind,
+        "platform": device.platform,
         "runtime": device.client.platform_version,
-        "cpu_cores": os.cpu_count(),
+        "cpu_cores": cores,
+        "workers": at_once,
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "versions": {"python": sys.version.split()[0]}
         | {
             name: version
             for name, version in sorted(installed.items())
-            if name in packages or "cudnn" in name
+            if name.replace("-", "_") in packages or "cudnn" in name
         },
         "cases": {},
     }
+
+
+def _torch_has(device: jax.Device) -> bool:
+    import torch
+
+    return device.platform == "cpu" or (device.platform == "gpu" and torch.cuda.is_available())
 
 
 def _save(run: Record, out: Path | None) -> None:
     if out is not None:
         out.parent.mkdir(parents=True, exist_ok=True)
         out.write_text(json.dumps(run, separators=(",", ":")) + "\n")
-
-
-def _free_buffers(peers: bool) -> None:
-    gc.collect()
-    if peers:
-        import torch
-
-        with recording_failure({}, "freeing torch's buffers"):
-            torch.cuda.empty_cache()

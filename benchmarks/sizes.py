@@ -19,10 +19,12 @@ class Sizes:
     self_forcing_block_rows: int
     self_forcing_blocks: int
     self_forcing_heads: int
+    frame_grid: tuple[int, int]  # Self-Forcing's, whose blocks have 3 frames
     prefill_rows: int
     prefill_heads: int
     prefill_kv_heads: int
     matmul_side: int
+    shrink: int  # divides the rows of shapes that are written out in their cases
     image: tuple[int, int]
     originals: bool = False  # whether the PyTorch originals can be imported, to be timed as well
 
@@ -40,10 +42,12 @@ REAL = Sizes(
     self_forcing_block_rows=4680,
     self_forcing_blocks=7,
     self_forcing_heads=12,
+    frame_grid=(30, 52),
     prefill_rows=4096,
     prefill_heads=32,
     prefill_kv_heads=8,
     matmul_side=8192,
+    shrink=1,
     image=(1080, 1920),
 )
 
@@ -60,9 +64,11 @@ SMALL = Sizes(
     self_forcing_block_rows=90,
     self_forcing_blocks=7,
     self_forcing_heads=2,
+    frame_grid=(5, 6),
     prefill_rows=200,
     prefill_heads=4,
     prefill_kv_heads=2,
     matmul_side=64,
+    shrink=128,
     image=(54, 96),
 )

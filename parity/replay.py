@@ -10,7 +10,7 @@ from jaxtyping import Bool
 
 import rtcwm_jax as rj
 from parity.fixture_format import GRADIENTS, SPAN_LENGTHS, Case
-from rtcwm_jax.demo.oracle import span_visibility
+from rtcwm_jax.demo.reference import span_rule
 
 # All the committed small spans fit in one step, so that they share a compilation.
 CAPACITY_STEP = 600
@@ -70,8 +70,8 @@ def _mask(case: Case, capacity: int | None = None) -> Any:
 def visible(case: Case, rows: np.ndarray) -> Bool[np.ndarray, "batch heads rows kv_rows"]:
     """The keys that each of `rows` sees, by our rule."""
     if case.kind == "span":
-        queries, keys, allows = span_mask(case, span_visibility)
-        return allows[queries[rows]][None, None, :, keys]
+        run, allows = span_mask(case, span_rule)
+        return allows[run[rows]][None, None, :, run]
     q_rows, keys = shape_of(case, "q")[1], np.arange(shape_of(case, "k")[1])
     if case.kind == "block_sparse":
         return case["keep"][:, :, rows // case["block_q"]][..., keys // case["block_kv"]] != 0

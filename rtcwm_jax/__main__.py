@@ -8,12 +8,15 @@ from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from rtcwm_jax.demo.oracle import BFLOAT16_TOLERANCE, sample_attention, span_visibility
+from rtcwm_jax.demo import reference
 
 HEAD_ROWS, DUV_ROWS, AUDIO_ROWS, CHUNKS, HEADS, DIM = 3655, 1980, 340, 6, 56, 128
+# Attention in bfloat16 lands near 3e-3; one wrong row among the checked ones gives about 6e-2.
+CHECKED_ROWS, TOLERANCE = 256, 1e-2
 
 
 @jax.jit
@@ -24,8 +27,8 @@ def _forward_and_backward(q: Array, k: Array, v: Array, dout: Array, mask: objec
 
 def demonstrate(span: tuple[int, int, int, int], geometry: rj.Geometry, heads: int, calls: int) -> bool:
     """Prints the backend, the speed and the error on `span`; returns whether the error is in bounds."""
-    visibility = span_visibility(*span, geometry=geometry)
-    rows, pairs = len(visibility.query_group), visibility.pairs()
+    run, allows = reference.span_rule(*span, geometry=geometry)
+    rows, pairs = len(run), int(np.bincount(run) @ allows @ np.bincount(run))
     shape = (1, rows, heads, DIM)
     q, k, v, dout = (jax.random.normal(jax.random.key(seed), shape).astype(jnp.bfloat16) for seed in range(4))
     mask = rj.df_mask(*span, geometry=geometry)
@@ -34,22 +37,36 @@ def demonstrate(span: tuple[int, int, int, int], geometry: rj.Geometry, heads: i
     _say("backend", rj.backend_for(q, k, v, mask))
 
     step = _forward_and_backward.lower(q, k, v, dout, mask).compile()
+    # In the last call only the checked queries have a cotangent, so that dk and dv follow from those alone.
+    checked = np.unique(np.linspace(0, rows - 1, CHECKED_ROWS).astype(int))
+    sparse = dout * np.isin(np.arange(rows), checked)[:, None, None].astype(dout.dtype)
     durations = []
-    for _ in range(calls):
+    for cotangent in jax.block_until_ready([*[dout] * (calls - 1), sparse]):
         start = time.perf_counter()
-        results = jax.block_until_ready(step(q, k, v, dout, mask))
+        results = jax.block_until_ready(step(q, k, v, cotangent, mask))
         durations.append(time.perf_counter() - start)
     seconds = statistics.median(durations)
     # Two matmuls forward and five backward, of 2 * DIM operations for each allowed pair.
     teraflops = 14 * pairs * heads * DIM / seconds / 1e12
     _say("speed", f"{seconds * 1e3:.1f} ms forward with backward, {teraflops:.3g} TFLOP/s")
 
-    errors = sample_attention(q, k, v, dout, visibility=visibility).errors(results)
-    right = all(error <= BFLOAT16_TOLERANCE for error in errors.values())
+    errors = _errors([q, k, v, dout, *results], checked, allows[run[checked]][:, run])
+    right = all(error <= TOLERANCE for error in errors.values())
     _say("error", ", ".join(f"{name} {error:.1e}" for name, error in errors.items()))
     verdict = "OK: within" if right else "WRONG: not within"
-    _say("check", f"{verdict} {BFLOAT16_TOLERANCE:.0e} of float64 attention, relative, on sampled rows")
+    _say("check", f"{verdict} {TOLERANCE:.0e} of float64 attention, relative, on sampled rows")
     return right
+
+
+def _errors(arrays: Sequence[Array], checked: np.ndarray, allowed: np.ndarray) -> dict[str, float]:
+    """Relative errors in the last head."""
+    q, k, v, dout, out, dq, dk, dv = (np.asarray(x[0, :, -1], np.float64) for x in arrays)
+    wanted = reference.attention(q[checked], k, v, dout[checked], allowed)
+    found = {"out": out[checked], "dq": dq[checked], "dk": dk, "dv": dv}
+    return {
+        name: float(np.linalg.norm(got - true) / np.linalg.norm(true))
+        for (name, got), true in zip(found.items(), wanted, strict=True)
+    }
 
 
 def _say(label: str, text: str) -> None:

@@ -1,19 +1,18 @@
-"""Dense float64 attention in NumPy, and the accuracy contract that every backend is held to."""
+"""Inputs and dense masks for the oracle, and the accuracy contract that every backend is held to."""
 
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from scipy.special import logsumexp
 
 import rtcwm_jax as rj
+from benchmarks.oracle import NAMES, exact, span_visibility
 
 # Head 37, six proxy chunks of 10, audio 5, six video chunks of 50: 402 rows.
 TOY = rj.Geometry(frame_rows=10, chunk_frames=5)
 TOY_SPAN = (37, 60, 5, 6)
 REAL_SPAN = (3655, 1980, 340, 6)
-NAMES = ("out", "dq", "dk", "dv")
 
 
 def random_inputs(
@@ -33,47 +32,14 @@ def dense_runs(q_lengths, kv_lengths, allows, q_rows=None, kv_rows=None):
 
 
 def dense_span(head, duv, audio, n_chunks, first_chunk=0, sees_first=True, geometry=TOY, capacity=None):
-    """One sample's span mask, from the rule spelled out here rather than from `df_allows`."""
-    window = geometry.span_chunks
-    runs = [
-        ("static", None, head),
-        *[("proxy", c, duv // window) for c in range(window)],
-        ("static", None, audio),
-    ]
-    runs += [("video", first_chunk + c, geometry.chunk_rows) for c in range(n_chunks)]
-
-    def sees(query, key):
-        if key[0] == "static":
-            return True
-        if query[0] == "static":
-            return bool(sees_first) and key[1] == 0
-        if key[0] == "proxy":
-            return key[1] <= query[1]
-        return query[0] == "video" and query[1] - window < key[1] <= query[1]
-
-    lengths = [run[2] for run in runs]
-    return dense_runs(lengths, lengths, [[sees(a, b) for b in runs] for a in runs], capacity, capacity)
+    """One sample's span mask."""
+    options = {"first_chunk": first_chunk, "static_sees_first": sees_first, "geometry": geometry}
+    seen = span_visibility(head, duv, audio, n_chunks, capacity=capacity, **options)
+    return seen.sees(np.arange(len(seen.query_group)))
 
 
 def dense_causal(q_rows, kv_rows, diagonal=None):
     return np.tri(q_rows, kv_rows, kv_rows - q_rows if diagonal is None else diagonal, dtype=bool)
-
-
-def exact(q, k, v, dout, allowed=True, scale=None, dlse=0.0):
-    """(out, dq, dk, dv, lse). `allowed` broadcasts to [batch, heads, q rows, kv rows]."""
-    q, k, v, dout = (np.asarray(x, np.float64).swapaxes(1, 2) for x in (q, k, v, dout))
-    scale = q.shape[-1] ** -0.5 if scale is None else scale
-    group = q.shape[1] // k.shape[1]
-    k, v = k.repeat(group, 1), v.repeat(group, 1)
-    scores = np.where(allowed, q @ k.mT * scale, -np.inf)
-    lse = logsumexp(scores, -1, keepdims=True)
-    p = np.exp(scores - np.where(np.isinf(lse), 0, lse))
-    dp = dout @ v.mT
-    ds = p * (
-        dp - (p * dp).sum(-1, keepdims=True) + np.broadcast_to(dlse, lse[..., 0].mT.shape).mT[..., None]
-    )
-    dk, dv = (x.reshape(len(x), -1, group, *x.shape[2:]).sum(2) for x in (ds.mT @ q * scale, p.mT @ dout))
-    return tuple(x.swapaxes(1, 2) for x in (p @ v, ds @ k * scale, dk, dv, lse[..., 0]))
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "scale_q"))

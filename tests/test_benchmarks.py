@@ -1,18 +1,37 @@
 """The benchmark's harness, its stored results and its report. No test here depends on a duration."""
 
 import copy
-import itertools
 import json
+import os
+import time
+from functools import partial
+from multiprocessing import forkserver
+from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
-from benchmarks import report, run
-from benchmarks.harness import Case, Comparison, Contender, Program, measure
+from benchmarks import harness, report, run, workers
+from benchmarks.cases import CASES
+from benchmarks.harness import Case, Comparison, Contender, Pace, Program
 from benchmarks.layouts import training_span
 from benchmarks.records import FORMAT, FORWARD, TRAINING, failures
 from benchmarks.sizes import REAL, SMALL
+
+# One server of workers for all these tests.
+pytestmark = pytest.mark.xdist_group("benchmarks")
+ALONE = SimpleNamespace(barred={}, trying=lambda _: None, take_the_machine=lambda: None, clock=time.time)
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """Workers start with this module imported, and on the CPU, as this process may hold the accelerator."""
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    monkeypatch.chdir(Path(__file__).parents[1])
+    workers.CONTEXT.set_forkserver_preload([__name__])
+    forkserver.ensure_running()
 
 
 def contender(name, call, role="ours"):
@@ -20,7 +39,11 @@ def contender(name, call, role="ours"):
 
 
 def case_of(*contenders):
-    return Case("Title", "shape", [Comparison(FORWARD, contenders, rounds=4)])
+    return Case("Title", "shape", [Comparison(FORWARD, contenders)])
+
+
+def measure(case):
+    return harness.measure(case, Pace(turn_seconds=0, turns=4), ALONE)
 
 
 def test_everyone_is_checked_before_anyone_is_timed_and_turns_change_order():
@@ -28,14 +51,14 @@ def test_everyone_is_checked_before_anyone_is_timed_and_turns_change_order():
 
     def logged(name):
         program = Program(lambda: events.append(name))
-        return Contender(name, "peer", program, lambda _: events.append("check") or {"out": 0.0})
+        return Contender(name, "ours", program, lambda _: events.append("check") or {"out": 0.0})
 
     record = measure(case_of(*map(logged, "abc")))
     assert events[:6] == ["a", "check", "b", "check", "c", "check"]
-    assert len(set(itertools.pairwise(events[6:]))) > 6
+    assert len({tuple(events[start : start + 3]) for start in range(9, len(events), 3)}) > 1
     for each in record["comparisons"][0]["contenders"]:
         assert each["ms"] == np.median(each["samples_ms"])
-        assert len(each["samples_ms"]) == events[6:].count(each["name"]) >= 4
+        assert len(each["samples_ms"]) == events[9:].count(each["name"]) == 4
 
 
 def test_a_failing_contender_is_recorded_and_the_rest_go_on():
@@ -60,38 +83,88 @@ def test_a_failing_contender_is_recorded_and_the_rest_go_on():
     json.dumps(record, allow_nan=False)
 
 
-def test_a_run_saves_after_each_case_and_outlives_a_failing_one(tmp_path, monkeypatch):
+def sound(_sizes, _peers):
+    return case_of(contender("right", lambda: 1.0))
+
+
+def broken(out, _sizes, _peers):
+    raise RuntimeError(f"saved so far: {list(json.loads(out.read_text())['cases'])}")
+
+
+def crashing(_sizes, _peers):
+    os._exit(3)
+
+
+def with_a_crashing_peer(_sizes, _peers):
+    return case_of(contender("right", lambda: 1.0), contender("crashes", partial(os._exit, 4), "peer"))
+
+
+def test_a_run_saves_after_each_case_and_outlives_failures_and_crashes(server, tmp_path, monkeypatch):
     out = tmp_path / "new" / "run.json"
-
-    def broken(_sizes, _peers):
-        raise RuntimeError(f"saved so far: {list(json.loads(out.read_text())['cases'])}")
-
-    def sound(_sizes, _peers):
-        return case_of(contender("right", lambda: 1.0))
-
-    monkeypatch.setattr(run, "CASES", {"first": sound, "broken": broken, "last": sound})
-    assert run.main(["--small", "--no-torch", "--out", str(out)]) == 1
+    cases = {"first": sound, "broken": partial(broken, out), "crash": crashing, "peer": with_a_crashing_peer}
+    monkeypatch.setattr(run, "CASES", cases)
+    assert run.main(["--small", "--no-torch", "--workers", "1", "--out", str(out), "--cases", *cases]) == 1
     saved = json.loads(out.read_text())
     assert (saved["format"], saved["versions"]["jax"]) == (FORMAT, jax.__version__)
     assert [failures(case) for case in saved["cases"].values()] == [
         [],
         ["RuntimeError: saved so far: ['first']"],
-        [],
+        ["its process ended with status 3"],
+        ["forward: crashes: its process ended with status 4"],
     ]
+    assert saved["cases"]["peer"]["comparisons"][0]["contenders"][0]["errors"] == {"out": 0}
 
 
-def test_real_cases_run_at_toy_sizes(tmp_path):
-    out = tmp_path / "run.json"
-    assert run.main(["--small", "--no-torch", "--cases", "one-chunk", "patches-cpu", "--out", str(out)]) == 0
-    forward, training = json.loads(out.read_text())["cases"]["one-chunk"]["comparisons"]
+def hanging(line):
+    line.take_the_machine()
+    time.sleep(1000)
+
+
+def test_a_hung_worker_is_ended(server):
+    assert list(workers.run_all({"hangs": hanging}, 1, 0.1)) == [("hangs", {"failure": "no answer in 0.1 s"})]
+
+
+def busy(folder, _line):
+    while not (folder / "done").exists():
+        with (folder / "work").open("a") as work:
+            work.write(".")
+        time.sleep(0.001)
+    return {}
+
+
+def watching(folder, line):
+    while not (folder / "work").exists():
+        time.sleep(0.001)
+    line.take_the_machine()
+    before = (folder / "work").stat().st_size
+    time.sleep(0.2)
+    (folder / "done").touch()
+    return {"steps of the other": (folder / "work").stat().st_size - before}
+
+
+def test_other_workers_stand_still_while_one_is_timed_and_then_go_on(server, tmp_path):
+    jobs = {"busy": partial(busy, tmp_path), "timed": partial(watching, tmp_path)}
+    records = dict(workers.run_all(jobs, 2, 100))
+    assert records["busy"] == {}
+    assert records["timed"]["steps of the other"] <= 1  # a write may be under way
+
+
+def test_a_real_case_runs_at_toy_sizes():
+    record = measure(CASES["short-causal"](SMALL, False))
+    forward, training = record["comparisons"]
     assert training["flops"] == 3.5 * forward["flops"]
     assert list(training["contenders"][0]["errors"]) == ["out", "dq", "dk", "dv"]
 
 
-def test_real_sizes_are_refused_on_a_cpu(monkeypatch, capsys):
-    monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["streaming", "patches-cpu"])
+def test_further_cases_run_at_toy_sizes(name):
+    assert failures(measure(CASES[name](SMALL, False))) == []
+
+
+def test_real_sizes_are_refused_on_a_cpu(server, capsys):
     with pytest.raises(SystemExit, match="2"):
-        run.main([])
+        run.main(["--no-torch"])
     assert "use --small" in capsys.readouterr().err
 
 
@@ -142,13 +215,29 @@ def made_up_run():
 
 
 def write_report(folder, *runs):
-    page = folder / "performance.md"
-    page.write_text(f"before\n{report.START}\nstale\n{report.END}\nafter\n")
+    page, readme = folder / "performance.md", folder / "README.md"
+    for each in (page, readme):
+        each.write_text(f"before\n{report.START}\nstale\n{report.END}\nafter\n")
     paths = [folder / f"{index}.json" for index in range(len(runs))]
     for path, each in zip(paths, runs, strict=True):
         path.write_text(json.dumps(each))
-    report.main([*map(str, paths), "--docs", str(folder)])
+    report.main([*map(str, paths), "--docs", str(folder), "--readme", str(readme)])
     return page.read_text()
+
+
+def test_a_result_of_version_0_1_opens_whole_and_the_readme_shows_its_loss(tmp_path):
+    stored = json.loads((Path(__file__).parent / "release_0_1" / "benchmark.json").read_text())
+    sections = write_report(tmp_path, stored).split("### ")[1:]
+    assert len(sections) == len(stored["cases"]) == 13
+    for case in stored["cases"].values():
+        (section,) = (each for each in sections if each.startswith(case["title"] + "\n"))
+        for each in (each for comparison in case["comparisons"] for each in comparison["contenders"]):
+            assert f"| {each['name']} | {report.charts.milliseconds(each['ms'])} |" in section
+    readme = (tmp_path / "README.md").read_text()
+    assert "| Real span | 33.7 ms; **1.21x** torch cuDNN prefix calls;" in readme
+    assert "| Patches on the CPU | 2.63 ms; **0.37x (slower)**" in readme
+    assert "slower than the fastest peer in 1 of 22" in readme and "Longest caption" not in readme
+    assert "FlashAttention-3 was not among the peers" in readme
 
 
 def test_the_report_takes_each_case_whole_from_its_newest_run(tmp_path):
@@ -161,10 +250,12 @@ def test_the_report_takes_each_case_whole_from_its_newest_run(tmp_path):
     text = write_report(tmp_path, new, old)
     span, selection = text.split("### ")[1:]
     assert "| forward | us | 1.25 | 800 | **2.40x** |" in span
-    assert "| forward with backward | us | 2.00 | 500 |  |" in span, "a failed peer leaves no speed-up"
+    assert "| forward with backward | us | 2.00 | 500 | **4.00x** |" in span
     assert "| fast peer | failed |" in span
     assert r"| slow \| peer | 8.00 | 125 |" in span
     assert "| forward | us | 2.00 | 500 | **1.50x** |" in selection
+    assert "| limit | 1.00 |  | (0.80x) |" in span
+    assert "a peer failed" in (tmp_path / "README.md").read_text()
     assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text
     for name in ("speed", "speedups", "density"):
         assert f"(images/{name}.png)" in text

@@ -1,24 +1,54 @@
 """One module for each family of cases. A case is a function of (sizes, whether to time torch peers)."""
 
 from collections.abc import Callable
+from itertools import zip_longest
 
-from benchmarks.cases import layer, patches, prefill, selection, spans, streaming
+from benchmarks.cases import backends, dense, layer, masks, patches, prefill, selection, spans, streaming
 from benchmarks.harness import Case
 from benchmarks.sizes import Sizes
 
-# The most important come first, in case a run is cut short.
-CASES: dict[str, Callable[[Sizes, bool], Case]] = {
-    "span": spans.real,
-    "streaming": streaming.step,
-    "prefill": prefill.padded_batch,
-    "selection": selection.random_tiles,
-    "patches": patches.on_device,
-    "patches-cpu": patches.on_cpu,
-    "layer": layer.training_step,
-    "long-caption": spans.long_caption,
-    "two-captions": spans.two_captions,
-    "self-forcing": spans.self_forcing,
-    "one-chunk": spans.one_chunk,
-    "few-heads": spans.few_heads,
-    "half-dim": spans.half_dim,
+# In the order of the report. In each family the most important come first.
+_FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
+    "main": {
+        "span": spans.real,
+        "streaming": streaming.step,
+        "selection": selection.random_tiles,
+        "prefill": prefill.padded_batch,
+    },
+    "dense": dense.CASES,
+    "spans": {
+        "span-slower-peers": spans.slower_peers,
+        "capacity": spans.capacity,
+        "self-forcing": spans.self_forcing,
+        "one-chunk": spans.one_chunk,
+        "few-heads": spans.few_heads,
+        "half-dim": spans.half_dim,
+        "long-caption": spans.long_caption,
+        "two-captions": spans.two_captions,
+    },
+    "models": {
+        "jvp": spans.jvp,
+        "layer": layer.training_step,
+    },
+    "masks": {
+        "selection-in-span": masks.selection_in_span,
+        "neighbourhood": masks.neighbourhood,
+        "window": masks.window,
+        "documents": masks.documents,
+        "from-function": masks.from_function,
+    },
+    "backends": {
+        "prefix-capacity": backends.prefix_capacity,
+        "prefix-cache": backends.prefix_cache,
+        "xla-span": backends.xla_span,
+        "xla-selection": backends.xla_selection,
+    },
+    "siblings": dense.SIBLING_CASES,
+    "images": {"patches": patches.on_device, "patches-cpu": patches.on_cpu},
 }
+CASES = {name: case for family in _FAMILIES.values() for name, case in family.items()}
+FAMILIES = {name: list(family) for name, family in _FAMILIES.items()}
+# One from each family in turn, so that few large cases hold memory at once, and a run that is cut short has
+# the most important ones.
+RUNNING_ORDER = [name for names in zip_longest(*FAMILIES.values()) for name in names if name]
+HEADLINES = ("span", "streaming")

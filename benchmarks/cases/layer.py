@@ -1,6 +1,6 @@
 """A training step of one real-width attention layer: its output, and the gradients of input and weights."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -9,9 +9,11 @@ from flax import nnx
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks.harness import Case, Comparison, Contender
+from benchmarks import libraries
+from benchmarks.harness import Case, Comparison, Contender, Program
 from benchmarks.jax_programs import JaxProgram, normal
 from benchmarks.layouts import training_span
+from benchmarks.prefix_calls import PrefixCalls
 from benchmarks.records import TRAINING
 from benchmarks.sizes import Sizes
 
@@ -45,26 +47,50 @@ def training_step(sizes: Sizes, peers: bool) -> Case:
 
     ours = JaxProgram(step, state, x, span.mask(), positions, dy)
     contenders = [Contender("rtcwm_jax", "ours", ours, check=None)]
-    if peers:
-        from benchmarks.layer_peer import training_program
 
-        peer = training_program(span, x, list(weights.values()), layer.rope.angles(positions), dy)
+    def check(values: Sequence[Array]) -> dict[str, float]:
+        return dict(zip(["y", "x", *weights], map(float, differences(ours.values(), values)), strict=True))
 
-        def check(values: Sequence[Array]) -> dict[str, float]:
-            return dict(
-                zip(["y", "x", *weights], map(float, _differences(values, peer.values())), strict=True)
-            )
-
-        contenders = [
-            Contender("rtcwm_jax", "ours", ours, check, TOLERANCE),
-            Contender("torch layer", "peer", peer, check=None),
-        ]
+    angles = layer.rope.angles(positions)
+    for library in [each for each in libraries.fastest_known(peers) if each.has_backward]:
+        if library.in_torch:
+            from benchmarks.layer_peer import training_program
+        else:
+            training_program = _in_plain_jax
+        peer = training_program(PrefixCalls(span, library), x, list(weights.values()), angles, dy)
+        contenders.append(
+            Contender(f"plain layer, {library.name(' prefix calls')}", "peer", peer, check, TOLERANCE)
+        )
     shape = f"{span.rows} rows, {features} features, {sizes.heads} heads x {sizes.dim}, bfloat16 weights"
     return Case("Attention layer", shape, [Comparison(TRAINING, contenders)])
 
 
+def _in_plain_jax(attend: Callable, x: Array, weights: Sequence[Array], angles: Array, dy: Array) -> Program:
+    """What `layer_peer` is in torch, for a library that JAX calls."""
+
+    def step(x: Array, weights: Sequence[Array], angles: Array, dy: Array) -> list[Array]:
+        cos, sin, pairs = jnp.cos(angles)[:, :, None], jnp.sin(angles)[:, :, None], angles.shape[-1]
+
+        def normalise_and_rotate(x: Array, gain: Array) -> Array:
+            wide = x.astype(jnp.float32)
+            wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-5) * gain
+            first, second, rest = jnp.split(wide, [pairs, 2 * pairs], axis=-1)
+            turned = [first * cos - second * sin, second * cos + first * sin, rest]
+            return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+
+        def layer(x: Array, qkv: Array, q_gain: Array, k_gain: Array, projection: Array) -> Array:
+            q, k, v = jnp.unstack((x @ qkv.T).reshape(*x.shape[:2], 3, -1, len(q_gain)), axis=2)
+            out = attend(normalise_and_rotate(q, q_gain), normalise_and_rotate(k, k_gain), v)
+            return out.reshape(*x.shape[:2], -1) @ projection.T
+
+        y, pullback = jax.vjp(layer, x, *weights)
+        return [y, *pullback(dy)]
+
+    return JaxProgram(step, x, weights, angles, dy)
+
+
 @jax.jit
-def _differences(ours: Sequence[Array], theirs: Sequence[Array]) -> list[Array]:
+def differences(ours: Sequence[Array], theirs: Sequence[Array]) -> list[Array]:
     def relative(got: Array, true: Array) -> Array:
         # torch keeps a weight matrix as [out, in], and Flax as [in, out].
         true = (true.T if true.ndim == 2 else true).reshape(got.shape).astype(jnp.float32)

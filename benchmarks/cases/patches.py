@@ -47,11 +47,10 @@ def _case(title: str, device: Any, sizes: Sizes, peers: bool) -> Case:
             # The original uses 8 threads beside an upload. On the CPU both sides get every core.
             peer = kind(threads=1024, device="cpu") if device.platform == "cpu" else kind(threads=8)
             program, label = Program(partial(peer, rgb)), f"{name}, {peer.threads} threads"
+            program.warm_up = 3  # numba's threads take most of a second to reach their speed.
             contenders.append(Contender(label, "peer", program, lambda got: check([got[0].cpu()]), TOLERANCE))
     height, width = sizes.image
-    return Case(
-        title, f"one {width}x{height} uint8 image", [Comparison("image to patches", contenders, rounds=9)]
-    )
+    return Case(title, f"one {width}x{height} uint8 image", [Comparison("image to patches", contenders)])
 
 
 def _in_float64(rgb: UInt8[np.ndarray, "height width 3"]) -> Float64[np.ndarray, "9 576 608"]:

@@ -1,4 +1,4 @@
-"""A language model's prefill: grouped heads, with causality and four lengths in one boolean mask."""
+"""A language model's prefill: shared kv heads, with causality and four lengths in one boolean mask."""
 
 from functools import partial
 
@@ -6,11 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 
 import rtcwm_jax as rj
-from benchmarks.harness import Case, Comparison, Contender
-from benchmarks.jax_programs import JaxProgram, attention_flops, normal, oracle_check, with_backward
-from benchmarks.records import FORWARD, TRAINING
+from benchmarks import libraries
+from benchmarks.harness import Case
+from benchmarks.oracle import Visibility
+from benchmarks.race import Race, random_arrays
 from benchmarks.sizes import Sizes
-from rtcwm_jax.demo.oracle import Visibility
 
 
 def padded_batch(sizes: Sizes, peers: bool) -> Case:
@@ -19,32 +19,20 @@ def padded_batch(sizes: Sizes, peers: bool) -> Case:
     row = np.arange(rows, dtype=np.int32)
     allowed = np.stack([np.tri(rows, dtype=bool) & (row < length) for length in lengths])
     mask = jnp.asarray(allowed[:, None])
-    q, k, v, dout = (
-        normal(seed, (len(lengths), rows, count, sizes.dim))
-        for seed, count in enumerate((heads, kv_heads, kv_heads, heads))
-    )
-    check = oracle_check(
-        q, k, v, dout, visibility=lambda sample, _head: Visibility(row, row, allowed[sample])
-    )
-
-    attend = rj.compat.attn_prefill
-    forward = [Contender("rtcwm_jax", "ours", JaxProgram(attend, q, k, v, mask), check)]
-    training = [Contender("rtcwm_jax", "ours", JaxProgram(with_backward(attend), q, k, v, dout, mask), check)]
+    arrays = random_arrays(len(lengths), rows, rows, heads, kv_heads, sizes.dim)
+    race = Race(arrays, [[Visibility(row, row, each)] for each in allowed])
+    race.add("rtcwm_jax", "ours", race.in_jax(mask, rj.compat.attn_prefill))
     if peers:
-        from benchmarks.torch_programs import TorchProgram, cudnn, to_torch, trainable
+        from benchmarks import flex_peer
 
-        masked, inputs = partial(cudnn, mask=to_torch(mask)), [to_torch(array) for array in (q, k, v)]
-        step = TorchProgram(masked, trainable(inputs), [to_torch(dout)])
-        forward.append(Contender("torch cuDNN, same mask", "peer", TorchProgram(masked, inputs), check))
-        training.append(Contender("torch cuDNN, same mask", "peer", step, check))
-
-    flops = partial(attention_flops, int(np.count_nonzero(allowed)) * heads, sizes.dim)
-    return Case(
-        "Masked prefill",
+        flex = flex_peer.programs(flex_peer.array_mask(mask), arrays)
+        race.add("FlexAttention, mask built in the call", "peer", flex)
+        cudnn = libraries.cudnn()
+        race.add(
+            cudnn.name(), "peer", cudnn.both_passes(partial(cudnn.attend, mask=cudnn.adopt(mask)), arrays)
+        )
+    shape = (
         f"{len(lengths)} x {rows} rows, {heads}:{kv_heads} heads x {sizes.dim}, causal, "
-        f"lengths {'/'.join(map(str, lengths))} as one 4-D boolean mask",
-        [
-            Comparison(FORWARD, forward, flops(backward=False)),
-            Comparison(TRAINING, training, flops(backward=True)),
-        ],
+        f"lengths {'/'.join(map(str, lengths))} as one 4-D boolean mask"
     )
+    return race.case("Masked prefill", shape)

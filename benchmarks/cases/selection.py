@@ -1,68 +1,63 @@
 """Block-sparse attention over tiles drawn at random for each head, with the tables built in every call."""
 
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks.harness import Case, Comparison, Contender
-from benchmarks.jax_programs import JaxProgram, attention_flops, normal, oracle_check, with_backward
-from benchmarks.records import FORWARD, TRAINING
+from benchmarks import libraries
+from benchmarks.harness import Case
+from benchmarks.jax_programs import JaxProgram
+from benchmarks.oracle import Visibility
+from benchmarks.race import Race, random_arrays
 from benchmarks.sizes import Sizes
-from rtcwm_jax.demo.oracle import Visibility
 
 BLOCK_Q, BLOCK_KV = 128, 64
 HEADLINE_DENSITY = 0.3
 OTHER_DENSITIES = (0.05, 0.15, 0.5, 0.75, 1.0)
+TITLE = f"Selection of {HEADLINE_DENSITY:.0%} of tiles"
+
+
+class SelectionRace(Race):
+    def __init__(self, arrays: Sequence[Array], density: float = HEADLINE_DENSITY) -> None:
+        _, rows, heads, dim = arrays[0].shape
+        query_tile, key_tile = (np.arange(rows, dtype=np.int32) // block for block in (BLOCK_Q, BLOCK_KV))
+        keep = np.random.default_rng(0).random((heads, query_tile[-1] + 1, key_tile[-1] + 1)) < density
+        super().__init__(arrays, [[Visibility(query_tile, key_tile, tiles) for tiles in keep]])
+        self.selection = rj.BlockSelection(jnp.asarray(keep[None]), BLOCK_Q, BLOCK_KV, rows, rows)
+        self.shape = (
+            f"{rows} rows, {heads} heads x {dim}, {BLOCK_Q}x{BLOCK_KV} tiles, tables built in each call"
+        )
+
+
+def selection_arrays(sizes: Sizes) -> list[Array]:
+    rows, heads = sizes.self_forcing_blocks * sizes.self_forcing_block_rows, sizes.self_forcing_heads
+    return random_arrays(1, rows, rows, heads, heads, sizes.dim)
 
 
 def random_tiles(sizes: Sizes, peers: bool) -> Case:
-    rows, heads = sizes.self_forcing_blocks * sizes.self_forcing_block_rows, sizes.self_forcing_heads
-    arrays = [normal(seed, (1, rows, heads, sizes.dim)) for seed in range(4)]
+    arrays = selection_arrays(sizes)
+    race = SelectionRace(arrays)
+    ours = race.in_jax(race.selection)
+    race.add("rtcwm_jax", "ours", ours)
     if peers:
         from benchmarks import flex_peer
-        from benchmarks.torch_programs import unmasked_cudnn
 
-        *flex_inputs, flex_dout = flex_peer.heads_first(arrays)
-        dense_forward, dense_training = unmasked_cudnn("torch cuDNN, every tile", arrays)
+        race.add("FlexAttention", "peer", flex_peer.selection_programs(race.selection, arrays))
+    race.add_unmasked(" on every tile", arrays[0].shape[1], libraries.fastest_known(peers))
+    forward, training = race.comparisons()
+    comparisons = [replace(forward, density=HEADLINE_DENSITY), training]
 
-    comparisons: list[Comparison] = []
-    first = None
-    for density in (HEADLINE_DENSITY, *OTHER_DENSITIES):
-        selection, seen = _draw(rows, heads, density)
-        pairs = sum(visibility.pairs() for visibility in seen)
-        check = oracle_check(*arrays, visibility=lambda _sample, head, seen=seen: seen[head])
-
-        ours = JaxProgram(rj.attention, *arrays[:3], selection, same_as=first)
-        first = first or ours
-        forward = [Contender("rtcwm_jax", "ours", ours, check)]
+    for density in OTHER_DENSITIES:
+        other = SelectionRace(arrays[:3], density)
+        other.add(
+            "rtcwm_jax", "ours", [JaxProgram(rj.attention, *arrays[:3], other.selection, same_as=ours[0])]
+        )
         if peers:
-            flex = flex_peer.selection_program(selection, flex_inputs)
-            forward.append(Contender("torch FlexAttention", "peer", flex, check))
-        flops = attention_flops(pairs, sizes.dim, backward=False)
-        if density != HEADLINE_DENSITY:
-            comparisons.append(
-                Comparison(f"{density:.0%} of tiles", forward, flops, rounds=3, density=density)
-            )
-            continue
-
-        step = JaxProgram(with_backward(rj.attention), *arrays, selection)
-        training = [Contender("rtcwm_jax", "ours", step, check)]
-        if peers:
-            forward.append(dense_forward)
-            training.append(dense_training)
-        if peers and flex_peer.HAS_BACKWARD:
-            flex = flex_peer.selection_program(selection, flex_inputs, flex_dout)
-            training.append(Contender("torch FlexAttention", "peer", flex, check))
-        comparisons.append(Comparison(FORWARD, forward, flops, density=density))
-        comparisons.append(Comparison(TRAINING, training, attention_flops(pairs, sizes.dim, backward=True)))
-    shape = f"{rows} rows, {heads} heads x {sizes.dim}, {BLOCK_Q}x{BLOCK_KV} tiles, tables built in each call"
-    return Case(f"Selection of {HEADLINE_DENSITY:.0%} of tiles", shape, comparisons)
-
-
-def _draw(rows: int, heads: int, density: float) -> tuple[Any, list[Visibility]]:
-    query_tile, key_tile = (np.arange(rows, dtype=np.int32) // block for block in (BLOCK_Q, BLOCK_KV))
-    keep = np.random.default_rng(0).random((heads, query_tile[-1] + 1, key_tile[-1] + 1)) < density
-    selection = rj.BlockSelection(jnp.asarray(keep[None]), BLOCK_Q, BLOCK_KV, rows, rows)
-    return selection, [Visibility(query_tile, key_tile, tiles) for tiles in keep]
+            other.add("FlexAttention", "peer", flex_peer.selection_programs(other.selection, arrays[:3]))
+        (sweep,) = other.comparisons(most_turns=1)
+        comparisons.append(replace(sweep, name=f"{density:.0%} of tiles", density=density))
+    return Case(TITLE, race.shape, comparisons)

@@ -1,8 +1,9 @@
-"""Run masks, forward and backward: the real span beside every peer, and other shapes beside the fastest."""
+"""Run masks, forward and backward: the real span and other layouts, beside prefix calls."""
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import Any
 
 import jax
@@ -11,97 +12,111 @@ import numpy as np
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks.harness import Case, Comparison, Contender, Program, Role
-from benchmarks.jax_programs import JaxProgram, attention_flops, normal, oracle_check, with_backward
-from benchmarks.layouts import Runs, block_causal, capacity_for, training_span
-from benchmarks.records import FORWARD, TRAINING
+from benchmarks import libraries, prefix_calls
+from benchmarks.harness import Case, Comparison, Contender, Program
+from benchmarks.jax_programs import JaxProgram, normal, oracle_check
+from benchmarks.layouts import Runs, Span, block_causal, capacity_for, training_span
+from benchmarks.oracle import run_visibility
+from benchmarks.race import Race, random_arrays
 from benchmarks.sizes import Sizes
-from rtcwm_jax.demo.oracle import run_visibility
 
 
-class _Race:
-    """The contenders on one batch of layouts, starting with ours and torch's cuDNN prefix calls."""
+class RunRace(Race):
+    """A race on a batch of run layouts."""
 
-    def __init__(
-        self, layouts: Sequence[Runs], mask: Any, heads: int, dim: int, peers: bool, **timing: bool
-    ) -> None:
+    def __init__(self, layouts: Sequence[Runs], heads: int, dim: int, *, backward: bool = True) -> None:
         lengths = [layout.rows for layout in layouts]
         rows = lengths[0] if len(layouts) == 1 else capacity_for(max(lengths))
+        arrays = random_arrays(len(layouts), rows, rows, heads, heads, dim, backward=backward)
+        super().__init__(arrays, [[run_visibility(each.lengths, each.allows, rows)] for each in layouts])
         self.shape = f"{' and '.join(map(str, lengths))} rows, {heads} heads x {dim}"
-        self.arrays = [normal(seed, (len(layouts), rows, heads, dim)) for seed in range(4)]
-        seen = [run_visibility(layout.lengths, layout.allows, rows) for layout in layouts]
-        self.check = oracle_check(*self.arrays, visibility=lambda sample, _head: seen[sample])
-        self.pairs = sum(visibility.pairs() for visibility in seen)
-        self.flops = [attention_flops(self.pairs * heads, dim, backward=flag) for flag in (False, True)]
-        self.passes: tuple[list[Contender], list[Contender]] = ([], [])
-        self.add("rtcwm_jax", "ours", _both_passes(rj.attention, self.arrays, mask, **timing))
-        if peers:
-            from benchmarks.torch_programs import PrefixCalls, per_sample
+        self._layouts = layouts
 
-            calls = [PrefixCalls(layout.lengths, layout.allows, layout.orders) for layout in layouts]
-            self.add("torch cuDNN prefix calls", "peer", per_sample(calls, lengths, self.arrays))
+    def add_prefix_calls(self, found: Sequence[libraries.Library]) -> None:
+        for library in found:
+            programs = prefix_calls.programs(library, self._layouts, self.arrays)
+            self.add(library.name(" prefix calls"), "peer", programs)
 
-    def add(self, name: str, role: Role, programs: Sequence[Program | None]) -> None:
-        """Enters a forward and a training program that compute this attention; either may be None."""
-        self.enter([Contender(name, role, each, self.check) if each else None for each in programs])
-
-    def enter(self, pair: Sequence[Contender | None]) -> None:
-        for contenders, contender in zip(self.passes, pair, strict=True):
-            if contender is not None:
-                contenders.append(contender)
-
-    def case(self, title: str, *more: Comparison, rounds: int = 5) -> Case:
-        passes = zip((FORWARD, TRAINING), self.passes, self.flops, strict=True)
-        return Case(title, self.shape, [*(Comparison(*each, rounds=rounds) for each in passes), *more])
-
-
-def _both_passes(
-    attend: Callable, arrays: Sequence[Array], mask: Any, **timing: Any
-) -> tuple[Program, Program]:
-    forward = JaxProgram(attend, *arrays[:3], mask, **timing)
-    return forward, JaxProgram(with_backward(attend), *arrays, mask, **timing)
+    def padded(self, capacity: int) -> list[Array]:
+        return [jnp.pad(x, ((0, 0), (0, capacity - x.shape[1]), (0, 0), (0, 0))) for x in self.arrays]
 
 
 def real(sizes: Sizes, peers: bool) -> Case:
     span = training_span(sizes)
-    mask = span.mask()
-    race = _Race([span], mask, sizes.heads, sizes.dim, peers, time_compilation=True)
-
-    def with_options(**options: Any) -> tuple[Program, Program]:
-        return _both_passes(partial(rj.attention, **options), race.arrays, mask)
-
-    race.add("rtcwm_jax, reproducible", "ours", (None, with_options(reproducible=True)[1]))
-    any_caption = capacity_for(training_span(sizes, long_caption=True).rows)
-    for capacity in (capacity_for(span.rows), any_caption):
-        padded = [
-            jnp.pad(array, ((0, 0), (0, capacity - span.rows), (0, 0), (0, 0))) for array in race.arrays
-        ]
-        timed = capacity != any_caption
-        programs = _both_passes(rj.attention, padded, span.mask(capacity), time_compilation=timed)
-        race.add(f"rtcwm_jax, capacity {capacity}", "ours", programs)
-
-    if jax.default_backend() == "gpu":
-        race.add("jax.nn cuDNN prefix calls", "peer", with_options(backend="prefix"))
-    else:
+    mask, race = span.mask(), RunRace([span], sizes.heads, sizes.dim)
+    race.ours(mask)
+    _, reproducible = race.in_jax(mask, partial(rj.attention, reproducible=True))
+    race.add("rtcwm_jax, reproducible", "ours", [None, reproducible])
+    if jax.default_backend() != "gpu":
         for backend in ("prefix", "xla"):
-            race.add(f"rtcwm_jax, {backend} backend", "ours", with_options(backend=backend))
+            race.ours(mask, f"rtcwm_jax, {backend} backend", backend=backend)
+    found, side = libraries.fastest_known(peers), round(math.sqrt(race.pairs / sizes.heads) / 128) * 128
+    race.add_prefix_calls(found)
+    race.add_unmasked(", no mask, as many pairs", side, found)
+    return race.case("Real span", race.shape)
+
+
+def capacity(sizes: Sizes, peers: bool) -> Case:
+    """Traced lengths in a buffer that fits any caption."""
+    span, rows = training_span(sizes), capacity_for(training_span(sizes, long_caption=True).rows)
+    race = RunRace([span], sizes.heads, sizes.dim)
+    arrays = race.padded(rows)
+    programs = race.in_jax(span.mask(rows), arrays=arrays)
+    race.add("rtcwm_jax", "ours", programs)
+    new_captions = _NewCaptions(span, arrays[:3], same_as=programs[0])
+    race.add("rtcwm_jax, a new caption in each call", "ours", [new_captions], checked=False)
+    race.add_prefix_calls(libraries.fastest_known(peers))
+    return race.case("Real span in a capacity", f"{race.shape}, in {rows} rows")
+
+
+class _NewCaptions(JaxProgram):
+    """From a caption's length on the host to the output. The lengths are close, so the work is the same."""
+
+    def __init__(self, span: Span, arrays: Sequence[Array], same_as: Any) -> None:
+        super().__init__(rj.attention, same_as=same_as)
+        lengths = itertools.cycle(range(span.head_rows - 4, span.head_rows + 5))
+        self.call = lambda: self.executable(*arrays, span.mask(arrays[0].shape[1], next(lengths)))
+
+
+def jvp(sizes: Sizes, _peers: bool) -> Case:
+    """The output and its tangent, for tangents of q, k and v. No fused peer has it."""
+    span = training_span(sizes)
+    arrays = [normal(seed, (1, span.rows, sizes.heads, sizes.dim)) for seed in range(6)]
+    primals, tangents, mask = arrays[:3], arrays[3:], span.mask()
+    check = oracle_check(*primals, tangents=tangents, visibility=run_visibility(span.lengths, span.allows))
+
+    def with_tangent(primals: list[Array], tangents: list[Array], mask: Any) -> tuple[Array, Array]:
+        return jax.jvp(lambda *qkv: rj.attention(*qkv, mask), primals, tangents)
+
+    contenders = [
+        Contender("rtcwm_jax", "ours", JaxProgram(with_tangent, primals, tangents, mask), check),
+        Contender("rtcwm_jax, forward alone", "yardstick", JaxProgram(rj.attention, *primals, mask), check),
+    ]
+    shape = f"{span.rows} rows, {sizes.heads} heads x {sizes.dim}"
+    return Case("Span under jax.jvp", shape, [Comparison("output and tangent", contenders)])
+
+
+def slower_peers(sizes: Sizes, peers: bool) -> Case:
+    """The span beside the peers that FlashAttention-3 outruns, which are also slow to compile."""
+    span = training_span(sizes)
+    mask, race = span.mask(), RunRace([span], sizes.heads, sizes.dim)
+    race.ours(mask)
+    if jax.default_backend() == "gpu":
+        race.add(
+            "cuDNN prefix calls (jax.nn)", "peer", race.in_jax(mask, partial(rj.attention, backend="prefix"))
+        )
     if peers:
         from benchmarks import flex_peer
-        from benchmarks.torch_programs import unmasked_cudnn
 
-        race.add(
-            "torch FlexAttention", "peer", flex_peer.span_programs(flex_peer.span_mask(span), race.arrays)
-        )
+        race.add_prefix_calls([libraries.cudnn()])
+        masks = {"FlexAttention": flex_peer.span_mask}
         if sizes.originals:
-            theirs = flex_peer.span_programs(flex_peer.original_span_mask(span), race.arrays)
-            race.add("the original's FlexAttention", "peer", theirs)
-        side = round(math.sqrt(race.pairs) / 128) * 128
-        race.enter(unmasked_cudnn("torch cuDNN, no mask, as many pairs", [x[:, :side] for x in race.arrays]))
+            masks["the original's FlexAttention"] = flex_peer.original_span_mask
+        for name, build in masks.items():
+            race.add(name, "peer", flex_peer.programs(cache(partial(build, span)), race.arrays))
     matmuls = [_matmuls(flops, sizes.matmul_side) for flops in race.flops]
-    race.enter(
-        [Contender("bfloat16 matmuls, as many operations", "yardstick", each, None) for each in matmuls]
-    )
-    return race.case("Real span", rounds=9)
+    race.add("bfloat16 matmuls, as many operations", "yardstick", matmuls, checked=False)
+    return race.case("Real span, without FlashAttention-3", race.shape)
 
 
 def _matmuls(flops: float, side: int) -> Program:
@@ -117,33 +132,44 @@ def _matmuls(flops: float, side: int) -> Program:
     return JaxProgram(chain, normal(0, (rows, side)), normal(1, (side, side), side**-0.5))
 
 
+def _beside_prefix_calls(
+    title: str, layouts: Sequence[Runs], mask: Any, heads: int, dim: int, peers: bool
+) -> Case:
+    race = RunRace(layouts, heads, dim)
+    race.ours(mask)
+    race.add_prefix_calls(libraries.fastest_known(peers))
+    return race.case(title, race.shape)
+
+
 def long_caption(sizes: Sizes, peers: bool) -> Case:
     span = training_span(sizes, long_caption=True)
-    return _Race([span], span.mask(), sizes.heads, sizes.dim, peers).case("Longest caption")
+    return _beside_prefix_calls("Span, longest caption", [span], span.mask(), sizes.heads, sizes.dim, peers)
 
 
 def two_captions(sizes: Sizes, peers: bool) -> Case:
     short, long = training_span(sizes), training_span(sizes, long_caption=True)
     mask = short.mask(capacity_for(long.rows), np.array([short.head_rows, long.head_rows], np.int32))
-    return _Race([short, long], mask, sizes.heads, sizes.dim, peers).case("Batch of two captions")
+    return _beside_prefix_calls("Span, two captions", [short, long], mask, sizes.heads, sizes.dim, peers)
 
 
 def one_chunk(sizes: Sizes, peers: bool) -> Case:
     span = training_span(sizes, n_chunks=1)
-    return _Race([span], span.mask(), sizes.heads, sizes.dim, peers).case("One chunk")
+    return _beside_prefix_calls("Span, one chunk", [span], span.mask(), sizes.heads, sizes.dim, peers)
 
 
 def few_heads(sizes: Sizes, peers: bool) -> Case:
     span, heads = training_span(sizes), sizes.heads_per_device
-    return _Race([span], span.mask(), heads, sizes.dim, peers).case(f"{heads} heads")
+    return _beside_prefix_calls(f"Span, {heads} heads", [span], span.mask(), heads, sizes.dim, peers)
 
 
 def half_dim(sizes: Sizes, peers: bool) -> Case:
     span, dim = training_span(sizes), sizes.dim // 2
-    return _Race([span], span.mask(), sizes.heads, dim, peers).case(f"Head dim {dim}")
+    return _beside_prefix_calls(f"Span, head dim {dim}", [span], span.mask(), sizes.heads, dim, peers)
 
 
 def self_forcing(sizes: Sizes, peers: bool) -> Case:
     runs = block_causal(sizes.self_forcing_blocks, sizes.self_forcing_block_rows)
     mask = rj.run_mask(runs.lengths, runs.allows)
-    return _Race([runs], mask, sizes.self_forcing_heads, sizes.dim, peers).case("Self-Forcing layout")
+    return _beside_prefix_calls(
+        "Self-Forcing layout", [runs], mask, sizes.self_forcing_heads, sizes.dim, peers
+    )

@@ -1,0 +1,80 @@
+"""Unmasked and causal attention at the shapes around the span, where a peer needs one call."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+
+from jaxtyping import Array
+
+from benchmarks import libraries
+from benchmarks.harness import Case
+from benchmarks.oracle import full_visibility
+from benchmarks.race import Race, random_arrays
+from benchmarks.sizes import Sizes
+
+
+@dataclass(frozen=True)
+class Shape:
+    title: str
+    batch: int
+    q_rows: int
+    kv_rows: int
+    heads: int
+    kv_heads: int | None = None
+    dim: int = 128
+    causal: bool = False
+    backward: bool = False
+
+    def at(self, sizes: Sizes) -> "Shape":
+        if sizes.shrink == 1:
+            return self
+        rows = {name: -(-getattr(self, name) // sizes.shrink) for name in ("q_rows", "kv_rows")}
+        return replace(self, batch=min(self.batch, 2), heads=2, kv_heads=self.kv_heads and 1, **rows)
+
+    def __str__(self) -> str:
+        heads = f"{self.heads}:{self.kv_heads}" if self.kv_heads else self.heads
+        return f"{self.batch} x {self.q_rows} queries x {self.kv_rows} keys, {heads} heads x {self.dim}"
+
+
+SHAPES = {
+    "unmasked": Shape("Unmasked", 1, 32000, 32000, 12, backward=True),
+    "causal": Shape("Causal", 2, 16384, 16384, 16, causal=True, backward=True),
+    "short-causal": Shape("Short causal", 16, 1024, 1024, 16, causal=True, backward=True),
+    "cross": Shape("Cross attention", 1, 32000, 512, 12, backward=True),
+    "chunk": Shape("Chunk", 1, 4680, 32760, 12),
+    "frame": Shape("Frame", 1, 1560, 32760, 12),
+    "chunk-few-heads": Shape("Chunk, 7 heads", 1, 5040, 36215, 7),
+    "proxy-chunk": Shape("Proxy chunk", 1, 330, 5975, 56),
+    "small-frame": Shape("Small frame", 1, 256, 32768, 16, 4),
+    "one-row": Shape("One row", 4, 1, 32768, 32, 8),
+}
+# The same kinds at sizes that no tiling was chosen for.
+SIBLINGS = {
+    "unmasked-64": Shape("Unmasked, head dim 64", 1, 17920, 17920, 24, dim=64, backward=True),
+    "small-frame-64": Shape("Small frame, head dim 64", 1, 256, 32768, 32, 8, dim=64),
+    "causal-shared": Shape("Causal, shared kv heads", 4, 4096, 4096, 32, 8, causal=True),
+    "few-rows": Shape("Four rows", 1, 4, 100000, 64, 8),
+}
+
+
+def not_later(query: Array, key: Array) -> Array:
+    return key <= query
+
+
+def _case(shape: Shape, sizes: Sizes, peers: bool) -> Case:
+    shape = shape.at(sizes)
+    axes = (shape.batch, shape.q_rows, shape.kv_rows, shape.heads, shape.kv_heads or shape.heads, shape.dim)
+    seen = full_visibility(shape.q_rows, shape.kv_rows, not_later if shape.causal else None)
+    race = Race(random_arrays(*axes, backward=shape.backward), [[seen]])
+    race.ours(None, is_causal=shape.causal)
+    found = libraries.flash3(peers, shared_kv_heads=shape.kv_heads is not None)
+    for library in found + ([libraries.cudnn()] if peers else []):
+        attend = partial(library.attend, causal=shape.causal)
+        race.add(library.name(), "peer", library.both_passes(attend, race.arrays))
+    return race.case(shape.title, str(shape))
+
+
+CASES: dict[str, Callable[[Sizes, bool], Case]] = {
+    name: partial(_case, each) for name, each in SHAPES.items()
+}
+SIBLING_CASES = {name: partial(_case, each) for name, each in SIBLINGS.items()}

@@ -1,0 +1,159 @@
+"""Masks written in one line, beside FlashAttention-3 where it has them and FlexAttention where it has not."""
+
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.tree_util import Partial
+from jaxtyping import Array
+
+import rtcwm_jax as rj
+from benchmarks import libraries
+from benchmarks.cases.dense import not_later
+from benchmarks.cases.selection import BLOCK_KV, BLOCK_Q, HEADLINE_DENSITY
+from benchmarks.harness import Case, Comparison, Contender, Program
+from benchmarks.layouts import training_span
+from benchmarks.oracle import Visibility, full_visibility, run_visibility
+from benchmarks.race import Race, random_arrays
+from benchmarks.sizes import Sizes
+
+ROWS, HEADS, LEFT, DOCUMENTS = 32768, 16, 4096, 32
+NEIGHBOURS = (5, 15, 15)
+TILE = 128
+
+
+def _race(sizes: Sizes, seen: Visibility) -> tuple[Race, str]:
+    rows, heads = len(seen.query_group), max(1, HEADS // sizes.shrink)
+    race = Race(random_arrays(1, rows, rows, heads, heads, sizes.dim), [[seen]])
+    return race, f"{rows} rows, {heads} heads x {sizes.dim}"
+
+
+def window(sizes: Sizes, peers: bool) -> Case:
+    rows, left = ROWS // sizes.shrink, LEFT // sizes.shrink
+    race, shape = _race(sizes, full_visibility(rows, rows, lambda q, k: (q - left <= k) & (k <= q)))
+    race.ours(rj.masks.window(rows, left))
+    for library in libraries.flash3(peers):
+        if library.has_window:
+            attend = partial(library.attend, causal=True, left=left)
+            race.add(library.name(), "peer", library.both_passes(attend, race.arrays))
+    return race.case("Sliding window", f"{shape}, causal, {left} earlier keys")
+
+
+def documents(sizes: Sizes, peers: bool) -> Case:
+    rows = ROWS // sizes.shrink
+    cuts = np.random.default_rng(0).choice(np.arange(1, rows), DOCUMENTS - 1, replace=False)
+    bounds = np.sort([0, *cuts, rows]).astype(np.int32)
+    lengths = np.diff(bounds)
+    seen = run_visibility(lengths.tolist(), np.eye(DOCUMENTS, dtype=bool))
+    race, shape = _race(sizes, seen._replace(rule=Partial(not_later)))
+
+    def by_flag(q: Array, k: Array, v: Array, lengths: Array) -> Array:
+        return rj.attention(q, k, v, rj.masks.documents(lengths, capacity=rows), is_causal=True)
+
+    def by_and(q: Array, k: Array, v: Array, lengths: Array) -> Array:
+        return rj.attention(q, k, v, rj.masks.documents(lengths, capacity=rows) & rj.masks.causal(rows))
+
+    race.add("rtcwm_jax", "ours", race.in_jax(jnp.asarray(lengths), by_flag))
+    race.add("rtcwm_jax, with & causal", "ours", race.in_jax(jnp.asarray(lengths), by_and))
+    for library in libraries.flash3(peers):
+        attend = partial(
+            library.documents, bounds=library.adopt(jnp.asarray(bounds)), longest=int(lengths.max())
+        )
+        race.add(library.name(" varlen"), "peer", library.both_passes(attend, race.arrays))
+    return race.case(f"{DOCUMENTS} causal documents", f"{shape}, traced lengths, tables built in each call")
+
+
+def _neighbourhood(grid: Sequence[int]) -> Callable[..., Any]:
+    """A rule for JAX, NumPy and torch alike. Near an edge the box moves inward, and keeps its size."""
+
+    def rule(_sample: Any, _head: Any, query: Any, key: Any) -> Any:
+        near, stride = True, 1
+        for size, width in zip(grid[::-1], NEIGHBOURS[::-1], strict=True):
+            reach = min(width, size) // 2
+            centre = (query // stride % size).clip(reach, size - 1 - reach)
+            near, stride = (abs(key // stride % size - centre) <= reach) & near, stride * size
+        return near
+
+    return rule
+
+
+def _times(numbers: Sequence[int]) -> str:
+    return " x ".join(map(str, numbers))
+
+
+def neighbourhood(sizes: Sizes, peers: bool) -> Case:
+    grid = (sizes.self_forcing_blocks * 3, *sizes.frame_grid)
+    rows, heads, rule = int(np.prod(grid)), sizes.self_forcing_heads, _neighbourhood(grid)
+    arrays = random_arrays(1, rows, rows, heads, heads, sizes.dim)
+    race = Race(arrays, [[full_visibility(rows, rows, partial(rule, 0, 0))]])
+    race.ours(rj.masks.from_function(rule, rows))
+    if peers:
+        from benchmarks import flex_peer
+
+        race.add("FlexAttention", "peer", flex_peer.programs(cache(flex_peer.builder(rule, 1, rows)), arrays))
+    shape = (
+        f"{_times(NEIGHBOURS)} in a grid of {_times(grid)}, {heads} heads x {sizes.dim}, mask built before"
+    )
+    return race.case("Neighbourhood", shape)
+
+
+class _Build(Program):
+    def prepare(self, clock: Callable[[], float]) -> None:
+        self.call()
+
+
+def from_function(sizes: Sizes, peers: bool) -> Case:
+    """From a rule to the tiles that it touches, once compiled."""
+    grid = (32, 64, 64) if sizes.shrink == 1 else (8, 8, 16)
+    rows, rule = int(np.prod(grid)), _neighbourhood(grid)
+    sampled = np.linspace(0, rows // TILE - 1, 8).astype(int)
+    queries = (sampled[:, None] * TILE + np.arange(TILE, dtype=np.int32)).reshape(-1, 1)
+    pairs = np.asarray(jax.jit(rule)(0, 0, queries, np.arange(rows)))
+    touched = pairs.reshape(len(sampled), TILE, -1, TILE).any((1, 3))
+
+    def check(values: Sequence[Any]) -> dict[str, float]:
+        return {"tiles": float(np.mean(np.asarray(values[0], bool)[0, 0, sampled] != touched))}
+
+    def build() -> Array:
+        full, partial = rj.masks.from_function(rule, rows).tiles()
+        return (full | partial).block_until_ready()
+
+    contenders = [Contender("rtcwm_jax", "ours", _Build(build), check, tolerance=0)]
+    if peers:
+        from benchmarks import flex_peer
+
+        name = "FlexAttention's create_block_mask, compiled"
+        contenders.append(Contender(name, "peer", flex_peer.building(rule, rows), check, tolerance=0))
+    shape = f"{rows} rows, {_times(NEIGHBOURS)} neighbours in a grid of {_times(grid)}"
+    return Case("Building a mask from a function", shape, [Comparison("rule to tiles", contenders)])
+
+
+def _in_runs(run: Array, allows: Array, query: Array, key: Array) -> Array:
+    return allows[run[query], run[key]]
+
+
+def selection_in_span(sizes: Sizes, peers: bool) -> Case:
+    span = training_span(sizes)
+    mask, arrays = span.mask(), random_arrays(1, span.rows, span.rows, sizes.heads, sizes.heads, sizes.dim)
+    select = partial(rj.select_blocks, budget=HEADLINE_DENSITY, block_q=BLOCK_Q, block_kv=BLOCK_KV)
+    selection = jax.jit(select)(*arrays[:2], within=mask)
+    query_tile, key_tile = (np.arange(span.rows, dtype=np.int32) // block for block in (BLOCK_Q, BLOCK_KV))
+    in_span = Partial(_in_runs, np.repeat(np.arange(len(span.lengths)), span.lengths), span.allows)
+    race = Race(
+        arrays, [[Visibility(query_tile, key_tile, x, in_span) for x in np.asarray(selection.keep[0])]]
+    )
+    race.add(
+        "rtcwm_jax", "ours", race.in_jax(selection, lambda q, k, v, kept: rj.attention(q, k, v, kept & mask))
+    )
+    if peers:
+        from benchmarks import flex_peer
+
+        race.add("FlexAttention", "peer", flex_peer.selection_programs(selection, arrays, within=span))
+    shape = (
+        f"{span.rows} rows, {sizes.heads} heads x {sizes.dim}, {HEADLINE_DENSITY:.0%} of the span's "
+        f"{BLOCK_Q}x{BLOCK_KV} tiles, chosen before, tables built in each call"
+    )
+    return race.case("Selection within the span", shape)
