@@ -13,8 +13,7 @@ from pallas_kernels.operands import Keys, Queries, zero_padding
 from rtcwm_jax import checks
 from rtcwm_jax.checks import check_array, check_keys
 from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.masks.blocks import pair_mask
-from rtcwm_jax.masks.runs import everything
+from rtcwm_jax.masks.blocks import checked_mask
 
 
 class Segment(NamedTuple):
@@ -54,20 +53,7 @@ def _checked_segment(q: Queries, k: Keys, v: Keys, mask: Any) -> Segment:
     check_keys(q, v, "v")
     if v.shape != k.shape:
         raise ValueError(f"v must have k's shape {k.shape}, got {v.shape}")
-    batch, q_rows, heads, _ = q.shape
-    if mask is None:
-        mask = everything(q_rows, k.shape[1])
-    elif not isinstance(mask, Mask):
-        mask = pair_mask(mask, q_rows, k.shape[1])
-    if mask.shape[2:] != (q_rows, k.shape[1]):
-        raise ValueError(
-            f"mask is for {mask.shape[2]} x {mask.shape[3]} rows, but q has {q_rows} and k has {k.shape[1]}"
-        )
-    if mask.shape[0] not in (1, batch):
-        raise ValueError(f"mask's batch must be 1 or q's {batch}, got {mask.shape[0]}")
-    if mask.shape[1] not in (1, heads):
-        raise ValueError(f"mask's heads must be 1 or q's {heads}, got {mask.shape[1]}")
-    return Segment(k, v, mask._with_batch_axis())
+    return Segment(k, v, checked_mask("mask", mask, q.shape[:3], k.shape[1]))
 
 
 def _flag(name: str, value: Any) -> bool:

@@ -18,7 +18,7 @@ from rtcwm_jax.masks.outline import Outline, name_bands
 from rtcwm_jax.masks.run_tables import Runs
 
 _NEEDS_CAPACITY = "; pass capacity= to use traced or per-sample values"
-# Up to this many runs the tables are small anyway, so nothing about `allows` need be compiled in.
+# Up to this many runs on an axis the tables are small anyway, so nothing about `allows` need be compiled in.
 _FEW_RUNS = 16
 
 Labels = tuple[str, ...] | None
@@ -203,7 +203,7 @@ def run_mask(
     q_leaf, kv_leaf, allows = checks.with_common_batch(lengths=q_leaf, kv_lengths=kv_leaf, allows=allows)
 
     if capacity is not None or kv_capacity is not None:
-        examined = max(runs) > _FEW_RUNS and not checks.is_traced(given_allows)
+        examined = min(runs) > _FEW_RUNS and not checks.is_traced(given_allows)
         staircase = examined and all(map(_is_staircase, given_allows))
         most_patterns = _most_patterns(given_allows) if examined and not staircase else None
         return PaddedRunMask(q_leaf, kv_leaf, allows, (q_rows, kv_rows), names, staircase, most_patterns)
