@@ -6,7 +6,17 @@ import jax.numpy as jnp
 import numpy as np
 
 import rtcwm_jax as rj
-from tests.oracle import TOY, TOY_SPAN, assert_accurate, both_passes, dense_causal, dense_span, random_inputs
+from tests.expressions import dense_frames
+from tests.oracle import (
+    TOY,
+    TOY_SPAN,
+    assert_accurate,
+    both_passes,
+    dense_causal,
+    dense_runs,
+    dense_span,
+    random_inputs,
+)
 
 
 class Case(NamedTuple):
@@ -105,6 +115,30 @@ def boolean_per_head_causal():
     return Case(inputs, allowed, allowed & dense_causal(150, 270), {"is_causal": True})
 
 
+def documents_in_a_window():
+    lengths = np.array([[130, 0, 1, 168], [40, 100, 60, 3]])
+    mask = rj.masks.documents(lengths, capacity=299) & rj.masks.window(299, 140)
+    allowed = np.stack([dense_runs(x, x, np.eye(4), 299, 299) for x in lengths])[:, None]
+    allowed &= dense_causal(299, 299) & ~dense_causal(299, 299, -141)
+    return Case(random_inputs(299, batch=2, heads=1, dim=128), mask, allowed, {})
+
+
+def teacher_forcing_with_a_sink():
+    mask = rj.masks.teacher_forcing(33, [1, 3], window=3, sink=1)
+    return Case(random_inputs(264, heads=1), mask, dense_frames(33, [1, 3], 3, 1, forced=True), {}, True)
+
+
+def selection_or_rule_in_a_span():
+    def rule(b, h, q, kv):
+        return (abs(q - kv) < 50) & ((q - kv) % (h + 2) == 0)
+
+    keep = np.random.default_rng(3).random((1, 2, 4, 7)) < 0.4
+    mask = rj.BlockSelection(keep, 128, 64, 402, 402) | rj.masks.from_function(rule, 402, heads=2)
+    allowed = keep.repeat(128, 2).repeat(64, 3)[..., :402, :402] | rule(*np.ogrid[:1, :2, :402, :402])
+    inputs = random_inputs(402, heads=2, kv_heads=1, dim=128)
+    return Case(inputs, mask & rj.df_mask(*TOY_SPAN, geometry=TOY), allowed & dense_span(*TOY_SPAN), {})
+
+
 CASES = [
     span,
     later_span_in_float32,
@@ -120,4 +154,7 @@ CASES = [
     selection_64x64,
     selection_50x7,
     boolean_per_head_causal,
+    documents_in_a_window,
+    teacher_forcing_with_a_sink,
+    selection_or_rule_in_a_span,
 ]

@@ -11,6 +11,7 @@ import pytest
 
 import rtcwm_jax as rj
 from pallas_kernels.tables import EMPTY, FULL
+from rtcwm_jax.backends.tabled import tile_map
 from rtcwm_jax.masks.base import layout_of
 from tests import expressions as kinds
 from tests.expressions import BATCH, HEADS, ROWS, STATIC, TRACED, expression
@@ -18,15 +19,13 @@ from tests.oracle import assert_accurate, both_passes, random_inputs
 from tests.test_tables import as_tiles, drawn
 
 TILES = [(16, 32), (8, 64), (80, 160), (64, 48), (192, 192), (32, 7), (128, 64)]
-# Tables are integers, so the compiler's effort changes nothing but the time.
-quickly = functools.partial(jax.jit, compiler_options={"xla_backend_optimization_level": 0})
 
 
 def _views(mask, tile):
     return mask.to_dense(), layout_of(mask).tile_map(*tile), mask.tiles(*tile)
 
 
-_compiled_views = quickly(_views, static_argnums=1)
+_compiled_views = jax.jit(_views, static_argnums=1)
 
 
 def assert_exact(mask, dense, tile):
@@ -76,7 +75,8 @@ def test_new_lengths_give_exact_tables_from_one_compilation(kind):
     assert _compiled_views._cache_size() - before <= (2 if kind is kinds.few_seen_runs else 1)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (5, 7))])
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 5, 7])
 def test_both_passes_whatever_padding_holds(table_backend, seed):
     spelled = _random_expression(seed)
     inputs = random_inputs(ROWS, batch=BATCH, heads=HEADS)
@@ -86,10 +86,19 @@ def test_both_passes_whatever_padding_holds(table_backend, seed):
     assert_accurate(results, *inputs, spelled.dense, backend=table_backend)
 
 
+def test_is_causal_over_traced_documents():
+    build = jax.jit(tile_map, static_argnums=(1, 2, 3))
+    for seed in range(20):
+        spelled = kinds.padded_documents(np.random.default_rng(seed))
+        pairs = drawn(build(spelled.mask, 16, 32, True))
+        np.testing.assert_array_equal(pairs[..., :ROWS, :ROWS], spelled.dense & np.tri(ROWS, dtype=bool))
+        assert not pairs[..., ROWS:].any()
+
+
 def test_an_unsound_operand_spoils_its_own_sample_alone():
     inputs = random_inputs(8, batch=2, dim=8, dtype=np.float32)
 
-    @quickly
+    @jax.jit
     def run(lengths):
         documents, causal = rj.masks.documents(lengths, capacity=8), rj.masks.causal(8)
         return [
@@ -109,7 +118,7 @@ def test_keys_that_an_array_hides_may_hold_nan_under_and():
 
 
 def test_a_combination_maps_over_its_samples_and_compiles_once():
-    @quickly
+    @jax.jit
     @chex.assert_max_traces(n=1)
     def one_by_one(mask):
         return jax.lax.map(lambda mask: (~mask).to_dense()[0], mask)

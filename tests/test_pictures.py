@@ -4,6 +4,7 @@ import base64
 import re
 import subprocess
 import sys
+import tracemalloc
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import rtcwm_jax as rj
+from rtcwm_jax.masks.blocks import pair_mask
 from tests import oracle
 
 REAL = rj.df_mask(*oracle.REAL_SPAN)
@@ -80,6 +82,13 @@ def test_the_real_span_shows_its_tiles_labels_and_work():
             {"sample": 1, "head": 2},
             np.kron(KEEP[1, 2], np.ones((8, 4)))[:30, :25],
         ),
+        (
+            ~rj.masks.documents([[3, 4], [1, 2]], capacity=7) & rj.masks.causal(7),
+            {"sample": 1},
+            oracle.dense_runs([1, 2], [1, 2], [[0, 0], [1, 0]], 7, 7),
+        ),
+        (rj.masks.documents(segment_ids=[7, 7, 3]), {}, oracle.dense_runs([2, 1], [2, 1], np.eye(2))),
+        (KEEP & rj.masks.causal(4, kv_rows=7), {"sample": 1, "head": 2}, KEEP[1, 2] & np.tri(4, 7, 3, bool)),
         (KEEP, {"head": 1, "block_q": 2}, KEEP[0, 1]),
         (REAL, {"queries": (3983, 3987), "keys": (3984, 3986)}, [[1, 0], [1, 0], [1, 1], [1, 1]]),
     ],
@@ -92,6 +101,25 @@ def test_more_tiles_than_pixels_are_thinned_and_still_counted():
     figure = rj.plot_mask(rj.run_mask([4680] * 7, np.tri(7, dtype=bool)), block_q=8, block_kv=8)
     assert max(figure.axes[0].images[0].get_array().shape) <= 1024
     assert f"{28 * 585**2:,} of {4095**2:,} tiles" in figure.axes[0].get_title()
+
+
+def test_labels_name_the_runs_of_a_combination_and_stay_text():
+    labels = ["$\\nonsense$", "<b>", "a $5 bill"]
+    mask = rj.masks.causal(40) & rj.run_mask([10, 10, 10], np.tri(3, dtype=bool), labels=labels, capacity=40)
+    (ax,) = rj.plot_mask(mask).axes
+    assert names(ax.xaxis) == names(ax.yaxis) == [*labels, "padding"]
+    assert f"{465 / 1600:.1%} of pairs" in ax.get_title()
+    assert "<b>" not in mask._repr_html_()  # drawing the first label as mathematics would raise
+
+
+def test_many_runs_and_boolean_arrays_take_few_bytes_an_entry():
+    allows = np.tri(1024, dtype=bool)
+    for mask in (pair_mask(allows[None, None], 1024, 1024), rj.run_mask([2] * 1024, allows)):
+        tracemalloc.start()
+        mask._outline(0, 0).layout.tile_map(128, 128)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert peak < 4 * allows.size
 
 
 def test_it_draws_into_given_axes():

@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from tests.oracle import assert_accurate, both_passes, dense_causal, random_inputs
+from tests.oracle import assert_accurate, both_passes, dense_causal, dense_runs, random_inputs
 
 
-def chosen_one_by_one(q, k, budget, block_q, block_kv, pins):
+def chosen_one_by_one(q, k, budget, block_q, block_kv, pins, touched=True):
     q, k = np.float64(q), np.float64(k).repeat(q.shape[2] // k.shape[2], 2)
     q_rows, kv_rows = q.shape[1], k.shape[1]
     keep = np.zeros((len(q), q.shape[2], -(-q_rows // block_q), -(-kv_rows // block_kv)), bool) | pins
@@ -21,10 +21,13 @@ def chosen_one_by_one(q, k, budget, block_q, block_kv, pins):
         met = queries + kv_rows - q_rows
         row = keep[sample, head, tile]
         row[met[met >= 0] // block_kv] = True
+        candidates = np.broadcast_to(touched, keep.shape[2:])[tile] & ~row
         mean = q[sample, queries, head].mean(0)
-        scores = {j: mean @ k[sample, j * block_kv :, head][:block_kv].mean(0) for j in np.flatnonzero(~row)}
+        scores = {
+            j: mean @ k[sample, j * block_kv :, head][:block_kv].mean(0) for j in np.flatnonzero(candidates)
+        }
         row[sorted(scores, key=lambda j: -scores[j])[: math.ceil(Fraction(budget) * len(scores))]] = True
-    return keep
+    return keep & touched
 
 
 @pytest.mark.parametrize(
@@ -42,6 +45,43 @@ def test_selection_matches_a_plain_loop(q_rows, kv_rows, budget):
         kv_rows,
     )
     np.testing.assert_array_equal(selection.keep, chosen_one_by_one(q, k, budget, 16, 8, pins))
+
+
+def test_selecting_within_a_mask_ignores_padding_and_untouched_tiles():
+    q, k, *_ = random_inputs(101, batch=2, heads=2, kv_heads=1, dim=8, dtype=np.float32)
+    lengths, pins = np.array([[50, 51], [20, 41]]), np.arange(13) % 6 == 0
+    within = rj.masks.documents(lengths, capacity=101) & rj.masks.window(101, None, 10)
+    spoiled = (
+        np.where((np.arange(101) < lengths.sum(1)[:, None])[..., None, None], x, np.nan) for x in (q, k)
+    )
+    keep = np.array(
+        rj.select_blocks(*spoiled, budget=0.5, block_q=16, block_kv=8, pins=pins, within=within).keep
+    )
+    for sample, (first, second) in enumerate(lengths):
+        real = first + second
+        pairs = dense_runs([first, second], [first, second], np.eye(2)) & dense_causal(real, real, 10)
+        touched = np.logical_or.reduceat(
+            np.logical_or.reduceat(pairs, range(0, real, 16)), range(0, real, 8), 1
+        )
+        tiles = np.s_[sample, None, :, : touched.shape[0], : touched.shape[1]]
+        own = q[sample, None, :real], k[sample, None, :real]
+        np.testing.assert_array_equal(
+            keep[tiles], chosen_one_by_one(*own, "0.5", 16, 8, pins[: touched.shape[1]], touched)
+        )
+        keep[tiles] = False
+    assert not keep.any()
+
+
+def test_keys_that_an_array_hides_have_no_say_in_a_selection():
+    q, k, *_ = random_inputs(64, dim=8, dtype=np.float32)
+    seen = np.arange(64) % 3 > 0
+    first, second = (
+        rj.select_blocks(
+            q, np.where(seen[:, None, None], k, x), block_q=8, block_kv=8, within=seen[None, None, None]
+        ).keep
+        for x in (np.nan, 100 * k)
+    )
+    np.testing.assert_array_equal(first, second)
 
 
 def test_ties_go_to_the_earlier_tile():
@@ -109,6 +149,7 @@ ALL = rj.BlockSelection(np.ones((1, 1, 1, 1)), 128, 64, 8, 8)
     [
         (lambda: rj.select_blocks(Q, K, budget=30), ValueError, "budget must be .* 0 to 1, got 30"),
         (lambda: rj.select_blocks(Q, K, pins=-np.inf), ValueError, "pins .*additive mask"),
+        (lambda: rj.select_blocks(Q, K, within=rj.masks.causal(9)), ValueError, "within is for 9 x 9 rows"),
         (lambda: rj.select_blocks(Q, K, pins="a"), TypeError, "pins must hold booleans or real numbers"),
         (lambda: rj.select_blocks(Q, K, pins=np.ones(2)), ValueError, r"pins must broadcast .*got \(2,\)"),
         (

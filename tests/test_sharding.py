@@ -92,6 +92,15 @@ def test_heads_that_do_not_divide_keep_their_own_masks(heads, kv_heads, spec):
     assert {name for name, size in collectives(compiled) if size > mask.keep.size} == {"all-to-all"}
 
 
+@pytest.mark.slow
+def test_a_rule_for_each_head_and_documents_for_each_sample_are_split_with_them():
+    sharding, inputs = on("a", "c", "b", types=EXPLICIT), inputs_of(heads=6)
+    mask = rj.masks.from_function(lambda b, h, q, kv: abs(q - kv) <= 2 * h + b, ROWS, batch=2, heads=6)
+    mask |= ~rj.masks.documents([[9, 20], [30, 2]], capacity=ROWS)
+    results = both_passes(*jax.device_put(inputs, sharding), mask, backend="xla", sharding=sharding)
+    assert_accurate(results, *inputs, np.asarray(mask.to_dense()))
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(8, 1), slow(3, 3)])
 def test_a_head_split_takes_arguments_that_are_not_split_and_a_whole_cotangent(heads, kv_heads):
     inputs = inputs_of(heads, kv_heads)

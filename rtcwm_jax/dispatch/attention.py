@@ -73,7 +73,7 @@ def attention(
     Args:
         q: [batch, q rows, heads, dim], in bfloat16, float16 or float32.
         k, v: [batch, kv rows, kv heads, dim], in q's dtype. `heads` is a multiple of `kv heads`.
-        mask: a `df_mask`, `run_mask`, `DenseDF` or `BlockSelection`, or a bool array that broadcasts
+        mask: a `Mask`, such as a `df_mask` or one of `masks`, or a bool array that broadcasts
             to [batch, heads, q rows, kv rows] and has all four axes.
         scale: defaults to 1 / sqrt(dim).
         is_causal: also hides key j from query i when j > i + (kv rows - q rows), counting a run mask's

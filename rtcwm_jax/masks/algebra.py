@@ -54,7 +54,8 @@ def _join(sign: Sign, a: TileMap, b: TileMap, most_mixed: int) -> TileMap:
     """`most_mixed` bounds the tiles of one sample and head that are partial in both."""
     xp, decisive = namespace(a.slots, b.slots), _DECISIVE[sign]
     left, right = xp.asarray(a.slots), xp.asarray(b.slots)
-    shifted = xp.where(right > FULL, right + (a.patterns.shape[1] - FIRST_PARTIAL), right)
+    shift = a.patterns.shape[1] - FIRST_PARTIAL
+    shifted = namespace(b.slots).where(b.slots > FULL, b.slots + shift, b.slots)
     slots = xp.where((left == decisive) | (right == decisive), decisive, xp.where(left > FULL, left, shifted))
     banks = [a.patterns, b.patterns[:, FIRST_PARTIAL:]]
 

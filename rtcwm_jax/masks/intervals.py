@@ -18,7 +18,7 @@ from pallas_kernels import bits
 from pallas_kernels.bits import AnyArray, namespace
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles, number_tiles
 from rtcwm_jax.masks.bank import tidy
-from rtcwm_jax.masks.layout import Layout, RealRows, built_once, each_sample, lengths_fit, rank
+from rtcwm_jax.masks.layout import Layout, RealRows, built_once, each_sample, lengths_fit, rank, unfolded
 
 # For each query, the first key that it sees and the one after the last. They may lie outside the array.
 Edges = tuple[Int32[AnyArray, "batch q_rows"], Int32[AnyArray, "batch q_rows"]]
@@ -118,6 +118,16 @@ def overlap(layouts: Sequence[Intervals]) -> Intervals:
     return Intervals(edges, layouts[0].q_rows, layouts[0].kv_rows, static)
 
 
+def up_to_diagonal(layout: Intervals, diagonal: Int32[AnyArray, " batch"]) -> Intervals:
+    """Also hides each key j > query i + diagonal, at no cost in tables."""
+
+    def edges() -> Edges:
+        first, end = layout.edges()
+        return first, jnp.minimum(end, jnp.arange(1, layout.q_rows + 1, dtype=jnp.int32) + diagonal[:, None])
+
+    return dataclasses.replace(layout, edges=edges, is_static=False)
+
+
 def run_intervals(
     q_lengths: Int32[AnyArray, "batch q_runs"],
     kv_lengths: Int32[AnyArray, "batch kv_runs"],
@@ -136,7 +146,7 @@ def run_intervals(
         return tuple(xp.pad(starts[edge], (0, 1), constant_values=kv_rows)[run] for edge in runs)
 
     def edges() -> Edges:
-        first, end = each_sample(one_sample, q_lengths, kv_lengths, first_run, end_run)
+        first, end = each_sample(one_sample, unfolded(q_lengths), kv_lengths, first_run, end_run)
         # An unsound sample is all visible, so that NaN reaches all of it.
         return xp.where(sound[:, None], first, 0), xp.where(sound[:, None], end, kv_rows)
 

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Bool, Int32
 
 from pallas_kernels.bits import AnyArray, namespace
@@ -94,6 +95,11 @@ def each_sample(function: Callable[..., Any], *arrays: AnyArray) -> Any:
         return jax.tree.map(lambda x: x[None], function(*(x[0] for x in arrays)))
     batch = max(map(len, arrays))
     return jax.vmap(function)(*(jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in arrays))
+
+
+def unfolded(x: AnyArray) -> AnyArray:
+    """Keeps XLA from working out at compile time what follows from a constant, which can take minutes."""
+    return x if isinstance(x, np.ndarray) else lax.optimization_barrier(x)
 
 
 def lengths_fit(lengths: Int32[AnyArray, "batch runs"], rows: int) -> Bool[AnyArray, " batch"]:

@@ -13,6 +13,7 @@ from pallas_kernels.bits import AnyArray, namespace
 from rtcwm_jax import checks
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.intervals import Edges, Intervals, run_intervals
+from rtcwm_jax.masks.layout import unfolded
 from rtcwm_jax.masks.outline import Outline, name_bands
 from rtcwm_jax.masks.runs import checked_lengths
 
@@ -84,9 +85,9 @@ class SegmentDocuments(Mask):
         return jax.tree.map(lambda opens: opens.reshape(-1, opens.shape[-1]), self)
 
     def _edges(self) -> Edges:
-        rows = self.shape[2]
-        row, closes = jnp.arange(rows, dtype=jnp.int32)[None], jnp.roll(self._opens, -1, axis=1)
-        first = lax.cummax(jnp.where(self._opens, row, 0), axis=1)
+        rows, opens = self.shape[2], unfolded(jnp.asarray(self._opens))
+        row, closes = jnp.arange(rows, dtype=jnp.int32)[None], jnp.roll(opens, -1, axis=1)
+        first = lax.cummax(jnp.where(opens, row, 0), axis=1)
         return first, lax.cummin(jnp.where(closes, row + 1, rows), axis=1, reverse=True)
 
     def _layout(self) -> Intervals:

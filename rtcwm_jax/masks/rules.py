@@ -165,7 +165,9 @@ def _evaluator(rule: Rule, shape: Shape, tiles: int) -> Callable[[Stripe], Evalu
         )
     except jax.errors.TracerArrayConversionError:  # it indexes a NumPy array, so it gets NumPy's indices
         return eagerly
-    except jax.errors.TracerBoolConversionError as error:
+    except (jax.errors.TracerBoolConversionError, ValueError) as error:
+        if isinstance(error, ValueError) and "truth value" not in str(error):
+            raise
         raise TypeError(
             "rule gets arrays: use &, |, ~ and jnp.where in place of and, or, not, if and a < b < c"
         ) from error

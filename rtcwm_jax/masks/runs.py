@@ -13,7 +13,7 @@ from pallas_kernels.bits import AnyArray
 from rtcwm_jax import checks
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.intervals import run_intervals
-from rtcwm_jax.masks.layout import Layout
+from rtcwm_jax.masks.layout import Layout, unfolded
 from rtcwm_jax.masks.outline import Outline, name_bands
 from rtcwm_jax.masks.run_tables import Runs
 
@@ -118,6 +118,7 @@ class PaddedRunMask(Mask):
         q_lengths, kv_lengths, allows = map(jnp.asarray, jax.tree.leaves(self))
         if not self._staircase:
             return Runs(q_lengths, kv_lengths, allows, *self._capacities, self._most_patterns)
+        allows = unfolded(allows)
         first = allows.argmax(2).astype(jnp.int32)
         end = first + allows.astype(jnp.int32).sum(2, dtype=jnp.int32)
         return run_intervals(q_lengths, kv_lengths, first, end, *self._capacities)

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Int32
 from pallas_kernels.bits import WORD
 from pallas_kernels.tables import FIRST_PARTIAL, FULL, TileMap
 from rtcwm_jax.masks.bank import distinct, tidy
-from rtcwm_jax.masks.layout import Layout, built_once, tile_rows
+from rtcwm_jax.masks.layout import Layout, built_once, tile_rows, unfolded
 
 
 def _recut_queries(tiles: TileMap, rows: int, block: int) -> TileMap:
@@ -76,4 +76,6 @@ class Chosen(Layout):
 
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
         tiles = self.options.tile_map(block_q, block_kv)
-        return TileMap(jnp.asarray(tiles.slots[0])[self.choice], jnp.asarray(tiles.patterns), block_kv)
+        return TileMap(
+            jnp.asarray(tiles.slots[0])[unfolded(self.choice)], jnp.asarray(tiles.patterns), block_kv
+        )

@@ -10,16 +10,20 @@ from pallas_kernels.operands import Queries
 from rtcwm_jax.backends.call import Call
 from rtcwm_jax.backends.prefix.unmasked import MAX_CALLS, Unmasked
 from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.masks.runs import Runs, StaticRunMask
+from rtcwm_jax.masks.frames import FrameMask
+from rtcwm_jax.masks.run_tables import Runs
+from rtcwm_jax.masks.runs import StaticRunMask
 from rtcwm_jax.masks.span import StaticSpanMask
 
 
 def takes(call: Call) -> bool:
-    return len(call.segments) == 1 and isinstance(call.segments[0].mask, StaticRunMask | StaticSpanMask)
+    return len(call.segments) == 1 and isinstance(
+        call.segments[0].mask, StaticRunMask | StaticSpanMask | FrameMask
+    )
 
 
 def _runs(mask: Mask) -> Runs:
-    runs = layout_of(mask)
+    runs = mask._as_runs() if isinstance(mask, FrameMask) else layout_of(mask)
     assert isinstance(runs, Runs)
     return runs
 
@@ -27,6 +31,8 @@ def _runs(mask: Mask) -> Runs:
 @functools.lru_cache(maxsize=16)
 def _askers(mask: Mask) -> list[tuple[list[int], list[int]]] | None:
     """(runs of queries, the runs of keys that they see) for each call, unless there are too many."""
+    if isinstance(mask, FrameMask) and len(mask._lengths) > MAX_CALLS:
+        return None
     runs = _runs(mask)
     askers: dict[tuple[int, ...], list[int]] = {}
     for run in np.flatnonzero(runs.q_lengths[0]).tolist():
