@@ -3,7 +3,12 @@
 Each is imported when it is needed, so that one that moves breaks its backend and not `import rtcwm_jax`.
 """
 
+import inspect
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
+
+import jax.numpy as jnp
+from jaxtyping import Array
 
 
 def interpreting() -> bool:
@@ -18,3 +23,41 @@ def check_varying_axes(enabled: bool) -> AbstractContextManager[None]:
     from jax._src.config import _check_vma
 
     return _check_vma(enabled)
+
+
+def cudnn_attention(
+    qkv: Sequence[Array],
+    lengths: Sequence[Array] | None,
+    for_backward: Sequence[Array],
+    scale: float,
+    is_causal: bool,
+) -> list[Array]:
+    """cuDNN's (out, lse), or with (lse, out, dout) as `for_backward` its (dq, dk, dv).
+
+    `lse` is [batch, heads, rows], and `lengths` the real queries and keys. `jax.nn` gives neither the two
+    passes apart nor a float32 LSE.
+    """
+    from jax._src.cudnn.fused_attention_stablehlo import (
+        AttentionLayout,
+        MaskType,
+        _dot_product_attention_bwd_p,
+        _dot_product_attention_fwd_impl,
+        _dot_product_attention_fwd_p,
+    )
+
+    unused = jnp.zeros(0, qkv[0].dtype)  # for a bias, and for packed and paged layouts
+    operands = *qkv, unused, *(lengths or [unused] * 2), *[unused] * 4, *for_backward
+    settings = {
+        "scale": scale,
+        "seed": 0,
+        "dropout_rate": 0.0,
+        "variadic_args": (False, False),
+        "mask_type": MaskType.CAUSAL if is_causal else MaskType.PADDING if lengths else MaskType.NO_MASK,
+        "layout": AttentionLayout.BTNH.value,
+        "sliding_window_length": None,
+    }
+    if "score_mod" in inspect.signature(_dot_product_attention_fwd_impl).parameters:  # from jax 0.12
+        settings |= {"score_mod_name": None, "score_mod_jaxpr": None}
+    if for_backward:
+        return _dot_product_attention_bwd_p.bind(*operands, **settings)
+    return _dot_product_attention_fwd_p.bind(*operands, **settings, is_training=True)

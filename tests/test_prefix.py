@@ -1,6 +1,6 @@
 """What is particular to `backend="prefix"`: lengths that only the device knows, and what it refuses."""
 
-import functools
+import re
 
 import chex
 import jax
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
+from rtcwm_jax.backends import prefix
 from rtcwm_jax.backends.prefix import unmasked
 from tests.oracle import assert_accurate, both_passes, dense_causal, dense_runs, dense_span, random_inputs
 from tests.test_choice import shaped
@@ -24,16 +25,16 @@ def with_nan_past(rows, *arrays):
     ]
 
 
-def careless(attend, call, q, k, v, lengths):
-    """`attend`, with NaN in every row of its results and gradients that cuDNN need not write."""
+class Careless(unmasked.InBlocks):
+    """NaN in every row of the results and gradients that cuDNN need not write."""
 
-    @jax.custom_vjp
-    def spoiling_gradient(x, rows):
-        return x
+    def forward(self):
+        out, lse = super().forward()
+        return *with_nan_past(self.lengths.queries, out), lse
 
-    spoiling_gradient.defvjp(lambda x, rows: (x, rows), lambda rows, dx: (*with_nan_past(rows, dx), None))
-    inputs = map(spoiling_gradient, (q, k, v), (lengths.queries, lengths.keys, lengths.keys))
-    return with_nan_past(lengths.queries, attend(call, *inputs, lengths))[0]
+    def backward(self, kept, dout):
+        dq, dk, dv = super().backward(kept, dout)
+        return *with_nan_past(self.lengths.queries, dq), *with_nan_past(self.lengths.keys, dk, dv)
 
 
 @jax.jit
@@ -43,12 +44,11 @@ def span_in_capacity(inputs, samples):
     options = {"first_chunk": first_chunk, "static_sees_first": sees_first}
     mask = rj.df_mask(*lengths, **options, geometry=PAIRS, capacity=CAPACITY)
     rows = lengths[0] + lengths[1] + lengths[2] + lengths[3] * PAIRS.chunk_rows
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(unmasked, "in_blocks", functools.partial(careless, unmasked.in_blocks))
-        return both_passes(*with_nan_past(rows, *inputs), mask, backend="prefix")
+    return both_passes(*with_nan_past(rows, *inputs), mask, backend="prefix")
 
 
-def test_one_compilation_serves_every_span_in_a_capacity():
+def test_one_compilation_serves_every_span_in_a_capacity(monkeypatch):
+    monkeypatch.setattr(prefix, "InBlocks", Careless)
     inputs = random_inputs(CAPACITY, batch=2, kv_heads=1)
     for samples in [
         [(7, 6, 4, 3, 0, 1), (20, 8, 3, 2, 0, 0)],
@@ -81,7 +81,24 @@ def test_static_runs_with_blind_rows_and_wide_heads():
     assert_accurate(results, *inputs, dense_runs(lengths, lengths, allows))
 
 
-@pytest.mark.parametrize("q_rows", [1, 10, 33])
+@pytest.mark.parametrize(
+    "mask",
+    [
+        rj.masks.block_causal(3, [1, 3, 3, 3], window=5, sink=1),
+        rj.masks.teacher_forcing(3, [2, 3]),
+        rj.masks.documents([11, 0, 1, 18]),
+        rj.masks.causal(30),
+    ],
+    ids=["block_causal", "teacher_forcing", "documents", "causal"],
+)
+def test_masks_of_chunks_and_documents(mask):
+    q, k, v, dout = random_inputs(30)
+    assert_accurate(
+        (rj.attention(q, k, v, mask, backend="prefix"),), q, k, v, dout, np.asarray(mask.to_dense())
+    )
+
+
+@pytest.mark.parametrize("q_rows", [1, 10])
 def test_causal_aligns_the_last_query_with_the_last_key(q_rows):
     inputs = random_inputs(q_rows, 33)
     assert_accurate(both_passes(*inputs, is_causal=True, backend="prefix"), *inputs, dense_causal(q_rows, 33))
@@ -102,6 +119,7 @@ def test_it_splits_queries_to_bound_memory(monkeypatch, is_causal):
     [
         (None, {"return_lse": True}, "return_lse"),
         (rj.df_mask(200, 0, 0, 0), {"is_causal": True}, "is_causal together with a mask"),
+        (rj.run_mask([200], [[False]]), {}, "allows no pair"),
         (np.ones((1, 1, 200, 200), bool), {}, "only masks of runs"),
         (rj.run_mask([2] * 100, np.eye(100, dtype=bool)), {}, "more than 64 calls"),
         (rj.run_mask([2] * 9, np.eye(9, dtype=bool), capacity=200), {}, "more than 8 copies"),
@@ -113,6 +131,30 @@ def test_it_says_why_it_refuses(mask, options, message):
     x = shaped(rows=200)
     with pytest.raises(NotImplementedError, match=message):
         rj.backend_for(x, x, x, mask, backend="prefix", **options)
+
+
+@pytest.mark.parametrize(
+    ("mask", "options", "kind", "calls"),
+    [
+        (rj.df_mask(25, 6, 4, 2, geometry=PAIRS), {}, "NO_MASK", 4),
+        (rj.df_mask(7, 6, 4, 2, geometry=PAIRS, capacity=CAPACITY), {}, "PADDING", 6),
+        (None, {"is_causal": True}, "CAUSAL", 1),
+    ],
+)
+def test_on_a_b200_auto_lowers_to_cudnn_once_for_each_pass(mask, options, kind, calls):
+    x = shaped("NVIDIA B200", CAPACITY)
+    text = both_passes.trace(x, x, x, x, mask, **options).lower(lowering_platforms=("cuda",)).as_text()
+    found = re.findall(r"fmhaSoftmax(Backward)?\b.*?mask_type\\22: \\22(\w+)", text)
+    assert set(found) == {("", kind), ("Backward", kind)} and len(found) <= 2 * calls
+
+
+def test_forward_mode_is_handed_over():
+    q, k, v, dq = random_inputs(20, dtype=np.float32)
+
+    def tangent(backend):
+        return jax.jit(lambda: jax.jvp(lambda q: rj.attention(q, k, v, backend=backend), (q,), (dq,)))()
+
+    chex.assert_trees_all_close(tangent("prefix"), tangent("xla"), atol=1e-5)
 
 
 def test_it_refuses_a_traced_scale():

@@ -17,7 +17,6 @@ from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.intervals import Intervals
 from rtcwm_jax.masks.layout import Layout
 from rtcwm_jax.masks.outline import Outline, name_bands, outline_of
-from rtcwm_jax.masks.run_tables import Runs
 from rtcwm_jax.masks.windows import reach_or_none
 
 PerChunk = Int32[np.ndarray, " chunks"]
@@ -61,16 +60,6 @@ class FrameMask(Mask):
             seen = [(oldest, end), (none, sink)]
         parts = [self._seeing(first, end) for first, end in seen if end.any()]
         return parts[0] if len(parts) == 1 else Joined("|", parts)
-
-    def _as_runs(self) -> Runs:
-        """The same with a run of queries for each chunk, for `backend="prefix"`."""
-        rows, lengths = self.shape[2], self._lengths
-        frames = np.arange(0, rows, self._frame_rows, dtype=np.int32)
-        allows = self._layout().allowed(lengths.cumsum(dtype=np.int32) - 1, frames)[0, 0]
-        opens = np.r_[True, (allows[:, 1:] != allows[:, :-1]).any(0)]  # frames that are seen alike are joined
-        return Runs(
-            lengths[None], np.diff(frames[opens], append=rows)[None], allows[None, :, opens], rows, rows
-        )
 
     def _outline(self, sample: int, head: int) -> Outline:
         kinds = ("clean", "noisy") if self._forced else ("chunk",)

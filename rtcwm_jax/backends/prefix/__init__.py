@@ -1,33 +1,43 @@
-"""`backend="prefix"`: one unmasked `jax.nn.dot_product_attention` call for each set of visible keys."""
-
-import functools
+"""`backend="prefix"`: one unmasked cuDNN call for each set of visible keys."""
 
 import jax.numpy as jnp
-from jax import lax
 
-from pallas_kernels.operands import Outputs
+from pallas_kernels.operands import Gradients, Kept, Outputs, split_rows
 from rtcwm_jax.backends import devices
-from rtcwm_jax.backends.call import Call
-from rtcwm_jax.backends.prefix import static, traced, unmasked
+from rtcwm_jax.backends.call import Call, Segment, with_options
+from rtcwm_jax.backends.prefix import static, traced
+from rtcwm_jax.backends.prefix.plan import Plan, Rows
+from rtcwm_jax.backends.prefix.unmasked import Cudnn, InBlocks
+from rtcwm_jax.backends.tabled import differentiable
 from rtcwm_jax.masks.runs import everything
+from rtcwm_jax.masks.windows import Window, causal
 
-# jax.nn aligns a causal call's first query with the first key, so missing queries are made up and computed.
+# cuDNN aligns a causal call's first query with the first key, so missing queries are made up and computed.
 _MAX_CAUSAL_KEYS_A_QUERY = 16
 
 
+def _with_causal_as_option(call: Call) -> Call:
+    k, v, mask = call.segments[0]
+    if not isinstance(mask, Window) or mask != causal(mask.shape[2], kv_rows=mask.shape[3]):
+        return call
+    return with_options(call, is_causal=True)._replace(segments=(Segment(k, v, everything(*mask.shape[2:])),))
+
+
 def refusal(call: Call) -> str | None:
+    call = _with_causal_as_option(call)
     mask = call.segments[0].mask
     if call.options.is_causal and (len(call.segments) > 1 or mask != everything(*mask.shape[2:])):
         return "its calls cannot apply is_causal together with a mask or a cache"
     if call.options.return_lse:
-        return "jax.nn gives no float32, differentiable LSE for return_lse"
+        return "cuDNN's LSE has no gradient, which return_lse promises"
     if call.options.known_scale is None:
-        return "jax.nn needs a scale that is not traced"
+        return "cuDNN needs a scale that is not traced"
     return (static if static.takes(call) else traced).refusal(call)
 
 
 def cudnn_refusal(call: Call) -> str | None:
     """Why a GPU would run the call without cuDNN, if it would."""
+    call = _with_causal_as_option(call)
     if call.q.dtype not in (jnp.bfloat16, jnp.float16):
         return f"cuDNN takes bfloat16 or float16, got {call.q.dtype}"
     if not call.options.gpu or call.options.gpu[0] < devices.AMPERE:
@@ -46,10 +56,47 @@ def cudnn_refusal(call: Call) -> str | None:
     return None
 
 
+def _planned(call: Call) -> tuple[Plan, list[Cudnn | InBlocks]]:
+    plan = (static if static.takes(call) else traced).plan(call)
+    k, v, _ = zip(*call.segments, strict=True)
+    queries = plan.queries.spread(call.q)
+    keys, values = (plan.keys.spread(jnp.concatenate(x, 1)) for x in (k, v))
+    kind = Cudnn if call.options.platform == "cuda" and not cudnn_refusal(call) else InBlocks
+    each_call = zip(queries, keys, values, plan.lengths or [None] * len(queries), strict=True)
+    return plan, [kind(call.options, *arguments) for arguments in each_call]
+
+
+def _spoiled(call: Call, x: Rows) -> Rows:
+    """NaN for an unsound sample. A static mask has none."""
+    return x if static.takes(call) else x * jnp.sign(call.scale).astype(x.dtype)[:, None, None, None]
+
+
+def _forward(call: Call) -> Kept:
+    plan, calls = _planned(call)
+    outs, lses = zip(*(each.forward() for each in calls), strict=True)
+    lse = plan.queries.collect([lse[..., None] for lse in lses])[..., 0]
+    return Kept(_spoiled(call, plan.queries.collect(list(outs))), lse)
+
+
+def _backward(call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
+    """The keys are copied again, so that no copy stays between the passes."""
+    plan, calls = _planned(call)
+    by_query = map(plan.queries.spread, (kept.out, kept.lse[..., None], _spoiled(call, cotangents.out)))
+    gradients = (
+        each.backward(Outputs(out, lse[..., 0]), dout)
+        for each, out, lse, dout in zip(calls, *by_query, strict=True)
+    )
+    dq, dk, dv = map(list, zip(*gradients, strict=True))
+    k, v, _ = zip(*call.segments, strict=True)
+    return Gradients(
+        plan.queries.collect(dq),
+        split_rows(plan.keys.collect(dk), k, 1),
+        split_rows(plan.keys.collect(dv), v, 1),
+    )
+
+
+_attend = differentiable(_forward, _backward, lazy=True)
+
+
 def attend(call: Call) -> Outputs:
-    form = static if static.takes(call) else traced
-    branches = {"default": functools.partial(form.attend, unmasked.in_blocks)}
-    if not cudnn_refusal(call):
-        branches["cuda"] = functools.partial(form.attend, unmasked.cudnn)
-    out = lax.platform_dependent(call, **branches)
-    return Outputs(out, jnp.zeros(out.shape[:3], jnp.float32))  # `refusal` keeps this LSE from callers
+    return _attend(_with_causal_as_option(call))

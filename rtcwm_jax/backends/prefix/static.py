@@ -1,72 +1,74 @@
-"""Runs of known lengths: each call gets exactly its own queries and keys, cut out and joined."""
+"""Runs of known lengths: each call gets exactly its own queries and keys."""
 
 import functools
 
-import jax.numpy as jnp
 import numpy as np
-from jax import lax
+from jaxtyping import Int32
 
-from pallas_kernels.operands import Queries
 from rtcwm_jax.backends.call import Call
-from rtcwm_jax.backends.prefix.unmasked import MAX_CALLS, Unmasked
+from rtcwm_jax.backends.prefix.plan import MAX_CALLS, Cuts, Plan
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.frames import FrameMask
+from rtcwm_jax.masks.packed import StaticDocuments
 from rtcwm_jax.masks.run_tables import Runs
 from rtcwm_jax.masks.runs import StaticRunMask
 from rtcwm_jax.masks.span import StaticSpanMask
 
+Starts = Int32[np.ndarray, " runs"]
+
 
 def takes(call: Call) -> bool:
-    return len(call.segments) == 1 and isinstance(
-        call.segments[0].mask, StaticRunMask | StaticSpanMask | FrameMask
-    )
+    kinds = StaticRunMask, StaticSpanMask, FrameMask, StaticDocuments
+    return len(call.segments) == 1 and isinstance(call.segments[0].mask, kinds)
 
 
-def _runs(mask: Mask) -> Runs:
-    runs = mask._as_runs() if isinstance(mask, FrameMask) else layout_of(mask)
-    assert isinstance(runs, Runs)
-    return runs
+def _starts(mask: Mask) -> list[Starts]:
+    """The first row of each run of queries, and of keys, within which the mask does not change."""
+    if isinstance(mask, FrameMask):
+        lengths = mask._lengths, np.full(mask.shape[3] // mask._frame_rows, mask._frame_rows)
+    elif isinstance(mask, StaticDocuments):
+        lengths = np.array(mask._lengths), np.array(mask._lengths)
+    else:
+        runs = layout_of(mask)
+        assert isinstance(runs, Runs)
+        lengths = np.asarray(runs.q_lengths[0]), np.asarray(runs.kv_lengths[0])
+    return [(x.cumsum() - x)[x > 0].astype(np.int32) for x in lengths]
+
+
+def _cuts(starts: Starts, rows: int, taken: np.ndarray) -> Cuts:
+    """`taken` is bool [calls, runs]. Neighbours that the same calls take become one run."""
+    differs = np.r_[True, (taken[:, 1:] != taken[:, :-1]).any(0)]
+    lengths = np.diff(starts[differs], append=rows)
+    return Cuts(lengths.tolist(), [np.flatnonzero(runs).tolist() for runs in taken[:, differs]])
 
 
 @functools.lru_cache(maxsize=16)
-def _askers(mask: Mask) -> list[tuple[list[int], list[int]]] | None:
-    """(runs of queries, the runs of keys that they see) for each call, unless there are too many."""
-    if isinstance(mask, FrameMask) and len(mask._lengths) > MAX_CALLS:
-        return None
-    runs = _runs(mask)
-    askers: dict[tuple[int, ...], list[int]] = {}
-    for run in np.flatnonzero(runs.q_lengths[0]).tolist():
-        if seen := np.flatnonzero(runs.allows[0, run] & (runs.kv_lengths[0] > 0)).tolist():
-            askers.setdefault(tuple(seen), []).append(run)
+def _plan(mask: Mask) -> Plan | str:
+    """Or why there is none."""
+    layout, (q_starts, kv_starts) = layout_of(mask), _starts(mask)
+    askers: dict[bytes, list[int]] = {}
+    for first in range(0, len(q_starts), MAX_CALLS):
+        allows = np.asarray(layout.allowed(q_starts[first : first + MAX_CALLS], kv_starts))[0, 0]
+        for run in np.flatnonzero(allows.any(1)).tolist():
+            askers.setdefault(allows[run].tobytes(), []).append(first + run)
         if len(askers) > MAX_CALLS:
-            return None
-    return [(asking, list(seen)) for seen, asking in askers.items()]
+            return f"the mask's prefix form would need more than {MAX_CALLS} calls"
+    if not askers:
+        return "a mask that allows no pair has no prefix form"
+    asking = np.array([np.isin(np.arange(len(q_starts)), runs) for runs in askers.values()])
+    seen = np.array([np.frombuffer(keys, bool) for keys in askers])
+    return Plan(_cuts(q_starts, mask.shape[2], asking), _cuts(kv_starts, mask.shape[3], seen), None)
 
 
 def refusal(call: Call) -> str | None:
-    if _askers(call.segments[0].mask) is None:
-        return f"the mask's prefix form would need more than {MAX_CALLS} calls"
-    return None
+    found = _plan(call.segments[0].mask)
+    return found if isinstance(found, str) else None
 
 
-def attend(unmasked: Unmasked, call: Call) -> Queries:
-    ((k, v, mask),) = call.segments
-    runs = _runs(mask)
-    q_lengths, kv_lengths, askers = runs.q_lengths[0], runs.kv_lengths[0], _askers(mask) or []
-    if call.options.is_causal and (blind := call.q.shape[1] - k.shape[1]) > 0:
-        q_lengths, askers = np.array([blind, k.shape[1]]), [([1], [0])]
-    queries = lax.split(call.q, q_lengths.tolist(), axis=1)
-    # A run of keys gets a gradient from each call that sees it; widening first sums those in float32.
-    keys, values = (lax.split(x.astype(jnp.float32), kv_lengths.tolist(), axis=1) for x in (k, v))
-
-    outs = [jnp.zeros_like(run, shape=(*run.shape[:3], v.shape[3])) for run in queries]
-    for asking, seen in askers:
-        out = unmasked(
-            call,
-            jnp.concatenate([queries[run] for run in asking], 1),
-            jnp.concatenate([keys[run] for run in seen], 1),
-            jnp.concatenate([values[run] for run in seen], 1),
-        )
-        for run, piece in zip(asking, lax.split(out, q_lengths[asking].tolist(), axis=1), strict=True):
-            outs[run] = piece
-    return jnp.concatenate(outs, 1)
+def plan(call: Call) -> Plan:
+    mask = call.segments[0].mask
+    found, (q_rows, kv_rows) = _plan(mask), mask.shape[2:]
+    assert isinstance(found, Plan)
+    if call.options.is_causal and q_rows > kv_rows:  # the first queries see no key
+        return found._replace(queries=Cuts([q_rows - kv_rows, kv_rows], [[1]]))
+    return found

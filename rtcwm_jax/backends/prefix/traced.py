@@ -3,17 +3,14 @@
 Calls whose keys are prefixes of one order share one buffer of keys. Those calls are a *chain*.
 """
 
-import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int32
 
-from pallas_kernels.operands import Queries
 from rtcwm_jax.backends.call import Call
-from rtcwm_jax.backends.prefix.orders import Order, collect, spread
-from rtcwm_jax.backends.prefix.unmasked import MAX_CALLS, Lengths, Unmasked
+from rtcwm_jax.backends.prefix.plan import MAX_CALLS, Gathers, Lengths, Order, Plan
 from rtcwm_jax.geometry import DUV, STATIC, VIDEO, span_labels
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.first_keys import FirstKeys
@@ -101,7 +98,7 @@ class _View(NamedTuple):
         return cls(*(jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in (runs, sees)))
 
 
-def _orders(call: Call) -> tuple[list[Order], list[Order]]:
+def plan(call: Call) -> Plan:
     """An order of the queries for each call, and of the keys for each chain."""
     views = [_View.of(segment.mask, len(call.q)) for segment in call.segments]
     finest = max(views, key=lambda view: view.sees.shape[1])
@@ -120,19 +117,7 @@ def _orders(call: Call) -> tuple[list[Order], list[Order]]:
         is_asked = jnp.concatenate([order.lengths for order in queries]) > 0
         query_orders += queries
         key_orders.append(keys._replace(lengths=jnp.where(is_asked, keys.lengths, 0)))
-    return query_orders, key_orders
-
-
-def attend(unmasked: Unmasked, call: Call) -> Queries:
-    query_orders, key_orders = _orders(call)
-    k, v, _ = zip(*call.segments, strict=True)
-    keys, values = (itertools.chain(*spread(jnp.concatenate(x, 1), key_orders)) for x in (k, v))
-    key_lengths = itertools.chain(*(order.lengths for order in key_orders))
-    each_call = zip(spread(call.q, query_orders), keys, values, query_orders, key_lengths, strict=True)
+    counts = (jnp.concatenate([order.lengths for order in each]) for each in (query_orders, key_orders))
     # A call that nobody asks for gets one query of zeros, whose result is not read.
-    outs = [
-        [unmasked(call, q, k, v, Lengths(jnp.maximum(order.lengths[0], 1), jnp.maximum(key_length, 1)))]
-        for (q,), k, v, order, key_length in each_call
-    ]
-    spoiled = jnp.sign(call.scale).astype(call.q.dtype)  # 1, or NaN for an unsound sample
-    return collect(outs, query_orders) * spoiled[:, None, None, None]
+    lengths = list(map(Lengths, *(jnp.maximum(count, 1) for count in counts)))
+    return Plan(Gathers(query_orders), Gathers(key_orders), lengths)
