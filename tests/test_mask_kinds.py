@@ -7,7 +7,7 @@ import pytest
 
 import rtcwm_jax as rj
 from rtcwm_jax import masks
-from rtcwm_jax.masks import rules
+from rtcwm_jax.masks import tabulate
 from rtcwm_jax.masks.base import layout_of
 from tests.expressions import dense_frames
 from tests.test_combinations import TILES, assert_exact
@@ -144,8 +144,23 @@ def test_a_rule_stores_equal_patterns_once_and_says_if_fine_tiles_pay():
     assert (strided._blocks, scattered._blocks) == (None, (128, 64))
 
 
+def test_a_rule_compiles_once_but_never_goes_stale():
+    held = {}
+
+    def rule(b, h, q, kv):
+        return (q - kv < held["reach"]) & (held["ids"] is None or held["ids"][q] == held["ids"][kv])
+
+    before = tabulate._compile_once.cache_info().hits
+    for reach, ids in ((3, None), (3, None), (5, None), (5, np.arange(40) % 2), (5, np.arange(40) % 3)):
+        held.update(reach=reach, ids=ids)
+        dense = rule(0, 0, *np.ogrid[:40, :40])
+        held.update(ids=jax.device_put(ids))
+        np.testing.assert_array_equal(masks.from_function(rule, 40).to_dense()[0, 0], dense)
+    assert tabulate._compile_once.cache_info().hits > before
+
+
 def test_a_rule_too_irregular_to_store_is_refused(monkeypatch):
-    monkeypatch.setattr(rules, "MAX_PATTERNS", 3)
+    monkeypatch.setattr(tabulate, "MAX_PATTERNS", 3)
     with pytest.raises(ValueError, match="more than 3 different partial tiles"):
         masks.from_function(lambda b, h, q, kv: q * kv % 11 == 1, ROWS)
 

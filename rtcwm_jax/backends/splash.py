@@ -50,7 +50,7 @@ def refusal(call: Call) -> str | None:
             f"a TPU's scalar memory holds a table of at most {MAX_STEPS} tiles, and these rows make "
             f"{plan.grid.q} x {plan.grid.kv} tiles of {plan.tile.q} x {plan.tile.kv}, padded to {plan.steps}"
         )
-    for _, _, mask in call.segments:
+    for mask in (mask for segment in call.segments for mask, _ in segment.mask._plain_masks()):
         if not isinstance(mask, BlockSelection) or _tile_following((mask.block_q, mask.block_kv), plan.tile):
             continue
         pairs = math.prod(rows for rows, given in zip(mask.shape, mask.keep.shape, strict=True) if given > 1)

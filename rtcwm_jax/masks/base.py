@@ -3,7 +3,7 @@
 import abc
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, ClassVar
 
 import jax
@@ -50,6 +50,10 @@ class Mask(abc.ABC):
     def _finite_keys(self) -> Bool[AnyArray, "batch kv_rows"] | None:
         """False for keys that may hold NaN although they come before the padding, if there can be any."""
         return None
+
+    def _plain_masks(self) -> "Iterator[tuple[Mask, int]]":
+        """The masks that this one combines, or itself, each with the number of operators above it."""
+        yield self, 0
 
     def _with_batch_axis(self) -> "Mask":
         """Restores the axis that `vmap` or `scan` over a mask takes off its leaves."""

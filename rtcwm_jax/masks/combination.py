@@ -85,12 +85,8 @@ class Combination(Mask):
     def _with_batch_axis(self) -> "Combination":
         return Combination(tuple(operand._with_batch_axis() for operand in self._operands), self._sign)
 
-    def _plain_masks(self, depth: int = 1) -> Iterator[tuple[Mask, int]]:
-        """The masks at the ends of the expression, each with the number of operators above it."""
-        for operand in self._operands:
-            yield from (
-                operand._plain_masks(depth + 1) if isinstance(operand, Combination) else [(operand, depth)]
-            )
+    def _plain_masks(self) -> Iterator[tuple[Mask, int]]:
+        return ((mask, depth + 1) for operand in self._operands for mask, depth in operand._plain_masks())
 
     def _expression(self, layout_for: Callable[[Mask], Layout]) -> Layout:
         parts = [
