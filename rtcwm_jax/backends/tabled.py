@@ -7,8 +7,8 @@ from collections.abc import Callable
 import jax
 import numpy as np
 
-from pallas_kernels import plain
 from pallas_kernels.operands import Gradients, Kept, Operands, Outputs
+from pallas_kernels.plain import passes as plain
 from pallas_kernels.tables import TileMap, limit_keys
 from rtcwm_jax.backends import derivatives
 from rtcwm_jax.backends.call import Call
@@ -18,6 +18,9 @@ from rtcwm_jax.masks.intervals import Intervals, up_to_diagonal
 
 # Large enough to hide the loop's overhead, small enough for a tile of scores to stay in a CPU's cache.
 _BLOCK = 256
+# A GPU gathers the keys of each step, and a larger tile of queries does so less often.
+_GPU_BLOCK = 512
+_GPUS = ("cuda", "rocm")
 # Below this a selection's own blocks make too many steps to be worth following.
 _SMALLEST_BLOCK = 16
 
@@ -48,22 +51,24 @@ def operands(call: Call) -> Operands:
     return Operands(call.q, k, v, call.scale, q_rows[-1], kv_rows)
 
 
-def _plain_maps(call: Call) -> tuple[TileMap, ...]:
-    blocks = call.segments[-1].mask._blocks or (_BLOCK, _BLOCK)
+def _plain_walk(call: Call) -> tuple[Operands, tuple[TileMap, ...], bool]:
+    on_gpu = call.options.platform in _GPUS
+    largest = _GPU_BLOCK if on_gpu else _BLOCK
+    blocks = call.segments[-1].mask._blocks or (largest, largest)
     rows = call.q.shape[1], max(segment.k.shape[1] for segment in call.segments)
     block_q, block_kv = (
-        min(block if _SMALLEST_BLOCK <= block <= _BLOCK else _BLOCK, length)
+        min(block if _SMALLEST_BLOCK <= block <= largest else largest, length)
         for block, length in zip(blocks, rows, strict=True)
     )
-    return tile_maps(call, block_q, block_kv)
+    return operands(call), tile_maps(call, block_q, block_kv), on_gpu
 
 
 def _plain_forward(call: Call) -> Kept:
-    return plain.forward(operands(call), _plain_maps(call))
+    return plain.forward(*_plain_walk(call))
 
 
 def _plain_backward(call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
-    return plain.backward(operands(call), _plain_maps(call), kept, cotangents)
+    return plain.backward(*_plain_walk(call), kept, cotangents)
 
 
 PLAIN = Passes(_plain_forward, _plain_backward)

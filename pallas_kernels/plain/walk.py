@@ -1,0 +1,173 @@
+"""The order in which the plain passes visit tiles: a loop over query tiles, and one over their live keys.
+
+How many keys are live is known only at run time, and a GPU asks the host before each step of such a loop.
+So it takes *wide* steps, each of many key tiles for all kv heads. Other devices take one tile at a time.
+"""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Float32, Int
+
+from pallas_kernels import bits
+from pallas_kernels.operands import Operands, join_rows, pad_rows, zero_padding
+from pallas_kernels.tables import EMPTY, TileMap, count_tiles, join_keys, list_tiles
+
+Index = Int[Array, ""]
+# The key tiles of one step.
+KeyTiles = Int[Array, "*samples_heads_tiles"]
+KeyRows = Float[Array, "*samples kv_heads keys dim"]
+Allowed = Bool[Array, "*samples_heads_group block_q keys"]
+
+# Scores in one wide step, which then takes an H100 some 20 times as long as asking the host.
+_WIDE_SCORES = 2**26
+# A row of tiles takes at least this many wide steps if all are live, so that a sparse row can skip some.
+_FEWEST_STEPS = 4
+_BARRIER = 0
+
+
+class Walk:
+    """The operands, padded and head-major, and their tiles."""
+
+    def __init__(self, operands: Operands, maps: tuple[TileMap, ...], wide: bool) -> None:
+        tiles = join_keys(maps)
+        self.block_q, self.block_kv = tiles.block_q, tiles.block_kv
+        self.scale = operands.scale
+        self.k, self.v = (
+            join_rows(arrays, operands.kv_rows, self.block_kv).swapaxes(1, 2)
+            for arrays in (operands.k, operands.v)
+        )
+        self.q = self.by_head(zero_padding(operands.q, operands.q_rows))
+        batch, kv_heads, self.group = self.q.shape[:3]
+        _, tables, q_tiles, kv_tiles = tiles.slots.shape
+        # The samples, kv heads and heads of a group that go through the matmuls together.
+        self.at_once = (1, kv_heads, self.group) if tables == 1 else (1, kv_heads if wide else 1, 1)
+        self.tiles_at_once = 1
+        if wide:
+            room = max(_WIDE_SCORES // math.prod((*self.at_once, self.block_q, self.block_kv)), 1)
+            self.tiles_at_once = min(room, count_tiles(kv_tiles, _FEWEST_STEPS))
+            samples = max(n for n in range(1, min(room // self.tiles_at_once, batch) + 1) if batch % n == 0)
+            self.at_once = (samples, *self.at_once[1:])
+        self.lists = jax.tree.map(jnp.asarray, list_tiles(tiles, self.tiles_at_once))
+        self._grid = (*(n // each for n, each in zip(self.q.shape, self.at_once, strict=False)), q_tiles)
+        self._query_tile = _Wide if wide else _Narrow
+
+    def by_head(self, x: Float[Array, "batch rows heads *dim"], fill: float = 0) -> Array:
+        """-> [batch, kv heads, group, padded rows, *dim]"""
+        x = pad_rows(x, self.block_q, fill).swapaxes(1, 2)
+        return x.reshape(len(x), self.k.shape[1], -1, *x.shape[2:])
+
+    def by_row(self, x: Float[Array, "batch kv_heads group padded *dim"], rows: int) -> Array:
+        return x.reshape(len(x), -1, *x.shape[3:]).swapaxes(1, 2)[:, :rows]
+
+    def each_query_tile(self, visit: Callable[["QueryTile", Any], Any], carry: Any) -> Any:
+        def step(item: Index, carry: Any) -> Any:
+            sample, kv_head, member, tile = jnp.unravel_index(item, self._grid)
+            return visit(self._query_tile(self, sample * self.at_once[0], kv_head, member, tile), carry)
+
+        return lax.fori_loop(0, math.prod(self._grid), step, carry)
+
+
+@dataclasses.dataclass(frozen=True)
+class QueryTile(abc.ABC):
+    """One tile of queries, of the `walk.at_once` samples and heads that start here."""
+
+    walk: Walk
+    sample: Index
+    kv_head: Index
+    member: Index  # of the kv head's group
+    tile: Index
+
+    def _start(self, ndim: int) -> list[Any]:
+        return [self.sample, self.kv_head, self.member, self.tile * self.walk.block_q, 0][:ndim]
+
+    def read(self, x: Array) -> Array:
+        return lax.dynamic_slice(
+            x, self._start(x.ndim), (*self.walk.at_once, self.walk.block_q, *x.shape[4:])
+        )
+
+    def write(self, x: Array, value: Array) -> Array:
+        return lax.dynamic_update_slice(x, value.astype(x.dtype), self._start(x.ndim))
+
+    def scaled(self, x: Float32[Array, "samples *rest"]) -> Array:
+        scale = lax.dynamic_slice_in_dim(self.walk.scale, self.sample, len(x))
+        return x * lax.expand_dims(scale, range(1, x.ndim))
+
+    @abc.abstractmethod
+    def read_keys(self, x: Array, tiles: KeyTiles) -> KeyRows: ...
+
+    @abc.abstractmethod
+    def add_to_keys(self, x: Array, tiles: KeyTiles, value: KeyRows) -> Array: ...
+
+    @abc.abstractmethod
+    def each_step(self, visit: Callable[[KeyTiles, Allowed, Any], Any], carry: Any) -> Any:
+        """Folds `visit` over the live key tiles."""
+
+
+class _Narrow(QueryTile):
+    def _key_start(self, tile: KeyTiles) -> list[Any]:
+        return [self.sample, self.kv_head, tile * self.walk.block_kv, 0]
+
+    def read_keys(self, x: Array, tiles: KeyTiles) -> KeyRows:
+        size = (*self.walk.at_once[:2], self.walk.block_kv, x.shape[3])
+        return lax.dynamic_slice(x, self._key_start(tiles), size)
+
+    def add_to_keys(self, x: Array, tiles: KeyTiles, value: KeyRows) -> Array:
+        return lax.dynamic_update_slice(x, self.read_keys(x, tiles) + value, self._key_start(tiles))
+
+    def each_step(self, visit: Callable[[KeyTiles, Allowed, Any], Any], carry: Any) -> Any:
+        lists = self.walk.lists
+        row = (self.sample % len(lists.live), self.kv_head * self.walk.group + self.member, self.tile)
+
+        def step(entry: Index, carry: Any) -> Any:
+            pattern = lists.patterns[self.sample % len(lists.patterns), lists.slots[*row, entry]]
+            return visit(lists.tiles[*row, entry], bits.unpack(pattern, self.walk.block_kv), carry)
+
+        return lax.fori_loop(0, lists.live[row], step, carry)
+
+
+class _Wide(QueryTile):
+    """No two tiles of a step are the same keys, so gradients are added in one order, whatever the timing."""
+
+    def _samples(self, of: Array) -> Int[Array, "#samples 1 1"]:
+        samples = self.sample + jnp.arange(self.walk.at_once[0]) if len(of) > 1 else jnp.zeros(1, jnp.int32)
+        return samples[:, None, None]
+
+    def _at(self, x: Array, tiles: KeyTiles) -> Any:
+        by_tile = x.reshape(*x.shape[:2], -1, self.walk.block_kv, x.shape[3])
+        return by_tile.at[self._samples(x), jnp.arange(x.shape[1])[:, None], tiles]
+
+    def read_keys(self, x: Array, tiles: KeyTiles) -> KeyRows:
+        return lax.collapse(self._at(x, tiles).get(mode="fill", fill_value=0), 2, 4)
+
+    def add_to_keys(self, x: Array, tiles: KeyTiles, value: KeyRows) -> Array:
+        by_tile = value.reshape(*value.shape[:2], -1, self.walk.block_kv, x.shape[3])
+        return self._at(x, tiles).add(by_tile, mode="drop", unique_indices=True).reshape(x.shape)
+
+    def each_step(self, visit: Callable[[KeyTiles, Allowed, Any], Any], carry: Any) -> Any:
+        walk, lists, width = self.walk, self.walk.lists, self.walk.tiles_at_once
+        heads = self.member + jnp.arange(0, lists.live.shape[1], walk.group)
+        rows = (self._samples(lists.live)[..., 0], heads, self.tile)
+        slots = lists.slots[rows]
+        past_the_end = walk.k.shape[2] // walk.block_kv + jnp.arange(slots.shape[2])
+        tiles = jnp.where(slots == EMPTY, past_the_end, lists.tiles[rows])
+
+        def step(index: Index, carry: Any) -> Any:
+            own_tiles, own_slots = (
+                lax.dynamic_slice_in_dim(x, index * width, width, 2) for x in (tiles, slots)
+            )
+            patterns = lists.patterns[self._samples(lists.patterns), own_slots].swapaxes(2, 3)
+            if _BARRIER == 1:
+                patterns = lax.optimization_barrier(patterns)
+            allowed = lax.collapse(bits.unpack(patterns, walk.block_kv), 3)[:, :, None]
+            if _BARRIER == 2:
+                allowed = lax.optimization_barrier(allowed)
+            return visit(own_tiles, allowed, carry)
+
+        return lax.fori_loop(0, (lists.live[rows].max() + width - 1) // width, step, carry)
