@@ -16,6 +16,10 @@ RealRows = Int32[Array, " #batch"] | None
 # (block_q, block_kv) -> one map for each key array.
 TileSource = Callable[[int, int], tuple[TileMap, ...]]
 
+# A kernel's backward rebuilds the weights from one float32 LSE, whose rounding puts them off by up to 2**-10
+# of their size below this, and without bound above it.
+LARGEST_LSE = 2**15
+
 
 class Operands(NamedTuple):
     """Queries, and one or more arrays of keys that share a softmax, such as a cache and a new chunk."""
@@ -83,10 +87,12 @@ def softmax_terms(outputs: Kept, cotangents: Outputs) -> tuple[PerQuery, PerQuer
     """(lse, delta), for which p = exp(s - lse) and ds = p * (dp - delta).
 
     A row that saw no key gets lse = +inf and delta = 0, which silences it whatever its cotangents are.
+    A row past `LARGEST_LSE` gets NaN.
     """
     out = outputs.out.astype(jnp.float32)
     if outputs.remainder is not None:
         out += outputs.remainder
     delta = (out * cotangents.out.astype(jnp.float32)).sum(-1) - cotangents.lse
     blind = outputs.lse == -jnp.inf
-    return jnp.where(blind, jnp.inf, outputs.lse), jnp.where(blind, 0, delta)
+    lse = jnp.where(abs(outputs.lse) < LARGEST_LSE, outputs.lse, jnp.nan)
+    return jnp.where(blind, jnp.inf, lse), jnp.where(blind, 0, delta)

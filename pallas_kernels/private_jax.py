@@ -6,6 +6,7 @@ Each is imported when it is needed, so that one that moves breaks its backend an
 import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -61,3 +62,8 @@ def cudnn_attention(
     if for_backward:
         return _dot_product_attention_bwd_p.bind(*operands, **settings)
     return _dot_product_attention_fwd_p.bind(*operands, **settings, is_training=True)
+
+
+def exporting(context: Any) -> bool:
+    """Whether the lowering rule that got `context` is at work for `jax.export`."""
+    return context.module_context.lowering_parameters.for_export

@@ -38,19 +38,26 @@ def require_array(name: str, value: Any) -> None:
 
 def check_array(name: str, x: Any) -> None:
     require_array(name, x)
-    if len(x.shape) != 4 or 0 in x.shape:
-        raise ValueError(f"{name} must be [batch, rows, heads, dim] with no empty axis, got shape {x.shape}")
+    if len(x.shape) != 4 or 0 in x.shape[2:]:
+        raise ValueError(
+            f"{name} must be [batch, rows, heads, dim] with heads and dim above 0, got shape {x.shape}"
+        )
+    if any(map(jax.export.is_symbolic_dim, x.shape[1:])):
+        raise ValueError(
+            f"only the batch of {name} may be symbolic, got shape {x.shape}; give the mask a capacity"
+        )
     if not isinstance(x.dtype, np.dtype) or jax.dtypes.canonicalize_dtype(x.dtype) not in _DTYPES:
         raise TypeError(f"{name} must be a JAX or NumPy array of bfloat16, float16 or float32, got {x.dtype}")
-    static_int(f"the rows of {name}", x.shape[1], 1)
+    static_int(f"the rows of {name}", x.shape[1])
 
 
-def check_keys(q: Queries, k: Keys, name: str = "k") -> None:
+def check_keys(q: Queries, k: Keys, name: str = "k", own_dim: bool = False) -> None:
     check_array(name, k)
     if jax.dtypes.canonicalize_dtype(k.dtype) != jax.dtypes.canonicalize_dtype(q.dtype):
         raise TypeError(f"{name} must have q's dtype {q.dtype}, got {k.dtype}")
-    if (k.shape[0], k.shape[3]) != (q.shape[0], q.shape[3]):
-        raise ValueError(f"{name} must have the batch and head dim of q {q.shape}, got shape {k.shape}")
+    if k.shape[0] != q.shape[0] or not (own_dim or k.shape[3] == q.shape[3]):
+        shared = "batch" if own_dim else "batch and head dim"
+        raise ValueError(f"{name} must have the {shared} of q {q.shape}, got shape {k.shape}")
     if q.shape[2] % k.shape[2]:
         raise ValueError(f"q's heads must be a multiple of {name}'s, got {q.shape[2]} and {k.shape[2]}")
 
@@ -98,30 +105,45 @@ def static_int(name: str, value: Any, lowest: int = 0, highest: int = MAX_ROWS, 
 def int_leaf(name: str, value: Any, rank: int, highest: int = MAX_ROWS) -> Int32[AnyArray, "batch *rest"]:
     """Counts of the given rank, or per-sample counts of one more, as int32 with a batch axis."""
     array = as_array(name, value)
-    if array.ndim not in (rank, rank + 1) or array.size == 0:
+    if array.ndim not in (rank, rank + 1) or 0 in array.shape[array.ndim - rank :]:
         shapes = "a scalar or [batch]" if rank == 0 else "[runs] or [batch, runs], and not empty"
         raise ValueError(f"{name} must be {shapes}, got shape {array.shape}")
-    if array.dtype.kind not in "iub":
+    if array.dtype.kind not in "iub" and array.size != 0:
         raise TypeError(f"{name} must hold integers, got {array.dtype}")
     if not is_traced(array):
-        for extreme in (array.min(), array.max()):
+        for extreme in (array.min(initial=0), array.max(initial=0)):
             static_int(name, extreme, highest=highest)
     elif array.dtype.itemsize > 4:
         array = array.clip(-1, np.iinfo(np.int32).max)  # too large must not wrap round to plausible
-    return array.astype(np.int32).reshape(-1, *array.shape[array.ndim - rank :])
+    return array.astype(np.int32) if array.ndim > rank else array.astype(np.int32)[None]
 
 
 def common_batch(**leaves: AnyArray) -> int:
-    sizes = {name: len(leaf) for name, leaf in leaves.items() if len(leaf) != 1}
+    sizes = {name: leaf.shape[0] for name, leaf in leaves.items() if leaf.shape[0] != 1}
     if len(set(sizes.values())) > 1:
         raise ValueError(f"per-sample arguments must have the same batch size, got {sizes}")
-    return max(sizes.values(), default=1)
+    return broadcast_size(*sizes.values())
+
+
+def broadcast_size(*sizes: int) -> int:
+    """The size that the others, which are 1 or the same, broadcast to. It may be 0, or symbolic."""
+    return next((size for size in sizes if size != 1), 1)
+
+
+def with_batch(leaf: AnyArray, batch: int) -> AnyArray:
+    if leaf.shape[0] == batch:
+        return leaf
+    return (
+        jnp.broadcast_to(leaf, (batch, *leaf.shape[1:]))
+        if jax.export.is_symbolic_dim(batch)
+        else leaf.repeat(batch, axis=0)
+    )
 
 
 def with_common_batch(**leaves: AnyArray) -> list[AnyArray]:
     """The leaves with one batch size, so that `vmap`, `scan` and `shard_map` can take a mask apart."""
     batch = common_batch(**leaves)
-    return [leaf if len(leaf) == batch else leaf.repeat(batch, axis=0) for leaf in leaves.values()]
+    return [with_batch(leaf, batch) for leaf in leaves.values()]
 
 
 def refuse_known(wrong: Bool[AnyArray, " batch"], message: str, value: AnyArray) -> None:

@@ -26,7 +26,7 @@ X = np.zeros((2, 8, 4, 16), jnp.bfloat16)
     ("changes", "error", "message"),
     [
         ({"q": X[0]}, ValueError, r"q must be \[batch, rows, heads, dim\].*got shape \(8, 4, 16\)"),
-        ({"q": X[:, :0]}, ValueError, "q must be .*no empty axis"),
+        ({"q": X[:, :, :0]}, ValueError, "q must be .*heads and dim above 0"),
         ({"q": [1.0]}, TypeError, "q must be an array, got list"),
         ({"q": X.astype(np.int32)}, TypeError, "q must be .*float32, got int32"),
         ({"k": X.astype(np.float32)}, TypeError, "k must have q's dtype bfloat16, got float32"),
@@ -58,13 +58,22 @@ def test_bad_arguments_are_named(changes, error, message):
         rj.attention(**{"q": X, "k": X, "v": X, **changes})
 
 
+def test_a_misspelt_option_is_named_with_those_that_exist():
+    cache = rj.RollingCache.create(2, 4, 16, X.dtype, frame_rows=8, window=2)
+    for call in (rj.backend_for, cache.attend):
+        with pytest.raises(
+            TypeError, match=r"^attention has no option 'causal'; .*scale, is_causal, backend"
+        ):
+            call(X, X, X, causal=True)
+
+
 def test_a_traced_flag_is_refused():
     with pytest.raises(TypeError, match=r"is_causal must be a Python bool.*static argument"):
         jax.jit(rj.attention)(X, X, X, is_causal=True)
 
 
 def test_too_many_rows_are_refused():
-    with pytest.raises(ValueError, match="the rows of k must be between 1 and 1048576, got 1048577"):
+    with pytest.raises(ValueError, match="the rows of k must be between 0 and 1048576, got 1048577"):
         rj.backend_for(shaped(1, 1, 1, 64), *[shaped(1, 2**20 + 1, 1, 64)] * 2)
 
 

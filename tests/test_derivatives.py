@@ -52,6 +52,16 @@ def test_jvp_has_tangents_for_the_arrays_and_the_scale(table_backend):
     assert not any(np.asarray(x)[~real[..., 0, 0]].any() for x in tangents)
 
 
+def test_prefix_has_forward_mode_beside_its_own_gradient():
+    def loss(arrays, direction):
+        out, tangent = jax.jvp(
+            functools.partial(rj.attention, mask=MASK, backend="prefix"), arrays, direction
+        )
+        return (out * lax.stop_gradient(tangent)).sum()
+
+    assert_close(jax.jit(jax.grad(loss))(POINT, DIRECTION), exact(*POINT, slopes()[0], ALLOWED)[1:4])
+
+
 @pytest.fixture
 def fused(monkeypatch):
     """Attention on a backend that has a tangent pass, and whose passes can be found in a program."""
@@ -149,6 +159,7 @@ HESSIAN_PRODUCTS = {
     [
         ("grad of grad", "auto"),
         pytest.param("jvp of grad", "splash", marks=pytest.mark.slow),
+        pytest.param("grad of grad", "prefix", marks=pytest.mark.slow),
         pytest.param("grad of jvp", "fused", marks=pytest.mark.slow),
     ],
 )

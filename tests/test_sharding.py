@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import rtcwm_jax as rj
 from benchmarks.tpu_compiler import collectives
+from pallas_kernels.private_jax import check_varying_axes
 from rtcwm_jax.backends.devices import HOPPER, gpu_generation
 from tests.oracle import assert_accurate, both_passes, dense_span, exact, random_inputs
 
@@ -278,10 +279,8 @@ def test_a_sharding_that_does_not_fit_says_what_would(sharding, error, message):
 
 
 def test_the_private_switch_still_turns_off_the_record_of_what_varies():
-    from jax._src.config import _check_vma
-
     def varies(x):
-        with _check_vma(False):
+        with check_varying_axes(False):
             assert not jax.typeof(x + x).manual_axis_type.varying
         assert jax.typeof(x + x).manual_axis_type.varying == {"a"}
         return x

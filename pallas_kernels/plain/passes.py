@@ -11,7 +11,6 @@ from pallas_kernels.plain.walk import Allowed, KeyTiles, QueryTile, Walk
 from pallas_kernels.tables import TileMap
 
 Scores = Float32[Array, "samples kv_heads group block_q keys"]
-_ROUND = False
 
 
 def _matmul(subscripts: str, left: Array, right: Array) -> Array:
@@ -39,9 +38,7 @@ def forward(operands: Operands, maps: tuple[TileMap, ...], wide: bool) -> Kept:
             old_peak, total, weighted = carry
             peak = jnp.maximum(old_peak, scores.max(-1))
             p, decay = jnp.exp(scores - peak[..., None]), jnp.exp(old_peak - peak)
-            values = _matmul(
-                "shgqk,shkd->shgqd", p.astype(walk.v.dtype) if _ROUND else p, queries.read_keys(walk.v, tiles)
-            )
+            values = _matmul("shgqk,shkd->shgqd", p, queries.read_keys(walk.v, tiles))
             return peak, total * decay + p.sum(-1), weighted * decay[..., None] + values
 
         zeros = jnp.zeros(queries.read(walk.q).shape, jnp.float32)

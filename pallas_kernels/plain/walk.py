@@ -29,7 +29,6 @@ Allowed = Bool[Array, "*samples_heads_group block_q keys"]
 _WIDE_SCORES = 2**26
 # A row of tiles takes at least this many wide steps if all are live, so that a sparse row can skip some.
 _FEWEST_STEPS = 4
-_BARRIER = 0
 
 
 class Walk:
@@ -163,11 +162,7 @@ class _Wide(QueryTile):
                 lax.dynamic_slice_in_dim(x, index * width, width, 2) for x in (tiles, slots)
             )
             patterns = lists.patterns[self._samples(lists.patterns), own_slots].swapaxes(2, 3)
-            if _BARRIER == 1:
-                patterns = lax.optimization_barrier(patterns)
             allowed = lax.collapse(bits.unpack(patterns, walk.block_kv), 3)[:, :, None]
-            if _BARRIER == 2:
-                allowed = lax.optimization_barrier(allowed)
             return visit(own_tiles, allowed, carry)
 
         return lax.fori_loop(0, (lists.live[rows].max() + width - 1) // width, step, carry)

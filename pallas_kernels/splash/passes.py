@@ -13,6 +13,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.layout import Layout, with_layout_constraint
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jaxtyping import Array, Float, Int
 
 from pallas_kernels.bits import AnyArray
@@ -28,6 +30,7 @@ from pallas_kernels.operands import (
     split_rows,
     zero_padding,
 )
+from pallas_kernels.private_jax import exporting
 from pallas_kernels.splash.kernels import BackwardInputs, Kernels, KeyRows, QueryRows, Steps
 from pallas_kernels.splash.plan import Plan
 from pallas_kernels.splash.steps import Results, in_rounds
@@ -39,9 +42,22 @@ def kernel_dtype(dtype: Any) -> jnp.dtype:
     return jnp.dtype(jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32)
 
 
+_row_major_p = Primitive("rtcwm_row_major")
+_row_major_p.def_abstract_eval(lambda x: x)
+
+
+def _lower_row_major(context: Any, x: Any) -> Any:
+    if exporting(context):  # `jax.export` refuses a layout constraint, which may change between versions
+        return [x]
+    return mlir.lower_fun(lambda x: [with_layout_constraint(x, Layout((0, 1, 2, 3)))])(context, x)
+
+
+mlir.register_lowering(_row_major_p, _lower_row_major)
+
+
 def _row_major(x: Array) -> Array:
     """Without this XLA transposes whole arrays before the loop, and not a group at a time."""
-    return with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if x.ndim == 4 else x
+    return _row_major_p.bind(x) if x.ndim == 4 else x
 
 
 def _tables(maps: tuple[TileMap, ...]) -> tuple[AnyArray, AnyArray]:

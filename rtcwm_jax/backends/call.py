@@ -27,7 +27,7 @@ class Segment(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Options:
-    known_scale: float | None  # `Call.scale`, unless it is traced
+    known_scale: float | None  # `Call.scale` unless it is traced; infinite where only its sign matters
     is_causal: bool  # applies to the last segment: all earlier ones are the past
     return_lse: bool
     reproducible: bool
@@ -50,9 +50,9 @@ def with_options(call: Call, **changes: Any) -> Call:
 
 def _checked_segment(q: Queries, k: Keys, v: Keys, mask: Any) -> Segment:
     check_keys(q, k)
-    check_keys(q, v, "v")
-    if v.shape != k.shape:
-        raise ValueError(f"v must have k's shape {k.shape}, got {v.shape}")
+    check_keys(q, v, "v", own_dim=True)
+    if v.shape[:3] != k.shape[:3]:
+        raise ValueError(f"v must have k's shape {k.shape}, got {v.shape}; only its head dim may differ")
     return Segment(k, v, checked_mask("mask", mask, q.shape[:3], k.shape[1]))
 
 

@@ -59,7 +59,7 @@ def check_sharding(sharding: Any, call: Call) -> None:
             f"sharding must not name axes that a shard_map around it has split, got {sorted(taken)}"
         )
     batch, ways = call.q.shape[0], count_ways(sharding, split.batch)
-    if batch % ways:
+    if batch % ways != 0:
         raise ValueError(
             f"sharding splits the batch {ways} ways, so it must be a multiple of {ways}, got {batch}; "
             "split the rows or the heads, or pad the batch"

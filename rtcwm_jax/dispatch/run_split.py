@@ -71,7 +71,7 @@ def _specs(call: Call, split: Split) -> Call:
     by_heads = P(split.batch, None, all_heads)
 
     def of_mask(leaf: Array) -> P:
-        batch = split.batch if len(leaf) == len(call.q) else None
+        batch = split.batch if leaf.shape[0] == call.q.shape[0] else None
         return P(batch, all_heads) if _per_head(leaf) else P(batch)
 
     arrays: list[Any] = [by_heads] * (len(call.segments) - 1) + [by_rows]

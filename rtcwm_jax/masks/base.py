@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from pallas_kernels.bits import AnyArray
-from rtcwm_jax.checks import is_traced, static_int
+from rtcwm_jax.checks import is_traced, static_int, usual_modes
 from rtcwm_jax.masks.layout import Layout
 from rtcwm_jax.masks.outline import TILE, Outline, chart_of, check_tile_count, checked_view
 from rtcwm_jax.pictures.chart import MAX_CELLS, Chart, Range
@@ -151,11 +151,11 @@ def _tiles(mask: Mask, block_q: int, block_kv: int) -> Any:
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
-@jax.numpy_rank_promotion("allow")
 def _compiled(function: Any, mask: Mask, sizes: tuple[int, ...]) -> Any:
     return function(mask, *sizes)
 
 
+@usual_modes()
 def _evaluate(function: Any, mask: Mask, *sizes: int) -> Any:
     if jax.tree.leaves(mask):
         return _compiled(function, mask, sizes)

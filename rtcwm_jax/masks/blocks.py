@@ -43,7 +43,7 @@ class BlockSelection(Mask):
         keep = checks.flags("keep", self.keep, traced_numbers=True)
         object.__setattr__(self, "keep", keep.copy() if isinstance(keep, np.ndarray) else keep)
         shape = self.keep.shape
-        if len(shape) != 4 or 0 in shape:
+        if len(shape) != 4 or 0 in shape[1:]:
             raise ValueError(f"keep must be 4-D, [batch, heads or 1, q tiles, kv tiles], got shape {shape}")
         grid = count_tiles(self.seq_q, self.block_q), count_tiles(self.seq_kv, self.block_kv)
         if shape[2:] != grid:

@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.bits import AnyArray, namespace
 from pallas_kernels.tables import FULL, TileMap
+from rtcwm_jax import checks
 from rtcwm_jax.masks.algebra import Inverted, Joined
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.blocks import pair_mask
@@ -79,7 +80,7 @@ class Combination(Mask):
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        batch, heads, q_rows, kv_rows = map(max, zip(*(x.shape for x in self._operands), strict=True))
+        batch, heads, q_rows, kv_rows = map(checks.broadcast_size, *(x.shape for x in self._operands))
         return batch, heads, q_rows, kv_rows
 
     def _with_batch_axis(self) -> "Combination":
@@ -161,8 +162,8 @@ def _as_masks(sign: str, operands: Sequence[Any]) -> list[Mask]:
             sizes = " and ".join(str(shape[axis]) for shape in shapes)
             raise ValueError(f"the operands of {sign} must have the same {name}, or 1, got {sizes}")
     # With one batch size in all leaves, `vmap`, `scan` and `shard_map` can take the result apart.
-    batch = max(shape[0] for shape in shapes)
-    return jax.tree.map(lambda leaf: leaf if len(leaf) == batch else leaf.repeat(batch, axis=0), masks)
+    batch = checks.broadcast_size(*(shape[0] for shape in shapes))
+    return jax.tree.map(lambda leaf: checks.with_batch(leaf, batch), masks)
 
 
 def _combine(sign: Literal["&", "|", "~"], *operands: Any) -> Mask:

@@ -107,7 +107,8 @@ class PaddedRunMask(Mask):
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        return max(len(leaf) for leaf in jax.tree.leaves(self._with_batch_axis())), 1, *self._capacities
+        batches = (leaf.shape[0] for leaf in jax.tree.leaves(self._with_batch_axis()))
+        return checks.broadcast_size(*batches), 1, *self._capacities
 
     def _with_batch_axis(self) -> "PaddedRunMask":
         q_lengths, kv_lengths = (x.reshape(-1, x.shape[-1]) for x in (self._q_lengths, self._kv_lengths))

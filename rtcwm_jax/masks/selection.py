@@ -39,7 +39,6 @@ def _tile_means(
 
 
 @functools.partial(jax.jit, static_argnames=("budget", "block_q", "block_kv"))
-@jax.numpy_rank_promotion("allow")
 def _keep(
     q: Queries, k: Keys, pins: Bool[Array, "..."], within: Mask, budget: float, block_q: int, block_kv: int
 ) -> Bool[Array, "batch heads q_tiles kv_tiles"]:
@@ -68,6 +67,7 @@ def _keep(
     return always | (place < quota[others.sum(-1, keepdims=True)])
 
 
+@checks.usual_modes()
 def select_blocks(
     q: Queries,
     k: Keys,

@@ -133,7 +133,7 @@ class PaddedSpanMask(Mask):
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
-        return max(leaf.size for leaf in self._span), 1, self.capacity, self.capacity
+        return checks.broadcast_size(*(leaf.size for leaf in self._span)), 1, self.capacity, self.capacity
 
     def _with_batch_axis(self) -> "PaddedSpanMask":
         return jax.tree.map(lambda leaf: leaf.reshape(-1), self)

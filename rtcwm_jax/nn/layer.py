@@ -49,6 +49,7 @@ def _normed_and_turned(
     return rope.joined([p * scale * w for p, w in zip(pieces, weights, strict=True)], cos, sin, x.dtype)
 
 
+@checks.usual_modes()
 def _without_padding(x: Float[Array, "batch rows features"], mask: Any) -> Array:
     real = layout_of(mask).real_rows() if isinstance(mask, Mask) else None
     if real is None:
