@@ -16,6 +16,7 @@ from pallas_kernels.splash import kernels, passes, plan, steps
 from pallas_kernels.tables import EMPTY, FULL
 from rtcwm_jax.backends import splash
 from rtcwm_jax.backends.call import check_call
+from tests import cases
 from tests.oracle import REAL_SPAN, TOY, assert_accurate, both_passes, dense_span, random_inputs
 
 
@@ -143,6 +144,16 @@ def test_the_kernels_are_compiled_for_a_tpu_and_interpreted_elsewhere():
     for backend in ("auto", "splash"):
         assert lowered_for("tpu", *shapes(130), backend=backend).count("@tpu_custom_call") == 3
     assert "tpu_custom_call" not in lowered_for("cpu", *shapes(130), backend="splash")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make",
+    [cases.documents_in_a_window, cases.teacher_forcing_with_a_sink, cases.selection_or_rule_in_a_span],
+)
+def test_combined_masks_lower_for_a_tpu(make):
+    case = make()
+    assert lowered_for("tpu", *case.inputs, case.mask, backend="splash").count("@tpu_custom_call") >= 3
 
 
 def test_auto_builds_nothing_for_a_tpu_when_it_compiles_for_another_platform(monkeypatch):
