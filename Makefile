@@ -14,7 +14,7 @@ at_least = -c 'import sys; sys.exit(sys.version_info < (3, $(1)))'
 # Make cannot name a file whose path has a space unless the space is escaped.
 STAMP := $(subst $(subst ,, ),\ ,$(VENV))/.installed
 
-.PHONY: demo test benchmark tpu
+.PHONY: demo docs test benchmark tpu
 .NOTPARALLEL:
 
 demo: $(STAMP)-library
@@ -25,6 +25,10 @@ demo: $(STAMP)-library
 test: $(STAMP)-test
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -n auto --maxprocesses 8 \
 		--dist $(if $(CUDA_EXTRA),loadgroup,worksteal) -m 'not (slow or notebooks or tpu_compiler)' tests parity $(ARGS)
+
+docs: $(STAMP)-docs
+	$(RUN) -m sphinx --quiet --fail-on-warning --fresh-env docs site
+	@echo "Open site/index.html"
 
 benchmark: $(STAMP)-peers
 	$(RUN) -m benchmarks $(ARGS)
@@ -46,8 +50,8 @@ $(STAMP)-library: pyproject.toml
 	echo "Installing $$target into $(VENV)"; $(INSTALL) --editable "$$target"
 	@touch "$@"
 
-$(STAMP)-test: $(STAMP)-library
-	$(INSTALL) --editable '.[test]'
+$(STAMP)-docs $(STAMP)-test: $(STAMP)-library
+	$(INSTALL) --editable '.[$(lastword $(subst -, ,$@))]'
 	@touch "$@"
 
 $(STAMP)-peers: $(STAMP)-library

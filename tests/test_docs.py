@@ -1,4 +1,4 @@
-"""The code in the README and the manual runs, its assertions hold, and their links lead somewhere."""
+"""The code in the README and the manual runs, prints what they show, and their links lead somewhere."""
 
 import re
 from pathlib import Path
@@ -6,19 +6,35 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[1]
-PAGES = ["flax", "images", "masks", "streaming"]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+# A block of text straight after the code is what it prints.
+EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", *(pytest.param(f"docs/{name}.md", marks=pytest.mark.slow) for name in PAGES)]
+    "page",
+    [
+        pytest.param(page, id=page.name, marks=() if page.name == "README.md" else pytest.mark.slow)
+        for page in PAGES
+        if "```python" in page.read_text("utf-8")
+    ],
 )
-def test_the_examples_run(page):
-    code = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.DOTALL))
-    assert "assert " in code
-    exec(compile(code, page, "exec"), {})
+def test_the_examples_run(page, capsys, monkeypatch):
+    monkeypatch.chdir(ROOT)
+    examples, names = EXAMPLE.findall(page.read_text("utf-8")), {}
+    assert any(shown or "assert" in code for code, shown in examples), "nothing on this page is checked"
+    for code, shown in examples:
+        exec(compile(code, page.name, "exec"), names)
+        printed = capsys.readouterr().out
+        assert not shown or printed == shown
 
 
 def test_links_lead_to_files():
-    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md")):
+    for page in PAGES:
         for target in re.findall(r"\]\(([^)#:]+)[)#]", page.read_text("utf-8")):
             assert (page.parent / target).exists(), f"{page.name} links to {target}"
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text("utf-8")
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == ["index.md"]
