@@ -16,3 +16,4 @@ autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
 autodoc_typehints = "none"  # the docstrings give the shapes
 napoleon_use_ivar = True
+napoleon_attr_annotations = False

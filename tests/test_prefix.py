@@ -141,7 +141,7 @@ def test_it_says_why_it_refuses(mask, options, message):
         (None, {"is_causal": True}, "CAUSAL", 1),
     ],
 )
-def test_on_a_b200_auto_lowers_to_cudnn_once_for_each_pass(mask, options, kind, calls):
+def test_on_a_b200_auto_lowers_to_cudnn(mask, options, kind, calls):
     x = shaped("NVIDIA B200", CAPACITY)
     text = both_passes.trace(x, x, x, x, mask, **options).lower(lowering_platforms=("cuda",)).as_text()
     found = re.findall(r"fmhaSoftmax(Backward)?\b.*?mask_type\\22: \\22(\w+)", text)

@@ -67,7 +67,7 @@ def attention_fn(
 ) -> Float[Array, "*batch q_rows heads dim"]:
     """The `attention_fn=` for `nnx.MultiHeadAttention` and linen's `MultiHeadDotProductAttention`.
 
-    `mask` is one of this library's masks, or an array that broadcasts to [*batch, heads, q rows, kv rows]
+    `mask` is one of this library's masks, or an array that broadcasts to `[*batch, heads, q rows, kv rows]`
     and is nonzero where a pair is allowed. Set `backend`, `sharding` and `reproducible` with
     `functools.partial`. Softmax is always float32, and matmuls have the full precision of their inputs,
     which meets any `force_fp32_for_softmax` and `precision`. Options that need the attention weights, which
