@@ -3,7 +3,6 @@
 from typing import NamedTuple, Protocol
 
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int32
 
@@ -53,7 +52,9 @@ class Cuts(NamedTuple):
         batch, _, *rest = parts[0].shape
         terms = [[jnp.zeros((batch, length, *rest), parts[0].dtype)] for length in self.lengths]
         for runs, part in zip(self.runs_of_call, parts, strict=True):
-            for run, piece in zip(runs, lax.split(part, np.take(self.lengths, runs), axis=1), strict=True):
+            for run, piece in zip(
+                runs, lax.split(part, [self.lengths[run] for run in runs], axis=1), strict=True
+            ):
                 terms[run].append(piece)
         return jnp.concatenate([_sum(each) for each in terms], 1)
 
