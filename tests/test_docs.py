@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import rtcwm_jax as rj
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # A block of text straight after the code is what it prints.
@@ -38,3 +40,8 @@ def test_links_lead_to_files():
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == ["index.md"]
+
+
+def test_the_api_reference_has_every_export():
+    listed = re.findall(r"\b(?:rtcwm_jax|rj)\.(\w+)", (ROOT / "docs/api.md").read_text("utf-8"))
+    assert set(rj.__all__) <= set(listed)

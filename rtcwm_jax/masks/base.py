@@ -33,7 +33,7 @@ class Mask(abc.ABC):
     @property
     @abc.abstractmethod
     def shape(self) -> tuple[int, int, int, int]:
-        """The shape of `to_dense()`: (batch or 1, heads or 1, q rows, kv rows)."""
+        """The shape of `to_dense()`, which is (batch or 1, heads or 1, q rows, kv rows)."""
 
     @abc.abstractmethod
     def _layout(self) -> Layout: ...

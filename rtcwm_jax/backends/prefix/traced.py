@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int32
 
+from pallas_kernels.bits import AnyArray
 from rtcwm_jax.backends.call import Call
 from rtcwm_jax.backends.prefix.plan import MAX_CALLS, Gathers, Lengths, Order, Plan
 from rtcwm_jax.geometry import DUV, STATIC, VIDEO, span_labels
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.first_keys import FirstKeys
-from rtcwm_jax.masks.runs import PaddedRunMask, Runs, StaticRunMask
+from rtcwm_jax.masks.layout import each_sample, rank
+from rtcwm_jax.masks.run_tables import Runs
+from rtcwm_jax.masks.runs import PaddedRunMask, StaticRunMask
 from rtcwm_jax.masks.seen_frames import SeenFrames
 from rtcwm_jax.masks.span import PaddedSpanMask
 
@@ -72,9 +75,9 @@ def refusal(call: Call) -> str | None:
     return None
 
 
-def _run_of_row(lengths: Int32[Array, "batch runs"], rows: int) -> Int32[Array, "batch rows"]:
+def _run_of_row(lengths: Int32[AnyArray, "batch runs"], rows: int) -> Int32[AnyArray, "batch rows"]:
     """Padding is one run more."""
-    return (jnp.arange(rows)[:, None] >= jnp.cumsum(lengths, 1)[:, None]).sum(2, dtype=jnp.int32)
+    return each_sample(lambda each: rank(each.cumsum(), np.arange(rows, dtype=np.int32)), lengths)
 
 
 class _View(NamedTuple):
@@ -107,12 +110,10 @@ def plan(call: Call) -> Plan:
     query_orders, key_orders = [], []
     for chain in _chains(call) or []:
         seen = jnp.stack([sees[:, askers.runs[0]] for askers in chain], 1)
-        queries = [
-            Order.of(
-                (jnp.isin(finest.run_of_query, np.array(runs, np.int32)) & sees_any[:, None])[:, None], room
-            )
-            for (runs, room), sees_any in zip(chain, seen.any(2).T, strict=True)
-        ]
+        queries = []
+        for (own_runs, room), sees_any in zip(chain, seen.any(2).T, strict=True):
+            asks = jnp.isin(finest.run_of_query, np.array(own_runs, np.int32)) & sees_any[:, None]
+            queries.append(Order.of(asks[:, None], room))
         keys = Order.of(seen, sees.shape[2])
         is_asked = jnp.concatenate([order.lengths for order in queries]) > 0
         query_orders += queries
