@@ -30,7 +30,8 @@ napoleon_use_rtype = False
 def _layer_signature(app, what, name, member, *_):
     """Flax's metaclass hides a layer's arguments."""
     if inspect.isclass(member) and issubclass(member, nnx.Module):
-        return stringify_signature(signature(member.__init__, bound_method=True), show_annotation=False), None
+        text = stringify_signature(signature(member.__init__, bound_method=True), show_annotation=False)
+        return re.sub(r"=<.*?>(?=[,)])", "=...", text), None
 
 
 def _plurals_of_code(app, what, name, member, options, lines):
