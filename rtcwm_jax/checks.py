@@ -2,7 +2,7 @@
 
 import contextlib
 import numbers
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -137,6 +137,19 @@ def with_batch(leaf: AnyArray, batch: int) -> AnyArray:
         jnp.broadcast_to(leaf, (batch, *leaf.shape[1:]))
         if jax.export.is_symbolic_dim(batch)
         else leaf.repeat(batch, axis=0)
+    )
+
+
+def sample_by_sample(function: Callable[..., Any], *arguments: Any) -> Any:
+    """`function` over a symbolic batch, as a loop, since tables and kernels need a batch that is known."""
+    leaves, tree = jax.tree.flatten(arguments)
+
+    def one(own: dict[int, AnyArray]) -> Any:
+        sample = tree.unflatten([own[i][None] if i in own else x for i, x in enumerate(leaves)])
+        return jax.tree.map(lambda x: x[0], function(*sample))
+
+    return jax.lax.map(
+        one, {i: x for i, x in enumerate(leaves) if x.ndim and jax.export.is_symbolic_dim(x.shape[0])}
     )
 
 

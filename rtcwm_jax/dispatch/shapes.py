@@ -5,12 +5,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.export import is_symbolic_dim
-from jaxtyping import Array
 
 from pallas_kernels.operands import Outputs
 from rtcwm_jax.backends.call import Call, Segment, with_options
+from rtcwm_jax.checks import sample_by_sample
 from rtcwm_jax.masks.runs import everything
 
 Attend = Callable[[Call], Outputs]
@@ -53,17 +52,6 @@ def as_backends_see(call: Call) -> Call:
     return _map_arrays(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:3], dim), x.dtype), call)
 
 
-def _sample_by_sample(attend: Attend, call: Call) -> Outputs:
-    """Tables and kernels need a batch that is known."""
-    leaves, tree = jax.tree.flatten(call)
-
-    def one(own: dict[int, Array]) -> Outputs:
-        sample = tree.unflatten([own[i][None] if i in own else x for i, x in enumerate(leaves)])
-        return Outputs(*(x[0] for x in attend(sample)))
-
-    return lax.map(one, {i: x for i, x in enumerate(leaves) if x.ndim and is_symbolic_dim(x.shape[0])})
-
-
 def with_any_shapes(attend: Attend, call: Call) -> Outputs:
     value_dim, dim = _dims(call)
     # Channels of zeros change no score.
@@ -73,7 +61,7 @@ def with_any_shapes(attend: Attend, call: Call) -> Outputs:
     if has_no_pairs(call):
         out, lse = jnp.zeros_like(call.q), jnp.full_like(call.q[..., 0], -jnp.inf, jnp.float32)
     elif is_symbolic_dim(call.q.shape[0]):
-        out, lse = _sample_by_sample(attend, call)
+        out, lse = sample_by_sample(attend, call)
     else:
         out, lse = attend(call)
     return Outputs(out[..., :value_dim], lse)

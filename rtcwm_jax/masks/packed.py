@@ -103,7 +103,7 @@ class SegmentDocuments(Mask):
 
 def _from_segment_ids(segment_ids: Any) -> SegmentDocuments:
     ids = checks.as_array("segment_ids", segment_ids)
-    if ids.ndim not in (1, 2) or ids.size == 0:
+    if ids.ndim not in (1, 2) or ids.shape[-1] == 0:
         raise ValueError(f"segment_ids must be [rows] or [batch, rows], and not empty, got shape {ids.shape}")
     if ids.dtype.kind not in "iub":
         raise TypeError(f"segment_ids must hold integers, got {ids.dtype}")

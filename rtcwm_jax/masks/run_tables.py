@@ -15,6 +15,7 @@ from jaxtyping import Bool, Int32, UInt32
 from pallas_kernels import bits
 from pallas_kernels.bits import AnyArray, namespace
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles
+from rtcwm_jax.checks import broadcast_size
 from rtcwm_jax.masks.bank import check_bank, compact, tidy
 from rtcwm_jax.masks.layout import Layout, RealRows, TileFlags, built_once, each_sample, lengths_fit, rank
 
@@ -120,7 +121,7 @@ class Runs(Layout):
         if self.static:
             return self.q_lengths, self.kv_lengths, self.allows
         sound = self.sound()
-        (batch,) = np.broadcast_shapes(sound.shape, self.allows.shape[:1])
+        batch = broadcast_size(sound.shape[0], self.allows.shape[0])
         sound = jnp.broadcast_to(sound, (batch,))[:, None]
         q_lengths, kv_lengths = (
             jnp.where(sound, lengths, np.int32(rows) * (np.arange(lengths.shape[1]) == 0)[None])

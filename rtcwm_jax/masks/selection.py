@@ -98,7 +98,10 @@ def select_blocks(
     block_q, block_kv = checks.static_int("block_q", block_q, 1), checks.static_int("block_kv", block_kv, 1)
     if not isinstance(budget, numbers.Real) or not 0 <= float(budget) <= 1:
         raise ValueError(f"budget must be a Python number from 0 to 1, got {budget!r}")
-    grid = (len(q), q.shape[2], count_tiles(q.shape[1], block_q), count_tiles(k.shape[1], block_kv))
+    q_rows, kv_rows = (
+        checks.static_int(f"the rows of {name}", x.shape[1], 1) for name, x in (("q", q), ("k", k))
+    )
+    grid = (q.shape[0], q.shape[2], count_tiles(q_rows, block_q), count_tiles(kv_rows, block_kv))
     pins = checks.flags("pins", False if pins is None else pins)
     if pins.ndim > 4 or any(
         given not in (1, size) for given, size in zip(pins.shape[::-1], grid[::-1], strict=False)
@@ -107,13 +110,9 @@ def select_blocks(
             f"pins must broadcast to [batch, heads, q tiles, kv tiles] = {grid}, got {pins.shape}"
         )
     within = checked_mask("within", within, q.shape[:3], k.shape[1])
-    keep = _keep(
-        lax.stop_gradient(q),
-        lax.stop_gradient(k),
-        pins.astype(bool),
-        within,
-        float(budget),
-        block_q,
-        block_kv,
-    )
-    return BlockSelection(keep, block_q, block_kv, q.shape[1], k.shape[1])
+    choose = functools.partial(_keep, budget=float(budget), block_q=block_q, block_kv=block_kv)
+    if jax.export.is_symbolic_dim(grid[0]):
+        choose = functools.partial(checks.sample_by_sample, choose)
+    arrays = lax.stop_gradient(q), lax.stop_gradient(k), pins.astype(bool)
+    keep = jnp.zeros(grid, bool) if grid[0] == 0 else choose(*arrays, within)
+    return BlockSelection(keep, block_q, block_kv, q_rows, kv_rows)

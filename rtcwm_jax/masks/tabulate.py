@@ -135,7 +135,7 @@ def _evaluator(rule: Rule, shape: Shape, tiles: int) -> Callable[[Stripe], Evalu
     return functools.partial(_compile(program.lower(arrays, example)), arrays)
 
 
-@jax.numpy_rank_promotion("allow")
+@checks.usual_modes()
 def tabulate(rule: Rule, shape: Shape) -> TileMap:
     """A table with each distinct pattern once. It is built at once, also inside `jit`."""
     total = math.prod(tile_grid(shape))

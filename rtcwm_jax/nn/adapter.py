@@ -22,7 +22,11 @@ def _flat_mask(mask: Any, batch: tuple[int, ...]) -> Any:
             return mask
 
         def repeat(leaf: Any) -> Any:
-            return leaf if len(leaf) == 1 else jnp.tile(leaf, (math.prod(batch[:-1]), *[1] * (leaf.ndim - 1)))
+            return (
+                leaf
+                if leaf.shape[0] == 1
+                else jnp.tile(leaf, (math.prod(batch[:-1]), *[1] * (leaf.ndim - 1)))
+            )
 
         return jax.tree.map(repeat, mask._with_batch_axis())
     if not isinstance(mask, np.ndarray | jax.Array):
@@ -31,8 +35,9 @@ def _flat_mask(mask: Any, batch: tuple[int, ...]) -> Any:
     own, rest = shape[:-3], shape[-3:]
     if len(own) > len(batch) or any(size not in (1, full) for size, full in zip(own, batch, strict=True)):
         raise ValueError(f"mask must broadcast to [*{batch}, heads, q rows, kv rows], got shape {mask.shape}")
-    allowed = mask.reshape(shape) != 0
-    return (allowed if math.prod(own) == 1 else jnp.broadcast_to(allowed, batch + rest)).reshape(-1, *rest)
+    allowed = mask.reshape(shape).astype(bool)
+    own = own if math.prod(own) == 1 else batch
+    return jnp.broadcast_to(allowed, own + rest).reshape(math.prod(own), *rest)
 
 
 def _names_an_algorithm(precision: Any) -> bool:
