@@ -67,3 +67,13 @@ def cudnn_attention(
 def exporting(context: Any) -> bool:
     """Whether the lowering rule that got `context` is at work for `jax.export`."""
     return context.module_context.lowering_parameters.for_export
+
+
+def for_one_platform(context: Any) -> Any:
+    """A lowering rule's context, in which nothing lowered for another platform of the same export is reused.
+
+    JAX keeps a lowered `jit` function whatever its platform, and a GPU's `cumsum` aborts a CPU's compiler.
+    """
+    if len(context.module_context.platforms) == 1:
+        return context
+    return context.replace(module_context=context.module_context.replace(cached_primitive_lowerings={}))

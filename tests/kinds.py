@@ -1,4 +1,4 @@
-"""A mask of every class and both caches, for 36 frames of any size. test_export.py sees that none is missing."""
+"""A mask of every class and both caches, for frames of any size. test_export.py finds any that is missing."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -79,7 +79,7 @@ def caches(frame):
 
 
 def every_call(q, n, frame=2):
-    """Attention of `q`, of 2 heads x 16, to itself: under every mask, and through caches, layers and adapters."""
+    """`q`, of 2 heads x 16, attends to itself: under every mask, and through caches, layers and adapters."""
     masks = {name: make() for name, make in static_masks(frame).items()}
     masks |= {name: make(n) for name, make in sample_masks(frame).items()}
     masks["select_blocks"] = rj.select_blocks(q, q, block_q=16, block_kv=16, within=masks["combination"])
@@ -96,7 +96,7 @@ def every_call(q, n, frame=2):
     return {
         **streamed,
         **{name: rj.attention(q, q, q, mask) for name, mask in masks.items()},
-        "attention_fn": rj.nn.attention_fn(q, q, q, mask=masks["array"]),
+        "attention_fn": rj.nn.attention_fn(q, q, q[..., :8], mask=masks["array"]),
         "attn_prefill": rj.compat.attn_prefill(q, q, q, masks["array"][:, 0, 0]),
         "SpanAttention": span.unpack(span_layer(span.x, span.mask, span.positions)).video,
         "WanAttention": wan_layer(x, masks["block_causal"], rj.nn.frame_positions(FRAMES, (1, frame))),

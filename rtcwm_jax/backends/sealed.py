@@ -21,7 +21,7 @@ from jax.interpreters import batching, mlir
 from jaxtyping import Array
 
 from pallas_kernels.operands import Gradients, Kept, Outputs, PerQuery
-from pallas_kernels.private_jax import check_varying_axes
+from pallas_kernels.private_jax import check_varying_axes, for_one_platform
 from rtcwm_jax.backends.call import Call, Segment, with_options
 from rtcwm_jax.checks import usual_modes
 from rtcwm_jax.masks.base import Mask
@@ -187,7 +187,10 @@ def _lower(platform: str, context: Any, *operands: Any, passes: Passes, tree: An
     in_shard_map = jax.sharding.get_abstract_mesh().manual_axes
     unchecked = check_varying_axes(False) if in_shard_map else contextlib.nullcontext()
     with usual_modes(), jax.enable_x64(False), unchecked:
-        return mlir.lower_fun(compute)(context, *operands)
+        own = for_one_platform(context)
+        results = mlir.lower_fun(compute)(own, *operands)
+    context.tokens_out = own.tokens_out
+    return results
 
 
 mlir.register_lowering(sealed_p, functools.partial(_lower, "cpu"))

@@ -98,4 +98,5 @@ def attention_fn(
     dtype = jnp.result_type(query, key, value) if dtype is None else dtype
     q, k, v = (jnp.asarray(x, dtype).reshape(math.prod(batch), *x.shape[-3:]) for x in (query, key, value))
     options: dict[str, Any] = {"backend": backend, "sharding": sharding, "reproducible": reproducible}
-    return attention(q, k, v, _flat_mask(mask, batch), is_causal=is_causal, **options).reshape(query.shape)
+    out = attention(q, k, v, _flat_mask(mask, batch), is_causal=is_causal, **options)
+    return out.reshape(*batch, *out.shape[1:])
