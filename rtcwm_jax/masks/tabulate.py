@@ -129,15 +129,20 @@ def _evaluator(rule: Rule, shape: Shape, tiles: int) -> Callable[[Stripe], Evalu
     if checks.is_traced(traced.consts):
         raise ValueError(_TRACED)
     # As arguments, the arrays that it closes over may be new without a new compilation.
-    with jax.ensure_compile_time_eval():
+    with jax.core.eval_context():
         arrays = jax.device_put(traced.consts)
     program = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
     return functools.partial(_compile(program.lower(arrays, example)), arrays)
 
 
-@checks.usual_modes()
 def tabulate(rule: Rule, shape: Shape) -> TileMap:
     """A table with each distinct pattern once. It is built at once, also inside `jit`."""
+    # The current mesh may be of devices that are only being compiled for.
+    with checks.usual_modes(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        return _tabulate(rule, shape)
+
+
+def _tabulate(rule: Rule, shape: Shape) -> TileMap:
     total = math.prod(tile_grid(shape))
     size = min(_STRIPE_TILES, count_tiles(total, 8))
     evaluate = _evaluator(rule, shape, size)
