@@ -21,9 +21,8 @@ def main(argv: list[str] | None = None) -> int:
     recording = commands.add_parser(
         "record", help="run the PyTorch originals and save the fixtures; needs torch"
     )
-    recording.add_argument(
-        "--originals", type=Path, required=True, metavar="DIR", help="where they import from"
-    )
+    recording.add_argument("--originals", type=Path, metavar="DIR", help="where the five files import from")
+    recording.add_argument("--self-forcing", type=Path, metavar="DIR", help="a checkout of Self-Forcing")
     recording.add_argument("--out", type=Path, default=COMMITTED, metavar="DIR", help="default: %(default)s")
     checking = commands.add_parser("validate", help="check files or folders of predictor data")
     checking.add_argument("paths", type=Path, nargs="+", metavar="PATH")
@@ -37,12 +36,17 @@ def main(argv: list[str] | None = None) -> int:
     arguments = parser.parse_args(argv)
     if arguments.command == "validate":
         return 0 if validate(arguments.paths, arguments.blocks) else 1
+    if arguments.originals is None and arguments.self_forcing is None:
+        recording.error("pass --originals, --self-forcing or both")
     try:
         from parity.record import record
 
-        record(arguments.originals, arguments.out)
+        record(arguments.originals, arguments.out, arguments.self_forcing)
     except ModuleNotFoundError as error:
-        parser.error(f"{error}. Recording needs torch, numba, pytest and the originals under --originals")
+        parser.error(
+            f"{error}. Recording needs torch. --originals also needs numba, pytest and the five files, "
+            "and --self-forcing needs einops and wan/modules/"
+        )
     return 0
 
 

@@ -45,6 +45,12 @@ KINDS = {
     "constants": Kind("predictor_schema.py", ("values",)),
     "verdict": Kind("predictor_schema.py", ("validator", "arguments", "accepted")),
     "patches": Kind("fused_input.py", ("rgb", "patches"), {"positions": None, "sha256": None}),
+    "wan": Kind(
+        "causal_model.py",
+        ("weights", "heads", "grid", "chunks", "x", "out"),
+        {"run": "stream", "sink": 0}
+        | dict.fromkeys(("window", "clean", "dout", "gradients", "bfloat16_errors")),
+    ),
 }
 _TENSORS = {
     *_ATTENTION,
@@ -56,6 +62,8 @@ _TENSORS = {
     "rgb",
     "patches",
     "positions",
+    "x",
+    "clean",
 }
 
 
@@ -100,8 +108,9 @@ def _read_case(kind: str, name: str, fields: Any) -> Case:
         is_noise = isinstance(fields[key], Mapping) and fields[key].keys() == {"seed", "shape", "dtype"}
         if not (is_noise or isinstance(fields[key], np.ndarray)):
             raise ValueError(f"case {name}: {key} must be a tensor, got {type(fields[key]).__name__}")
-    if ("dout" in given) != bool(given.intersection(GRADIENTS)):
-        raise ValueError(f"case {name}: dout and at least one of {GRADIENTS} must come together")
+    gradients = ("gradients",) if kind == "wan" else GRADIENTS
+    if ("dout" in given) != bool(given.intersection(gradients)):
+        raise ValueError(f"case {name}: dout and at least one of {gradients} must come together")
     if {"dout", "rows"} <= given:
         raise ValueError(f"case {name}: gradients need every row of out, so leave out rows")
     return Case(kind, name, {**defaults, **fields})

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from parity import accuracy, plan
+from parity import accuracy, plan, wan
 from parity.fixture_format import COMMITTED, KINDS, SPAN_LENGTHS, Case, read_cases
 from parity.plugin import PROPERTY
 from parity.replay import Check, refusal, replay, span_mask
@@ -23,7 +23,7 @@ Row = Callable[..., dict[str, Any]]
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """A test's argument is named after the kind of case that it takes; `check` takes the attention kinds."""
+    """A test's argument is named after its kind of case; `check` and `layer` are ways to run one."""
     folder = metafunc.config.getoption("parity_fixtures")
     try:
         cases = read_cases(COMMITTED if folder is None else Path(folder))
@@ -33,6 +33,8 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize(kind, [pytest.param(case, id=case.name) for case in cases if case.kind == kind])
     if "check" in metafunc.fixturenames:
         metafunc.parametrize("check", plan.checks([c for c in cases if c.kind in ATTENTION_KINDS]), ids=str)
+    if "layer" in metafunc.fixturenames:
+        metafunc.parametrize("layer", wan.checks([case for case in cases if case.kind == "wan"]), ids=str)
 
 
 @pytest.fixture
@@ -66,22 +68,36 @@ def test_runs_and_tiles(tiles: Case, row: Row) -> None:
     assert full[tiles["full"] != 0].all()
 
 
-def test_attention(check: Check, row: Row, pytestconfig: pytest.Config) -> None:
-    case = check.case
-    figures = row(case, check.backend, check.dtype)
-    if reason := refusal(check):
-        assert check.backend != "xla", reason
+def _skip_unless_due(figures: dict[str, Any], reason: str | None, slow: bool, config: pytest.Config) -> None:
+    if reason:
+        assert figures["row"][2] != "xla", reason
         figures["refusal"] = reason
         pytest.skip(reason)
-    if plan.is_slow(check, committed=pytestconfig.getoption("parity_fixtures") is None):
-        figures["slow"] = not pytestconfig.getoption("parity_full")
-        if figures["slow"]:
-            pytest.skip("slow on this machine; --parity-full runs it")
-    results = replay(check)
-    errors = accuracy.errors(check, results)
+    if slow and not config.getoption("parity_full"):
+        figures["slow"] = True
+        pytest.skip("slow on this machine; --parity-full runs it")
+
+
+def _hold_to_tolerance(figures: dict[str, Any], errors: dict[str, tuple[float, float]]) -> None:
     figures["error"] = max(error for error, _ in errors.values())
     figures["share"] = max(error / tolerance for error, tolerance in errors.values())
     assert figures["share"] <= 1, f"(error, tolerance), relative to the largest value: {errors}"
+
+
+def test_wan_layer(layer: wan.LayerCheck, row: Row, pytestconfig: pytest.Config) -> None:
+    figures = row(layer.case, layer.backend, layer.dtype)
+    slow = pytestconfig.getoption("parity_fixtures") is None and not layer.is_quick
+    _skip_unless_due(figures, wan.refusal(layer), slow, pytestconfig)
+    _hold_to_tolerance(figures, wan.errors(layer))
+
+
+def test_attention(check: Check, row: Row, pytestconfig: pytest.Config) -> None:
+    case = check.case
+    figures = row(case, check.backend, check.dtype)
+    slow = plan.is_slow(check, committed=pytestconfig.getoption("parity_fixtures") is None)
+    _skip_unless_due(figures, refusal(check), slow, pytestconfig)
+    results = replay(check)
+    _hold_to_tolerance(figures, accuracy.errors(check, results))
     assert results["out"].dtype == check.dtype
     if case.kind == "prefill" and case["mask"] is not None and case["mask"].all():
         unmasked = replay(check._replace(case=Case(case.kind, case.name, {**case.fields, "mask": None})))

@@ -91,15 +91,7 @@ class AttentionLayer(nnx.Module):
 
         The keys after `prefix` must be exactly the layer's. Keys without the prefix are ignored.
         """
-        places: dict[str, Any] = {}
-        for name, (inputs, outputs) in self._sizes().items():
-            projection = getattr(self, self._PROJECTIONS[name])
-            places[f"{name}.weight"] = projection.kernel, (outputs, inputs)
-            if projection.use_bias:
-                places[f"{name}.bias"] = projection.bias, (outputs,)
-        for name, gain in zip(self._GAINS, (self.q_gain, self.k_gain), strict=True):
-            places[f"{name}.weight"] = gain, (gain.size,)
-        torch_weights.load(state_dict, prefix, places)
+        torch_weights.load(state_dict, prefix, self._torch_places())
 
     def add_lora(
         self, name: str = "default", *, rank: int, alpha: float | None = None, rngs: nnx.Rngs
@@ -193,6 +185,18 @@ class AttentionLayer(nnx.Module):
         return {
             name: (math.prod(p.in_features), math.prod(p.out_features)) for name, p in projections.items()
         }
+
+    def _torch_places(self) -> dict[str, Any]:
+        """The parameter that each torch key stands for, and the key's shape."""
+        places: dict[str, Any] = {}
+        for name, (inputs, outputs) in self._sizes().items():
+            projection = getattr(self, self._PROJECTIONS[name])
+            places[f"{name}.weight"] = projection.kernel, (outputs, inputs)
+            if projection.use_bias:
+                places[f"{name}.bias"] = projection.bias, (outputs,)
+        for name, gain in zip(self._GAINS, (self.q_gain, self.k_gain), strict=True):
+            places[f"{name}.weight"] = gain, (gain.size,)
+        return places
 
     @property
     def _options(self) -> dict[str, Any]:
