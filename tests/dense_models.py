@@ -68,3 +68,56 @@ class Wan:
         """The output for `x`, which attends to `context`."""
         out = attend(self.project(x, times)[0], *self.project(context, context_times)[1:], allowed)
         return self.linear("o", out.reshape(len(x), -1))
+
+
+def h3_time(frame):
+    return 5 / 3 * (17 * (frame // 5) + (0, 1, 5, 9, 13)[frame % 5])
+
+
+def h3_positions(text_rows, picture, proxy, audio_steps, video, video_frames, proxy_frames=30):
+    """The released model's (t, y, x) for the head, the proxy, the audio and the video. Grids may be None."""
+
+    def cells(grid):
+        (h, w), root = grid, np.sqrt(np.prod(grid))
+        return [(16 + 32 * (i - h / 2) / root, 16 + 32 * (j - w / 2) / root) for i, j in np.ndindex(grid)]
+
+    proxy_start = text_rows + bool(picture)
+    video_start = proxy_start + h3_time(proxy_frames)
+    sides = cells(video)[0][1], cells(video)[-1][1]
+    parts = (
+        [(n, 0, 0) for n in range(text_rows)]
+        + [(text_rows, *cell) for cell in (cells(picture) if picture else [])],
+        [(proxy_start + h3_time(f), *cell) for f in range(proxy_frames) for cell in cells(proxy)],
+        [(video_start + a, 0, side) for side in sides for a in range(audio_steps)],
+        [(video_start + h3_time(f), *cell) for f in range(video_frames) for cell in cells(video)],
+    )
+    return [np.reshape(part, (-1, 3)) for part in parts]
+
+
+class H3:
+    """The released model's attention for one sample, with random weights under their torch names."""
+
+    def __init__(self, features, heads, dim, seed=0):
+        rng, self.heads, self.pairs = np.random.default_rng(seed), heads, (dim // 8,) * 3
+        shapes = {"qkv_proj": (3 * heads * dim, features), "out_proj": (features, heads * dim)}
+        self.weights = {
+            f"{name}.weight": rng.normal("norm" in name, features**-0.5, shape).astype(np.float32)
+            for name, shape in (shapes | {"q_norm": dim, "k_norm": dim}).items()
+        }
+
+    def turn(self, x, positions):
+        return rotate(x, positions, self.pairs, False)
+
+    def __call__(self, x, positions, past=(), allowed=True):
+        """The output and (k, v) of rows that see the (k, v) of `past`, and each other where `allowed`."""
+        q, k, v = (
+            (np.float64(x) @ self.weights["qkv_proj.weight"].T)
+            .reshape(len(x), 3, self.heads, -1)
+            .swapaxes(0, 1)
+        )
+        q, k = (
+            self.turn(rms_norm(array, self.weights[f"{name}_norm.weight"], 1e-5), positions)
+            for name, array in (("q", q), ("k", k))
+        )
+        out = attend(q, *map(np.concatenate, zip(*past, (k, v), strict=True)), allowed)
+        return out.reshape(len(x), -1) @ self.weights["out_proj.weight"].T, (k, v)

@@ -102,5 +102,7 @@ def test_a_mask_that_does_not_broadcast_is_named(layer):
 
 def test_flax_cannot_combine_our_masks_so_they_are_never_lost_there():
     for combine_masks in (nnx.combine_masks, linen.combine_masks):
-        with pytest.raises((AttributeError, TypeError)):
-            combine_masks(SPANS, SPANS_DENSE)
+        np.testing.assert_array_equal(combine_masks(SPANS.to_dense(), SPANS_DENSE), SPANS_DENSE)
+        for masks in ((SPANS, SPANS_DENSE), (SPANS_DENSE, SPANS), (SPANS, None)):
+            with pytest.raises(AttributeError, match="'PaddedSpanMask' object has no attribute 'ndim'"):
+                combine_masks(*masks)

@@ -99,6 +99,27 @@ def test_bad_arguments_are_named(change, error, message):
         rj.pack_span(**{"head": HEAD, "duv": DUV, "audio": AUDIO, "video": VIDEO, **GRIDS, **change})
 
 
+@pytest.mark.parametrize("rows", [2, 7])
+def test_pack_takes_the_head_that_pack_span_took_even_if_its_padding_does_not_fit(rows):
+    @jax.jit
+    def both(head):
+        span = rj.pack_span(head, DUV, AUDIO, VIDEO, head_rows=[2, 1], capacity=50, **GRIDS)
+        return span.x, span.pack(head, DUV, AUDIO, VIDEO)
+
+    np.testing.assert_array_equal(*both(HEAD[:, :rows]))
+
+
+def test_a_short_proxy_leaves_filler_that_no_other_row_sees():
+    @jax.jit
+    def pack():
+        span = rj.pack_span(HEAD, DUV[:, :4], AUDIO, VIDEO[:, :16], **GRIDS)
+        return span, span.pack(*(np.ones(part.shape[:2], bool) for part in span.unpack(span.x)))[0]
+
+    span, real = jax.device_get(pack())
+    assert isinstance(span, rj.PackedSpan) and np.flatnonzero(~real).tolist() == list(range(11, 19))
+    assert not span.x[:, ~real].any() and not np.asarray(span.mask.to_dense())[0, 0][real][:, ~real].any()
+
+
 def test_pack_and_unpack_refuse_other_sizes():
     span = packed(HEAD, np.array([7, 2]))[0]
     with pytest.raises(ValueError, match=r"\(2, 60\), got \(2, 32, 3\)"):

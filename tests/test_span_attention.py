@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import nnx, serialization
 from jax.extend.core import subjaxprs
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
@@ -96,7 +96,25 @@ def test_a_state_dict_that_does_not_fit_changes_nothing(torch_record, change, er
     assert all(isinstance(leaf, jax.ShapeDtypeStruct) for leaf in jax.tree.leaves(nnx.state(layer)))
 
 
-def test_the_checkpoint_format_is_version_1():
+def test_a_checkpoint_of_release_0_1_opens_whole_and_gives_that_release_s_output():
+    stored = serialization.msgpack_restore(
+        (Path(__file__).parent / "release_0_1/span_attention.msgpack").read_bytes()
+    )
+    graph, state = nnx.split(nnx.eval_shape(lambda: rj.nn.SpanAttention(24, 2, 16, rngs=nnx.Rngs(0))))
+    chex.assert_trees_all_equal_shapes_and_dtypes(nnx.to_pure_dict(state), stored["state"])
+    nnx.replace_by_pure_dict(state, stored["state"])
+
+    @jax.jit
+    def run(state):
+        span = rj.pack_span(**stored["parts"], **GRIDS)
+        return span.positions, nnx.merge(graph, state)(span.x, span.mask, span.positions)
+
+    positions, y = run(state)
+    np.testing.assert_array_equal(positions, stored["positions"])
+    assert_close(y, stored["y"])
+
+
+def test_the_released_model_s_parameters_have_the_shapes_of_version_1():
     layer = nnx.eval_shape(lambda: rj.nn.SpanAttention(5376, 56, 128, rngs=nnx.Rngs(0)))
     shapes = jax.tree.map(lambda x: x.shape, nnx.to_pure_dict(nnx.state(layer)))
     assert layer.CHECKPOINT_VERSION == 1

@@ -206,12 +206,9 @@ class SpanAttention(AttentionLayer):
         self._chunk_time(mask.geometry)  # a conflict shows before a stream starts
         room, prompt_rows = part_sizes(mask)
         y, *pair = self._whole(x, mask, positions)
-        pair = [as_cache(array, self.sharding) for array in pair]
-        parts = [split_parts(array, mask) for array in pair]
+        parts = [split_parts(as_cache(array, self.sharding), mask) for array in pair]
         static = [close_gap(jnp.concatenate([p.prompt, p.audio], 1), room.prompt, prompt_rows) for p in parts]
         static_rows: Any = room.prompt + room.audio
-        if not static_rows:  # an array needs a row, even one that is padding
-            static = [array[:, :1] for array in pair]
         if prompt_rows is not None:
             static_rows = jnp.where(prompt_rows < 0, -1, prompt_rows + room.audio)
         return y, static, static_rows, parts

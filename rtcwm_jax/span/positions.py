@@ -1,7 +1,9 @@
 """The (time, y, x) of a span's rows, under each of `Geometry.positions`. docs/flax.md has the formulas."""
 
-from typing import Any, NamedTuple
+import dataclasses
+from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
@@ -42,7 +44,9 @@ def chunk_duration(geometry: Geometry) -> float:
     return float(_time_of(geometry.chunk_frames, geometry))
 
 
-class Placer(NamedTuple):
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Placer:
     """Each part's positions. The caption ends at time -1, so no others depend on its length."""
 
     geometry: Geometry

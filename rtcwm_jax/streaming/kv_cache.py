@@ -97,12 +97,14 @@ class KVCache(Stored):
         """
         check_geometry(geometry)
         check_pair(static_k, static_v, (static_k, static_v), ("static_k", "static_v"))
-        k, v = (_with_rows(x, x.shape[1]) for x in (static_k, static_v))
+        k, v = (
+            _with_rows(x, max(x.shape[1], 1)) for x in (static_k, static_v)
+        )  # a row to shape the rings by
         proxy_chunk_rows = checks.static_int("proxy_chunk_rows", proxy_chunk_rows)
         proxy = Ring.empty((k, v), jnp.zeros((), jnp.int32), geometry.span_chunks, proxy_chunk_rows)
         # The last chunk of a window is the caller's.
         video = Ring.empty((k, v), jnp.zeros((), jnp.int32), geometry.span_chunks - 1, geometry.chunk_rows)
-        return cls(k, v, _checked_static_rows(static_rows, k), proxy, video, geometry)
+        return cls(k, v, _checked_static_rows(static_rows, static_k), proxy, video, geometry)
 
     @property
     def chunk(self) -> Count:
@@ -180,17 +182,13 @@ class KVCache(Stored):
             raise ValueError(f"a proxy chunk must have the cache's {proxy.unit_rows} rows, got {rows}")
         if not proxy.unit_rows:
             return self
-        needed = self.chunk + 1 - first
-        checks.refuse_known(
-            needed > chunks,
-            f"the proxy has {chunks} chunks, and must have one for each in the window",
-            needed,
-        )
+        if not checks.is_traced(self.chunk) and chunks < (needed := min(int(self.chunk) + 1, proxy.places)):
+            raise ValueError(f"the proxy must have the {needed} chunks of the next window, got {chunks}")
         k, v = (x[:, : chunks * proxy.unit_rows] for x in (k, v))
         return dataclasses.replace(
             self,
             _proxy=dataclasses.replace(proxy, pushed=first).push(k, v, "chunk"),
-            static_rows=jnp.where(needed > chunks, -1, self.static_rows),
+            static_rows=jnp.where(self.chunk - first >= chunks, -1, self.static_rows),
         )
 
     def _proxies_in_view(self) -> Count:
