@@ -1,7 +1,7 @@
 """What a picture shows, as plain data."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,15 @@ class Chart(NamedTuple):
     blocks: Range
     views: tuple[Range, Range]
     bands: tuple[list[Band], list[Band]]
+
+
+class Lane(NamedTuple):
+    """The numbers of the frames or chunks that a cache holds, that its next step sees, and that it brings."""
+
+    name: str
+    held: Sequence[int]
+    seen: Sequence[int]
+    new: Sequence[int]
 
 
 def _joined(first: Band, last: Band) -> Band:

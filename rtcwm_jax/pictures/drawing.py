@@ -24,7 +24,7 @@ _MAX_LABELS = 28
 _MAX_GRID_LINES = 64
 
 
-class _Picture(Figure):
+class Picture(Figure):
     """Shows itself in a notebook, and unlike pyplot's figures is freed when dropped."""
 
     def _repr_png_(self) -> bytes:
@@ -94,7 +94,7 @@ def _rule(ax: Axes, chart: Chart) -> None:
 def draw(chart: Chart, ax: Axes | None = None) -> Figure:
     views = chart.views
     if ax is None:
-        ax = _Picture(figsize=(6.4, 6.8)).add_axes((0.15, 0.15, 0.74, 0.64))
+        ax = Picture(figsize=(6.4, 6.8)).add_axes((0.15, 0.15, 0.74, 0.64))
     legend = _paint(ax, chart)
     _rule(ax, chart)
     _mark_axis(ax.yaxis, chart.bands[0], views[0])
@@ -113,8 +113,11 @@ def draw(chart: Chart, ax: Axes | None = None) -> Figure:
 
 
 def as_html(chart: Chart, caption: str) -> str:
-    """The caption over the picture."""
-    figure = draw(chart)
-    assert isinstance(figure, _Picture)
+    return with_caption(draw(chart), caption)
+
+
+def with_caption(figure: Figure, caption: str) -> str:
+    """HTML for the caption over the picture."""
+    assert isinstance(figure, Picture)
     text, png = html.escape(caption), base64.b64encode(figure._repr_png_()).decode()
     return f'<div><code>{text}</code><br><img alt="{text}" src="data:image/png;base64,{png}"></div>'

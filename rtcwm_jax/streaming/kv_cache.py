@@ -17,8 +17,9 @@ from rtcwm_jax.geometry import DUV, RELEASED, ROLE_NAMES, VIDEO, Geometry, check
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.first_keys import FirstKeys
 from rtcwm_jax.masks.runs import run_mask
+from rtcwm_jax.pictures.chart import Lane
+from rtcwm_jax.streaming.base import Cache
 from rtcwm_jax.streaming.ring import Ring, check_pair
-from rtcwm_jax.streaming.stored import Stored
 
 Count = Int32[Array, ""]
 
@@ -51,7 +52,7 @@ def _all_but_next_place(ring: Ring, q_rows: int) -> Mask:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class KVCache(Stored):
+class KVCache(Cache):
     """One attention layer's memory of a stream. Make one with `create`.
 
     Video chunk c sees what the last chunk sees in the span that ends at c: the static rows, and the proxy
@@ -212,6 +213,19 @@ class KVCache(Stored):
 
     def _sizes(self) -> dict[str, int | str]:
         return {**dataclasses.asdict(self.geometry), "proxy_chunk_rows": self._proxy.unit_rows}
+
+    def _lanes(self) -> list[Lane]:
+        chunk, window = int(self.chunk), self.geometry.span_chunks
+        lanes = []
+        for name, ring in (("proxy", self._proxy), ("video", self._video)):
+            held = range(max(int(ring.pushed) - ring.places, 0), int(ring.pushed))
+            seen = [number for number in held if chunk - window < number <= chunk]
+            if ring.unit_rows:
+                lanes.append(Lane(name, list(held), seen, [] if chunk in held else [chunk]))
+        return lanes
+
+    def _repr_html_(self) -> str | None:
+        return self._drawn("chunks; the static rows are always seen") if np.ndim(self.chunk) == 0 else None
 
     def __repr__(self) -> str:
         return (

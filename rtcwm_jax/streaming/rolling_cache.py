@@ -17,10 +17,14 @@ from rtcwm_jax.dispatch.attention import attend_segments
 from rtcwm_jax.dispatch.move_arrays import as_cache, placed_as
 from rtcwm_jax.masks.base import brief
 from rtcwm_jax.masks.seen_frames import SeenFrames
+from rtcwm_jax.pictures.chart import Lane
+from rtcwm_jax.streaming.base import Cache
 from rtcwm_jax.streaming.ring import Ring, blank_rows, check_pair, unit_at, write
-from rtcwm_jax.streaming.stored import Stored
 
 Sees = Callable[[Int32[Array, "batch new_frames 1"], Int32[Array, "batch 1 frames"]], Any]
+
+_SAMPLES_DRAWN = 4
+_STEPS_DRAWN = (1, 3)  # frames; the Wan family's chunks have three
 
 
 def _asked(sees: Sees, q_frame: Array, k_frame: Array) -> Bool[Array, "#batch #new_frames #frames"]:
@@ -39,7 +43,7 @@ def _asked(sees: Sees, q_frame: Array, k_frame: Array) -> Bool[Array, "#batch #n
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class RollingCache(Stored):
+class RollingCache(Cache):
     """One attention layer's memory of a stream of frames, as in Self-Forcing. Make one with `create`.
 
     It holds the first `sink` frames and the newest `window - sink` others. It is a frozen pytree whose
@@ -208,6 +212,20 @@ class RollingCache(Stored):
 
     def _sizes(self) -> dict[str, int | str]:
         return {"frame_rows": self.frame_rows, "window": self.window, "sink": self.sink}
+
+    def _lanes(self) -> list[Lane]:
+        views = {new: [np.asarray(x)[:_SAMPLES_DRAWN, 0] for x in self._view(new)] for new in _STEPS_DRAWN}
+        lanes = []
+        for sample in range(min(len(self.frames), _SAMPLES_DRAWN)):
+            for new, (frames, seen) in views.items():
+                held, own = np.split(frames[sample], [self.window])
+                shown = held[held >= 0], held[seen[sample, : self.window]], own
+                name = f"sample {sample} of {len(self.frames)}, a step of {new}"
+                lanes.append(Lane(name, *(sorted(x.tolist()) for x in shown)))
+        return lanes
+
+    def _repr_html_(self) -> str | None:
+        return self._drawn("frames") if np.ndim(self.frames) == 1 and np.size(self.frames) else None
 
     def __repr__(self) -> str:
         if not hasattr(self.sink_k, "shape"):  # JAX puts placeholders in leaves

@@ -1,4 +1,4 @@
-"""How a cache goes through `flax.serialization`. docs/streaming.md describes the format."""
+"""What the caches share besides their ring: a stored format (see docs/streaming.md) and a picture."""
 
 import abc
 import functools
@@ -8,11 +8,14 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from rtcwm_jax.checks import is_traced
+from rtcwm_jax.pictures.chart import Lane
+
 VERSION = 1
 
 
-class Stored(abc.ABC):
-    """A pytree that is stored as its kind, its sizes and its leaves by name."""
+class Cache(abc.ABC):
+    """A pytree that `flax.serialization` stores as its kind, its sizes and its leaves by name."""
 
     _LEAF_NAMES: tuple[str, ...]  # in the order of the leaves
 
@@ -24,8 +27,19 @@ class Stored(abc.ABC):
     def _sizes(self) -> dict[str, int | str]:
         """All that gives the leaves their meaning, besides their shapes."""
 
+    @abc.abstractmethod
+    def _lanes(self) -> list[Lane]:
+        """What the picture of this concrete cache shows."""
 
-def _to_state(cache: Stored) -> dict[str, Any]:
+    def _drawn(self, unit: str) -> str | None:
+        if is_traced(self) or not all(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(self)):
+            return None
+        from rtcwm_jax.pictures.timeline import timeline_html  # matplotlib is slow to import
+
+        return timeline_html(self._lanes(), unit, repr(self))
+
+
+def _to_state(cache: Cache) -> dict[str, Any]:
     arrays = dict(zip(cache._LEAF_NAMES, jax.tree.leaves(cache), strict=True))
     return {"version": VERSION, "kind": type(cache).__name__, "sizes": cache._sizes(), "arrays": arrays}
 
@@ -34,7 +48,7 @@ def _types(arrays: Mapping[str, Any]) -> dict[str, str]:
     return {name: f"{np.result_type(x.dtype)}{list(x.shape)}" for name, x in arrays.items()}
 
 
-def _from_state(target: Stored, state: Any) -> Stored:
+def _from_state(target: Cache, state: Any) -> Cache:
     own = _to_state(target)
     kind = own["kind"]
     if not isinstance(state, Mapping) or "version" not in state:
@@ -58,7 +72,7 @@ def _from_state(target: Stored, state: Any) -> Stored:
 
 
 @functools.cache
-def _register(kind: type[Stored]) -> None:
+def _register(kind: type[Cache]) -> None:
     from flax import serialization  # Flax is slow to import, so it waits for the first cache
 
     serialization.register_serialization_state(kind, _to_state, _from_state, override=True)
