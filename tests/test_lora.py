@@ -130,6 +130,24 @@ def test_only_the_adapter_trains_and_is_written_back_under_the_original_s_names(
     dense.assert_close(np.square(output(merged_by_hand(kind, (0.5, tensors)))).mean(), train(layer))
 
 
+def test_a_stack_of_layers_takes_and_merges_an_adapter_for_each():
+    layers = jax.tree.map(lambda *x: np.stack(x), new_layer("span"), new_layer("span"))
+    with pytest.raises(ValueError, match=r"a stack of \(2,\)"):
+        layers.load_lora(adapter_file("span"), PREFIX)
+
+    @nnx.jit
+    def merged(layers):
+        layers.add_lora(rank=2, alpha=4, rngs=nnx.Rngs(0))
+        adapter = layers.lora["default"]["out"]
+        adapter.up[...] += 1
+        layers.merge_lora()
+        return adapter.down[...]
+
+    before, down = layers.out.kernel[...], np.asarray(merged(layers))
+    change = np.asarray(layers.out.kernel[...] - before).reshape(2, 32, FEATURES)
+    dense.assert_close(change, 2 * down @ np.ones((2, FEATURES)))
+
+
 OUT = PREFIX + "out_proj"
 
 

@@ -43,10 +43,10 @@ def _normed_and_turned(
 ) -> Heads:
     """An RMS norm over the axes that `gain` has, then the rotation, in float32 and rounded once."""
     over = tuple(range(-gain.ndim, 0))
-    pieces, weights = rope.widened(x), rope.widened(lax.expand_dims(gain, range(4 - gain.ndim)))
+    pieces, weights = rope._widened(x), rope._widened(lax.expand_dims(gain, range(4 - gain.ndim)))
     squares = sum(jnp.square(piece).sum(over, keepdims=True) for piece in pieces)
     scale = lax.rsqrt(squares / gain.size + epsilon)
-    return rope.joined([p * scale * w for p, w in zip(pieces, weights, strict=True)], cos, sin, x.dtype)
+    return rope._joined([p * scale * w for p, w in zip(pieces, weights, strict=True)], cos, sin, x.dtype)
 
 
 @checks.usual_modes()
@@ -67,6 +67,7 @@ class AttentionLayer(nnx.Module):
 
     q_gain: nnx.Param
     k_gain: nnx.Param
+    out: nnx.LinearGeneral
 
     def __init__(
         self, features: int, rope: Rope, backend: str, sharding: NamedSharding | None, reproducible: bool
@@ -105,11 +106,11 @@ class AttentionLayer(nnx.Module):
             raise ValueError(f"the layer already has an adapter named {name!r}")
         rank = checks.static_int("rank", rank, 1)
         alpha = rank if alpha is None else finite("alpha", alpha) or rank
-        adapter = {}
+        adapter, stack = {}, self._stack
         for torch_name, (inputs, outputs) in self._sizes().items():
             bound = inputs**-0.5  # as torch starts a linear layer
-            down = jax.random.uniform(rngs.params(), (inputs, rank), jnp.float32, -bound, bound)
-            adapter[self._PROJECTIONS[torch_name]] = LowRank(down, jnp.zeros((rank, outputs)), alpha)
+            down = jax.random.uniform(rngs.params(), (*stack, inputs, rank), jnp.float32, -bound, bound)
+            adapter[self._PROJECTIONS[torch_name]] = LowRank(down, jnp.zeros((*stack, rank, outputs)), alpha)
         self.lora[name] = nnx.Dict(adapter)
         self.use_lora(name)
 
@@ -121,6 +122,7 @@ class AttentionLayer(nnx.Module):
         takes the new values, and must have the same ranks.
         """
         self._check_name(name)
+        self._refuse_stack()
         read = read_adapter(state_dict, prefix, self._sizes())
         adapter = {self._PROJECTIONS[torch_name]: LowRank(*weights) for torch_name, weights in read.items()}
         if name in self.lora:
@@ -163,7 +165,8 @@ class AttentionLayer(nnx.Module):
 
     def lora_state_dict(self, prefix: str = "", *, name: str = "default") -> dict[str, np.ndarray]:
         """An adapter under the keys that `load_lora` reads, ready for `safetensors.numpy.save_file`."""
-        adapter, state_dict = self._adapter(name), {}
+        self._refuse_stack()
+        adapter, state_dict = self._adapter(name), dict[str, np.ndarray]()
         for torch_name, key in self._PROJECTIONS.items():
             if key in adapter:
                 state_dict |= adapter[key].to_torch(prefix + torch_name)
@@ -179,6 +182,18 @@ class AttentionLayer(nnx.Module):
             raise ValueError(f"the layer has no adapter named {name!r}; it has {list(self.lora)}")
         return self.lora[name]
 
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        """The leading axes of layers that `nnx.vmap` made together."""
+        return self.out.kernel.shape[:-3]
+
+    def _refuse_stack(self) -> None:
+        if self._stack:
+            raise ValueError(
+                f"torch keys are for one layer, but this is a stack of {self._stack}. Take the layers one by "
+                "one, and stack them with jax.tree.map"
+            )
+
     def _sizes(self) -> dict[str, tuple[int, int]]:
         """The inputs and outputs of each projection, by its torch name."""
         projections = {name: getattr(self, key) for name, key in self._PROJECTIONS.items()}
@@ -188,6 +203,7 @@ class AttentionLayer(nnx.Module):
 
     def _torch_places(self) -> dict[str, Any]:
         """The parameter that each torch key stands for, and the key's shape."""
+        self._refuse_stack()
         places: dict[str, Any] = {}
         for name, (inputs, outputs) in self._sizes().items():
             projection = getattr(self, self._PROJECTIONS[name])

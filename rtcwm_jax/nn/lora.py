@@ -11,6 +11,7 @@ from jax import lax
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32
 
+from pallas_kernels.bits import AnyArray
 from rtcwm_jax.dispatch.move_arrays import explicit_sharding, placed_as
 from rtcwm_jax.nn.torch_weights import float_weight, keys_under
 
@@ -26,10 +27,15 @@ class LoRAAlpha(nnx.Variable):
 class LowRank(nnx.Module):
     """Adds `alpha / rank * x @ down @ up` to a projection. It is float32, whatever the projection stores."""
 
-    def __init__(self, down: Float[Array, "inputs rank"], up: Float[Array, "rank outputs"], alpha: float):
+    def __init__(
+        self,
+        down: Float[AnyArray, "*layers inputs rank"],
+        up: Float[AnyArray, "*layers rank outputs"],
+        alpha: float,
+    ) -> None:
         self.down = nnx.LoRAParam(jnp.asarray(down, jnp.float32))
         self.up = nnx.LoRAParam(jnp.asarray(up, jnp.float32))
-        self.alpha = LoRAAlpha(jnp.asarray(alpha, jnp.float32))
+        self.alpha = LoRAAlpha(jnp.full(down.shape[:-2], alpha, jnp.float32))
 
     @property
     def rank(self) -> int:
@@ -54,8 +60,6 @@ class LowRank(nnx.Module):
         return (kernel.astype(jnp.float32) + change).astype(kernel.dtype)
 
     def to_torch(self, name: str) -> dict[str, np.ndarray]:
-        if self.down.ndim != 2:
-            raise ValueError(f"a file takes one layer at a time, got a stack of {self.down.shape[:-2]}")
         # safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
         down, up = (np.array(np.asarray(half[...]).T, order="C") for half in (self.down, self.up))
         return {name + _DOWN: down, name + _UP: up, name + _ALPHA: np.array(self.alpha[...])}

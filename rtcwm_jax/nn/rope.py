@@ -115,12 +115,12 @@ class Rope:
         checks.check_array("x", x)
         if x.shape[3] < 2 * sum(self.pairs):
             raise ValueError(f"x must have two channels for each of {sum(self.pairs)} pairs, got {x.shape}")
-        check_positions(positions, *x.shape[:2], len(self.pairs))
+        check_positions(positions, x.shape[0], x.shape[1], len(self.pairs))
         return self._apply(x, positions, _checked_start(start, x.shape[0]))
 
     @functools.partial(jax.jit, static_argnums=0)
     def _apply(self, x: Heads, positions: Array, start: Array) -> Heads:
-        return self.turn(x, self.angles(positions) + self.delay(start))
+        return self._turn(x, self.angles(positions) + self._delay(start))
 
     def angles(self, positions: Real[Array, "batch rows axes"]) -> Angles:
         """Each pair's angle. The whole part of a position turns exactly, however large it is."""
@@ -130,15 +130,15 @@ class Rope:
         fraction = (place - whole.astype(place.dtype)).astype(jnp.float32)
         return _turned(whole, radians) + fraction * radians.astype(np.float32)[None, None]
 
-    def delay(self, steps: Int32[Array, " *batch"], step_time: float = 1.0) -> Angles:
+    def _delay(self, steps: Int32[Array, " *batch"], step_time: float = 1.0) -> Angles:
         """The angles that `steps` steps along the first axis add."""
         radians = np.pad(np.array(self.frequencies[0]) * step_time, (0, sum(self.pairs[1:])))
         return _turned(jnp.reshape(steps, (-1, 1, 1)), radians)
 
-    def turn(self, x: Heads, angles: Angles) -> Heads:
-        return self.joined(self.widened(x), jnp.cos(angles), jnp.sin(angles), x.dtype)
+    def _turn(self, x: Heads, angles: Angles) -> Heads:
+        return self._joined(self._widened(x), jnp.cos(angles), jnp.sin(angles), x.dtype)
 
-    def widened(self, x: Heads) -> Pieces:
+    def _widened(self, x: Heads) -> Pieces:
         """The pairs' first channels, their second ones, and the channels that do not turn.
 
         Splitting before widening matters: XLA would write out a whole float32 array that is split afterwards.
@@ -151,8 +151,8 @@ class Rope:
             pieces = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         return [piece.astype(jnp.float32) for piece in pieces]
 
-    def joined(self, pieces: Pieces, cos: Angles, sin: Angles, dtype: DTypeLike) -> Heads:
-        """Turns and joins what `widened` gave."""
+    def _joined(self, pieces: Pieces, cos: Angles, sin: Angles, dtype: DTypeLike) -> Heads:
+        """Turns and joins what `_widened` gave."""
         (first, second, rest), cos, sin = pieces, cos[:, :, None], sin[:, :, None]
         turned = [piece.astype(dtype) for piece in (first * cos - second * sin, second * cos + first * sin)]
         if self.interleaved:

@@ -152,11 +152,11 @@ class SpanAttention(AttentionLayer):
         if not checks.is_traced(opening) and np.any(opening):
             raise ValueError("refresh takes a span that was packed with static_sees_first=False")
 
-        y, static, static_rows, (k, v) = self._by_part(x, mask, positions)
-        cache = cache.replace_static(*static, jnp.where(opening, -1, static_rows))
+        y, (static_k, static_v), static_rows, (k, v) = self._by_part(x, mask, positions)
+        cache = cache.replace_static(static_k, static_v, jnp.where(opening, -1, static_rows))
         # The window's positions start at time 0, and chunks are stored at their time in the stream.
-        later = self.rope.delay(cache._first_in_view(), self._chunk_time(cache.geometry))
-        proxy_k = self.rope.turn(k.proxy, later)
+        later = self.rope._delay(cache._first_in_view(), self._chunk_time(cache.geometry))
+        proxy_k = self.rope._turn(k.proxy, later)
         return y, cache._with_proxies_in_view(proxy_k, v.proxy, given_proxy_chunks(mask))
 
     def step(
@@ -178,12 +178,12 @@ class SpanAttention(AttentionLayer):
             cache.proxy_chunk if role == DUV else cache.chunk,
             self._chunk_time(cache.geometry),
         )
-        q, k, v = self._heads(x, self.rope.angles(positions) + self.rope.delay(chunk, chunk_time))
+        q, k, v = self._heads(x, self.rope.angles(positions) + self.rope._delay(chunk, chunk_time))
 
         # Scores depend on differences of time alone. So chunks keep their absolute time, and the static keys
         # move up to the window's start: always from the stored ones, so that no rounding builds up.
-        moved = self.rope.delay(cache._first_in_view(role), chunk_time)
-        cache = dataclasses.replace(cache, static_k=self.rope.turn(cache.static_k, moved))
+        moved = self.rope._delay(cache._first_in_view(role), chunk_time)
+        cache = dataclasses.replace(cache, static_k=self.rope._turn(cache.static_k, moved))
         return self._output(cache.attend(q, k, v, role=role, **self._options), x), (k, v)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:

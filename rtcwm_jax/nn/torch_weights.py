@@ -46,10 +46,8 @@ def load(state_dict: Any, prefix: str, places: Mapping[str, tuple[nnx.Variable, 
             f"and has {len(unused)} keys there that the layer has no place for: {unused[:8]}{hint}"
         )
     weights = {key: float_weight(state_dict, key) for key in targets}
-    for key, (parameter, shape) in targets.items():
+    for key, (_, shape) in targets.items():
         if weights[key].shape != shape:
             raise ValueError(f"{key} must have shape {shape}, got {weights[key].shape}")
-        if weights[key].size != parameter.size:
-            raise ValueError(f"{key} is for one layer, but the parameter is a stack: {parameter.shape}")
     for key, (parameter, _) in targets.items():
         assign(parameter, weights[key].T)

@@ -96,6 +96,6 @@ class Ring:
         return dataclasses.replace(self, k=k, v=v, pushed=pushed)
 
 
-def unit_at(place: Int32[Array, "*places"], places: int, pushed: Count) -> Int32[Array, "*places"]:
+def unit_at(place: Int32[np.ndarray, "*places"], places: int, pushed: Count) -> Int32[Array, "*places"]:
     """The unit that lies at each place of a ring; negative where none has been written."""
     return pushed - 1 - (pushed - 1 - place) % places
