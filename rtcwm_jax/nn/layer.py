@@ -44,7 +44,8 @@ def _normed_and_turned(
     """An RMS norm over the axes that `gain` has, then the rotation, in float32 and rounded once."""
     over = tuple(range(-gain.ndim, 0))
     pieces, weights = rope._widened(x), rope._widened(lax.expand_dims(gain, range(4 - gain.ndim)))
-    squares = sum(jnp.square(piece).sum(over, keepdims=True) for piece in pieces)
+    each_channel_once = pieces[::2] if rope.interleaved else pieces
+    squares = sum(jnp.square(piece).sum(over, keepdims=True) for piece in each_channel_once)
     scale = lax.rsqrt(squares / gain.size + epsilon)
     return rope._joined([p * scale * w for p, w in zip(pieces, weights, strict=True)], cos, sin, x.dtype)
 

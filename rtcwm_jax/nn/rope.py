@@ -141,12 +141,18 @@ class Rope:
     def _widened(self, x: Heads) -> Pieces:
         """The pairs' first channels, their second ones, and the channels that do not turn.
 
-        Splitting before widening matters: XLA would write out a whole float32 array that is split afterwards.
+        If interleaved, the first two are all the turning channels and each one's partner: on a GPU, taking
+        every other channel apart and back is over twice as slow. Splitting before widening matters too: XLA
+        would write out a whole float32 array that is split afterwards.
         """
         pairs = sum(self.pairs)
         if self.interleaved:
             turning, rest = jnp.split(x, [2 * pairs], axis=-1)
-            pieces = [*jnp.unstack(turning.reshape(*x.shape[:-1], pairs, 2), axis=-1), rest]
+            pieces = [
+                turning,
+                jnp.flip(turning.reshape(*x.shape[:-1], pairs, 2), -1).reshape(turning.shape),
+                rest,
+            ]
         else:
             pieces = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         return [piece.astype(jnp.float32) for piece in pieces]
@@ -154,10 +160,11 @@ class Rope:
     def _joined(self, pieces: Pieces, cos: Angles, sin: Angles, dtype: DTypeLike) -> Heads:
         """Turns and joins what `_widened` gave."""
         (first, second, rest), cos, sin = pieces, cos[:, :, None], sin[:, :, None]
-        turned = [piece.astype(dtype) for piece in (first * cos - second * sin, second * cos + first * sin)]
         if self.interleaved:
-            turned = [lax.collapse(jnp.stack(turned, axis=-1), 3)]
-        return jnp.concatenate([*turned, rest.astype(dtype)], axis=-1)
+            turned = [first * cos.repeat(2, -1) + second * lax.collapse(jnp.stack([-sin, sin], -1), 3)]
+        else:
+            turned = [first * cos - second * sin, second * cos + first * sin]
+        return jnp.concatenate([piece.astype(dtype) for piece in (*turned, rest)], axis=-1)
 
     def __repr__(self) -> str:
         return f"Rope({self.pairs}, interleaved={self.interleaved})"
