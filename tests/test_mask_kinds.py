@@ -159,6 +159,17 @@ def test_a_rule_compiles_once_but_never_goes_stale():
     assert tabulate._compile_once.cache_info().hits > before
 
 
+def test_a_rule_is_evaluated_in_any_mode():
+    with (
+        jax.disable_jit(),
+        jax.enable_x64(True),
+        jax.numpy_rank_promotion("raise"),
+        jax.numpy_dtype_promotion("strict"),
+    ):
+        mask = masks.from_function(lambda b, h, q, kv: kv <= q + b, 8)
+    np.testing.assert_array_equal(mask.to_dense()[0, 0], PAST[:8, :8])
+
+
 def test_a_rule_too_irregular_to_store_is_refused(monkeypatch):
     monkeypatch.setattr(tabulate, "MAX_PATTERNS", 3)
     with pytest.raises(ValueError, match="more than 3 different partial tiles"):

@@ -102,6 +102,21 @@ def test_a_rule_for_each_head_and_documents_for_each_sample_are_split_with_them(
     assert_accurate(results, *inputs, np.asarray(mask.to_dense()))
 
 
+@pytest.mark.slow
+def test_a_selection_within_split_documents_is_one_devices():
+    def select(q, k, lengths):
+        within = rj.masks.documents(lengths, capacity=ROWS) & rj.masks.causal(ROWS)
+        return (rj.select_blocks(q, k, block_q=4, block_kv=4, within=within) & within).to_dense()
+
+    sharding, (q, k, *_), lengths = (
+        on("a", "c", "b", types=EXPLICIT),
+        inputs_of(),
+        np.array([[9, 20], [30, 2]]),
+    )
+    placed = *jax.device_put((q, k), sharding), jax.device_put(lengths, sharding.update(spec=P("a")))
+    np.testing.assert_array_equal(jax.jit(select)(*placed), jax.jit(select)(q, k, lengths))
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(8, 1), slow(3, 3)])
 def test_a_head_split_takes_arguments_that_are_not_split_and_a_whole_cotangent(heads, kv_heads):
     inputs = inputs_of(heads, kv_heads)

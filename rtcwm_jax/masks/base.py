@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool
 
 from pallas_kernels.bits import AnyArray
 from rtcwm_jax.checks import is_traced, static_int, usual_modes
+from rtcwm_jax.masks.any_mesh import on_any_mesh, split_of
 from rtcwm_jax.masks.layout import Layout
 from rtcwm_jax.masks.outline import TILE, Outline, chart_of, check_tile_count, checked_view
 from rtcwm_jax.pictures.chart import MAX_CELLS, Chart, Range
@@ -102,7 +103,7 @@ class Mask(abc.ABC):
         return as_html(chart(self, (TILE, TILE) if too_fine else own), repr(self))
 
 
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=16)
 def _static_layout(mask: Mask) -> Layout:
     """Equal masks share a layout, and so its tables."""
     return mask._layout()
@@ -152,7 +153,10 @@ def _tiles(mask: Mask, block_q: int, block_kv: int) -> Any:
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def _compiled(function: Any, mask: Mask, sizes: tuple[int, ...]) -> Any:
-    return function(mask, *sizes)
+    leaves = jax.tree.leaves(mask._with_batch_axis())
+    batch = next(filter(None, (split_of(leaf, 0) for leaf in leaves)), None)
+    heads = next(filter(None, (split_of(leaf, 1) for leaf in leaves if leaf.ndim == 4)), None)
+    return on_any_mesh(lambda mask: function(mask, *sizes), batch, heads, mask)
 
 
 @usual_modes()

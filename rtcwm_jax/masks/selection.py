@@ -17,6 +17,7 @@ from pallas_kernels.operands import Keys, Queries, pad_rows
 from pallas_kernels.tables import count_tiles
 from rtcwm_jax import checks
 from rtcwm_jax.checks import check_array, check_keys
+from rtcwm_jax.masks.any_mesh import on_any_mesh, split_of
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.blocks import BlockSelection, checked_mask
 
@@ -38,11 +39,11 @@ def _tile_means(
     return sums(jnp.where(real, x, 0)) / jnp.maximum(sums(real.astype(np.float32)), 1)
 
 
-@functools.partial(jax.jit, static_argnames=("budget", "block_q", "block_kv"))
 def _keep(
     q: Queries, k: Keys, pins: Bool[Array, "..."], within: Mask, budget: float, block_q: int, block_kv: int
 ) -> Bool[Array, "batch heads q_tiles kv_tiles"]:
-    q_rows, kv_rows = layout_of(within).real_rows() or np.array(within.shape[2:], np.int32)[:, None]
+    layout = layout_of(within)
+    q_rows, kv_rows = layout.real_rows() or np.array(within.shape[2:], np.int32)[:, None]
     real_q, real_kv = (
         rows[:, None] > np.arange(x.shape[1], dtype=np.int32) for x, rows in ((q, q_rows), (k, kv_rows))
     )
@@ -56,7 +57,8 @@ def _keep(
         jnp.minimum(x[:, None], q_rows) + kv_rows - q_rows for x in _bounds(q.shape[1], block_q)
     )
     kv_starts, kv_ends = _bounds(k.shape[1], block_kv)
-    touched = jnp.broadcast_to(jnp.logical_or(*within.tiles(block_q, block_kv)), scores.shape)
+    full, partial = layout.tiles(block_q, block_kv)
+    touched = jnp.broadcast_to(True if layout.static and full.all() else full | partial, scores.shape)
     always = touched & (((q_starts < kv_ends) & (kv_starts < q_ends)) | pins)
     others = touched & ~always
 
@@ -65,6 +67,11 @@ def _keep(
     quota = jnp.array([math.ceil(share * candidates) for candidates in range(len(kv_starts) + 1)], jnp.int32)
     place = jnp.argsort(jnp.lexsort((-scores, ~others), axis=-1), axis=-1)
     return always | (place < quota[others.sum(-1, keepdims=True)])
+
+
+@functools.partial(jax.jit, static_argnames=("budget", "block_q", "block_kv"))
+def _compiled_keep(q: Queries, *arguments: Any, **sizes: Any) -> Bool[Array, "batch heads q_tiles kv_tiles"]:
+    return on_any_mesh(functools.partial(_keep, **sizes), split_of(q, 0), split_of(q, 2), q, *arguments)
 
 
 @checks.usual_modes()
@@ -110,7 +117,7 @@ def select_blocks(
             f"pins must broadcast to [batch, heads, q tiles, kv tiles] = {grid}, got {pins.shape}"
         )
     within = checked_mask("within", within, q.shape[:3], k.shape[1])
-    choose = functools.partial(_keep, budget=float(budget), block_q=block_q, block_kv=block_kv)
+    choose = functools.partial(_compiled_keep, budget=float(budget), block_q=block_q, block_kv=block_kv)
     if jax.export.is_symbolic_dim(grid[0]):
         choose = functools.partial(checks.sample_by_sample, choose)
     arrays = lax.stop_gradient(q), lax.stop_gradient(k), pins.astype(bool)
