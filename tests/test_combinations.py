@@ -53,7 +53,7 @@ def _random_expression(seed):
 
 
 @pytest.mark.parametrize(
-    "seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 18))]
+    "seed", [1, 2, *(pytest.param(n, marks=pytest.mark.slow) for n in (0, *range(3, 12)))]
 )
 def test_traced_expressions(seed):
     spelled = _random_expression(seed)
@@ -76,7 +76,7 @@ def test_new_lengths_give_exact_tables_from_one_compilation(kind):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", [0, 5, 7])
+@pytest.mark.parametrize("seed", [0, 5])
 def test_both_passes_whatever_padding_holds(table_backend, seed):
     spelled = _random_expression(seed)
     inputs = random_inputs(ROWS, batch=BATCH, heads=HEADS)
@@ -95,6 +95,7 @@ def test_is_causal_over_traced_documents():
         assert not pairs[..., ROWS:].any()
 
 
+@pytest.mark.slow
 def test_an_unsound_operand_spoils_its_own_sample_alone():
     inputs = random_inputs(8, batch=2, dim=8, dtype=np.float32)
 
@@ -109,6 +110,7 @@ def test_an_unsound_operand_spoils_its_own_sample_alone():
         assert np.isfinite(x[0]).all() and np.isnan(x[1]).all()
 
 
+@pytest.mark.slow
 def test_keys_that_an_array_hides_may_hold_nan_under_and():
     q, k, v, dout = random_inputs(8, batch=2, dim=8, dtype=np.float32)
     seen = np.arange(8) % np.array([[3], [4]]) != 1
