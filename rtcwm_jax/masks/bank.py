@@ -27,7 +27,9 @@ def number_items(
     """Gives equal items one number, counting on from those already `known`."""
     size = items.itemsize * int(np.prod(items.shape[1:]))
     contents = np.ascontiguousarray(items).reshape(-1).view(f"V{size}").tolist()
-    return np.array([known.setdefault(content, len(known)) for content in contents], np.int32)
+    for content in dict.fromkeys(contents):
+        known.setdefault(content, len(known))
+    return np.fromiter(map(known.__getitem__, contents), np.int32, len(contents))
 
 
 def distinct(

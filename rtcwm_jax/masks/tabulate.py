@@ -135,7 +135,6 @@ def _evaluator(rule: Rule, shape: Shape, tiles: int) -> Callable[[Stripe], Evalu
     return functools.partial(_compile(program.lower(arrays, example)), arrays)
 
 
-@checks.usual_modes()
 def tabulate(rule: Rule, shape: Shape) -> TileMap:
     """A table with each distinct pattern once. It is built at once, also inside `jit`."""
     # The current mesh may be of devices that are only being compiled for.
