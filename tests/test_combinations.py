@@ -86,12 +86,15 @@ def test_both_passes_whatever_padding_holds(table_backend, seed):
     assert_accurate(results, *inputs, spelled.dense, backend=table_backend)
 
 
-def test_is_causal_over_traced_documents():
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_traced_documents_hide_later_keys_and_those_past_the_end(is_causal):
     build = jax.jit(tile_map, static_argnums=(1, 2, 3))
     for seed in range(20):
         spelled = kinds.padded_documents(np.random.default_rng(seed))
-        pairs = drawn(build(spelled.mask, 16, 32, True))
-        np.testing.assert_array_equal(pairs[..., :ROWS, :ROWS], spelled.dense & np.tri(ROWS, dtype=bool))
+        pairs = drawn(build(spelled.mask, 16, 32, is_causal))
+        np.testing.assert_array_equal(
+            pairs[..., :ROWS, :ROWS], spelled.dense & (np.tri(ROWS, dtype=bool) | (not is_causal))
+        )
         assert not pairs[..., ROWS:].any()
 
 

@@ -14,7 +14,7 @@ from rtcwm_jax.backends import derivatives
 from rtcwm_jax.backends.call import Call
 from rtcwm_jax.backends.sealed import Backward, Forward, Passes, Tangent
 from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.masks.intervals import Intervals, up_to_diagonal
+from rtcwm_jax.masks.intervals import Intervals, with_limited_keys
 
 # Large enough to hide the loop's overhead, small enough for a tile of scores to stay in a CPU's cache.
 _BLOCK = 256
@@ -32,8 +32,8 @@ def tile_map(mask: Mask, block_q: int, block_kv: int, is_causal: bool = False) -
     if is_causal:
         q_rows, kv_rows = layout.real_rows() or np.array(mask.shape[2:], np.int32)[:, None]
         diagonal = kv_rows - q_rows
-        if isinstance(layout, Intervals) and not layout.static:
-            layout, diagonal = up_to_diagonal(layout, diagonal), None
+    if isinstance(layout, Intervals) and not layout.static:
+        return with_limited_keys(layout, diagonal).tile_map(block_q, block_kv)
     return limit_keys(layout.tile_map(block_q, block_kv), mask.shape[3], diagonal)
 
 

@@ -73,6 +73,7 @@ class Intervals(Layout):
     is_static: bool = True
     real: RealRows = None
     is_sound: Bool[AnyArray, " batch"] | None = None
+    repeats_last_key: bool = True  # in a ragged tile, as every layout does until its keys are limited
 
     @property
     def static(self) -> bool:
@@ -97,7 +98,8 @@ class Intervals(Layout):
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
         xp, kv_tiles = np if self.static else jnp, count_tiles(self.kv_rows, block_kv)
         edges = xp.stack(xp.broadcast_arrays(*self.edges()), axis=1)
-        edges = xp.where(edges >= self.kv_rows, kv_tiles * block_kv, xp.maximum(edges, 0)).astype(xp.int32)
+        last = kv_tiles * block_kv if self.repeats_last_key else self.kv_rows
+        edges = xp.where(edges >= self.kv_rows, last, xp.maximum(edges, 0)).astype(xp.int32)
         edges = xp.pad(edges, [(0, 0), (0, 0), (0, -self.q_rows % block_q)], mode="edge")
         edges = edges.reshape(len(edges), 2, -1, block_q)
         if self.static:
@@ -118,14 +120,16 @@ def overlap(layouts: Sequence[Intervals]) -> Intervals:
     return Intervals(edges, layouts[0].q_rows, layouts[0].kv_rows, static)
 
 
-def up_to_diagonal(layout: Intervals, diagonal: Int32[AnyArray, " batch"]) -> Intervals:
-    """Also hides each key j > query i + diagonal, at no cost in tables."""
+def with_limited_keys(layout: Intervals, diagonal: Int32[AnyArray, " batch"] | None) -> Intervals:
+    """Traced intervals whose tables are what `limit_keys` would make of `layout`'s, at no further cost."""
 
     def edges() -> Edges:
         first, end = layout.edges()
+        if diagonal is None:
+            return first, end
         return first, jnp.minimum(end, jnp.arange(1, layout.q_rows + 1, dtype=jnp.int32) + diagonal[:, None])
 
-    return dataclasses.replace(layout, edges=edges, is_static=False)
+    return dataclasses.replace(layout, edges=edges, is_static=False, repeats_last_key=False)
 
 
 def run_intervals(
