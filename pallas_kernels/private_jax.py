@@ -77,3 +77,10 @@ def for_one_platform(context: Any) -> Any:
     if len(context.module_context.platforms) == 1:
         return context
     return context.replace(module_context=context.module_context.replace(cached_primitive_lowerings={}))
+
+
+def outside_effects(effects: Any) -> frozenset[Any]:
+    """A program's effects, less that of the refs which it makes for itself."""
+    from jax._src.core import internal_mutable_array_effect
+
+    return frozenset(effects) - {internal_mutable_array_effect}

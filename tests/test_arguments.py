@@ -78,13 +78,9 @@ def test_too_many_rows_are_refused():
 
 
 @has_hopper_kernels
-@pytest.mark.parametrize(
-    ("shape", "message"),
-    [((1, 8, 1, 136), "head dims up to 128, got 136"), ((65536, 8, 1, 64), "up to 65535")],
-)
-def test_hopper_refuses_what_it_cannot_index(shape, message):
-    with pytest.raises(NotImplementedError, match=message):
-        rj.backend_for(*[shaped(*shape)] * 3, backend="hopper")
+def test_hopper_refuses_wide_heads():
+    with pytest.raises(NotImplementedError, match="head dims up to 128, got 136"):
+        rj.backend_for(*[shaped(1, 8, 1, 136)] * 3, backend="hopper")
 
 
 @has_hopper_kernels
@@ -99,9 +95,12 @@ def test_hopper_refuses_tables_that_it_cannot_index():
 
 @has_hopper_kernels
 def test_hopper_counts_a_mapped_axis_as_batch():
-    x = shaped(70000, 1, 16, 1, 64)
-    with pytest.raises(NotImplementedError, match="up to 65535, got 70000"):
-        jax.jit(jax.vmap(rj.attention)).trace(x, x, x).lower(lowering_platforms=("cuda",))
+    def attend(x, keep):
+        return rj.attention(x, x, x, rj.BlockSelection(keep, *[2**20] * 4))
+
+    traced = jax.jit(jax.vmap(attend)).trace(shaped(16, 1, 2**20, 1, 64), np.ones((16, 1, 1, 1, 1), bool))
+    with pytest.raises(NotImplementedError, match="this mask has 2147483648"):
+        traced.lower(lowering_platforms=("cuda",))
 
 
 @on_cpu

@@ -67,7 +67,7 @@ def compile_cleanly(monkeypatch, capfd):
 def test_the_real_span_needs_no_padded_copy(compile_cleanly, capacity):
     x = shaped(1, capacity or 36215, 56, 128)
     assert (
-        compile_cleanly(both_passes, x, x, x, x, rj.df_mask(*REAL_SPAN, capacity=capacity), kernels=2) < 1.6
+        compile_cleanly(both_passes, x, x, x, x, rj.df_mask(*REAL_SPAN, capacity=capacity), kernels=3) < 1.6
     )
 
 
@@ -84,7 +84,7 @@ def test_masked_prefill_at_head_dim_64(compile_cleanly):
     q, kv = shaped(4, 4096, 32, 64), shaped(4, 4096, 8, 64)
     mask = jax.ShapeDtypeStruct((4, 1, 4096, 4096), bool)
     # Grouped heads with per-sample tables need a few more scalars than the backward has registers for.
-    assert compile_cleanly(both_passes, q, kv, kv, q, mask, kernels=2, spilled_bytes=32) < 0.3
+    assert compile_cleanly(both_passes, q, kv, kv, q, mask, kernels=3, spilled_bytes=32) < 0.3
 
 
 def test_a_streaming_step_reads_the_cache_in_place(compile_cleanly):

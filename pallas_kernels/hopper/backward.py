@@ -5,10 +5,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float32
 
-from pallas_kernels.hopper import backward_kv, backward_q
-from pallas_kernels.hopper.backward_kv import BLOCK_KV
+from pallas_kernels.hopper import backward_kv, backward_q, dq_sum
 from pallas_kernels.hopper.memory import Source
-from pallas_kernels.hopper.schedule import LOG2_E, Schedule
+from pallas_kernels.hopper.schedule import Schedule
+from pallas_kernels.hopper.softmax import LOG2_E
+from pallas_kernels.hopper.tiling import Sizes, backward_tiling, dq_tiling
 from pallas_kernels.operands import (
     Gradients,
     Kept,
@@ -20,44 +21,39 @@ from pallas_kernels.operands import (
     softmax_terms,
 )
 
-_LARGEST_BLOCK_Q = 128
 
-
-def schedules(tiles: TileSource, dim: int) -> list[Schedule]:
-    """For each key array, the queries that each of its tiles meets."""
-    return [Schedule.of(by_query.transposed()) for by_query in tiles(backward_kv.block_q(dim), BLOCK_KV)]
-
-
-def _by_head(x: PerQuery, fill: float) -> Float32[Array, "batch heads padded_rows"]:
-    # Fused into this transposition, the sum behind delta takes 2.7 ms on the real span instead of 0.4.
-    return pad_rows(lax.optimization_barrier(x), _LARGEST_BLOCK_Q, fill).swapaxes(1, 2)
+def _row_terms(lse: PerQuery, delta: PerQuery, block: int) -> list[Float32[Array, "batch heads padded_rows"]]:
+    """What each query adds to its scaled scores, in base 2, and to its dP."""
+    return [pad_rows(x, block, fill).swapaxes(1, 2) for x, fill in ((-lse * LOG2_E, -jnp.inf), (-delta, 0))]
 
 
 def backward(
     operands: Operands,
     tiles: TileSource,
+    sizes: Sizes,
     kept: Kept,
     cotangents: Outputs,
     *,
     reproducible: bool,
-    selective: bool,
 ) -> Gradients:
-    q, scale = operands.q, operands.scale
-    _, rows, _, dim = q.shape
-    lse, delta = softmax_terms(kept, cotangents)
-    terms = backward_kv.RowTerms(_by_head(-lse * LOG2_E, -jnp.inf), _by_head(-delta, 0))
-    queries, dout = (Source.of(x, operands.q_rows, backward_kv.block_q(dim)) for x in (q, cotangents.out))
-    dq_sum = None if reproducible else jax.new_ref(jnp.zeros((*terms.minus_lse.shape, dim), jnp.float32))
+    q, scale, tiling = operands.q, operands.scale, backward_tiling(sizes, reproducible)
+    # Fused into a transposition, the sum behind delta takes 2.7 ms on the real span instead of 0.4.
+    lse, delta = lax.optimization_barrier(softmax_terms(kept, cotangents))
+    by_tile = [x.reshape(*x.shape[:2], -1, tiling.block_q) for x in _row_terms(lse, delta, tiling.block_q)]
+    queries, dout = (Source.of(x, operands.q_rows, tiling.block_q) for x in (q, cotangents.out))
+    dq_total = jax.new_ref(dq_sum.zeros(q, tiling.block_q)) if tiling.adds_dq else None
 
     gradients = []
-    for k, v, real, schedule in zip(
-        operands.k, operands.v, operands.kv_rows, schedules(tiles, dim), strict=True
-    ):
-        keys, values = Source.of(k, real, BLOCK_KV), Source.of(v, real, BLOCK_KV)
-        inputs = backward_kv.Inputs(queries, dout, terms, keys, values, scale, schedule)
-        gradients.append(backward_kv.key_gradients(inputs, dq_sum))
-    if dq_sum is None:
-        dq = backward_q.query_gradient(operands, tiles, selective, cotangents.out, terms)
+    maps = tiles(tiling.block_q, tiling.block_kv)
+    for k, v, real, by_query in zip(operands.k, operands.v, operands.kv_rows, maps, strict=True):
+        keys, values = (Source.of(x, real, tiling.block_kv) for x in (k, v))
+        schedule = Schedule.of(by_query.transposed())
+        inputs = backward_kv.Inputs(queries, dout, jnp.stack(by_tile, 3), keys, values, scale, schedule)
+        gradients.append(backward_kv.key_gradients(inputs, tiling, dq_total))
+    if dq_total is None:
+        own = dq_tiling(sizes)
+        terms = _row_terms(lse, delta, own.block_q)
+        dq = backward_q.query_gradient(operands, tiles, own, cotangents.out, terms)
     else:
-        dq = (jax.freeze(dq_sum)[:, :, :rows] * scale[:, None, None, None]).astype(q.dtype).swapaxes(1, 2)
+        dq = dq_sum.rounded(jax.freeze(dq_total), scale, q, tiling.block_q)
     return Gradients(dq, *zip(*gradients, strict=True))

@@ -1,14 +1,30 @@
-"""The backward pass: a block keeps 128 keys, 64 for each of two warpgroups, and queries stream past it.
+"""The backward pass: a block keeps a tile of keys, and queries stream past it, as in FlashAttention-3.
 
-Scores and dP are computed transposed, so P and dS feed dv and dk straight from registers. The fifth
-product, dq, needs both warpgroups' dS. It is taken one step late, so that neither waits for the other
-and one's arithmetic hides under the other's products. TMA adds it to a float32 sum in global memory.
+Each of two warpgroups has 64 keys. Scores and dP are computed transposed, so P and dS feed dv and dk
+straight from registers. The fifth product, dq, needs both warpgroups' dS. It is taken one step late, so
+that neither waits for the other, and one's arithmetic hides under the other's products: 8% faster. Where dq
+has a pass of its own, the warpgroups may instead share 64 keys and split the queries.
 
-Per thread: 192 registers of scores, dP, dk and dv. Shared memory at head dim 128: 64 KiB of K and V,
-64 of Q and dO, 48 of dS and 32 of dq.
+One warpgroup's step t, from left to right:
+
+    waits for     q(t)  dout(t)     ds_written(t-1)
+    tensor cores  S ... dP .........              dv .......... dq(t-1) ......... dk ..........
+    threads             P = exp(S)    dS = P * dP   writes dS(t)                  adds dq(t-1)
+    signals                                                     frees dout(t)     ds_written(t)  frees q(t)
+
+    barrier      completed by            means
+    kv_loaded    TMA                     K and V are in place
+    q.filled     TMA                     so are the step's queries, row terms and pattern
+    dout.filled  TMA                     so is the step's dout
+    q.freed      both warpgroups         dk has read the queries, and a fence follows the threads' reads
+    dout.freed   both warpgroups         dv has read dout
+    ds_written   both warpgroups         dS(t) is written, and dq(t-1) has read the stage that dS(t+1) takes
+    met          both warpgroups         after the last step: K may be overwritten, or a handed sum be read
 """
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,235 +33,276 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
-from pallas_kernels.hopper import matmul, memory
-from pallas_kernels.hopper.matmul import GROUP_ROWS, PER_COLUMN, SLAB, Product, Ref
-from pallas_kernels.hopper.memory import SLOTS, Index, Ring, Source
-from pallas_kernels.hopper.schedule import LOG2_E, Schedule, Visits, launch
+from pallas_kernels.bits import WORD
+from pallas_kernels.hopper import dq_sum, matmul, memory, ptx
+from pallas_kernels.hopper.launch import launch
+from pallas_kernels.hopper.matmul import SLAB, Product
+from pallas_kernels.hopper.memory import Ring, Source, own_rows
+from pallas_kernels.hopper.order import Index, Order
+from pallas_kernels.hopper.ptx import PER_COLUMN, Ref
+from pallas_kernels.hopper.schedule import Schedule, Visits, hide, read_words
+from pallas_kernels.hopper.softmax import LOG2_E
+from pallas_kernels.hopper.tiling import WARPGROUP_ROWS, KeyTiling
 from pallas_kernels.operands import Keys
-from pallas_kernels.private_jax import interpreting
+from pallas_kernels.tables import count_tiles
 
-GROUPS = 2
-BLOCK_KV = GROUPS * GROUP_ROWS
-# One dS being written, one being read, and one that the slower warpgroup may still be reading.
-_DS_SLOTS = 3
-
-
-def block_q(dim: int) -> int:
-    """Queries in a step: as many as make its dq one 64 x 64 piece for each warpgroup."""
-    return GROUPS * GROUP_ROWS * SLAB // dim
-
-
-class RowTerms(NamedTuple):
-    """What each query adds to its scaled scores, in base 2, and to its dP."""
-
-    minus_lse: Float32[Array, "batch heads padded_rows"]
-    minus_delta: Float32[Array, "batch heads padded_rows"]
+_WARPGROUPS = 2
+_STAGES = 2  # of queries, dout and dS; a third gains nothing, even where it fits
+_PART_COST = 8  # in steps: a part's float32 dk and dv go to memory and back
 
 
 class Inputs(NamedTuple):
     q: Source
     dout: Source
-    terms: RowTerms
+    terms: Float32[Array, "batch heads q_tiles 2 block_q"]  # added to the base-2 scores, and to dP
     k: Source
     v: Source
     scale: Float32[Array, " batch"]
     schedule: Schedule
 
-    @property
-    def heads_per_kv_head(self) -> int:
-        return self.q.array.shape[2] // self.k.array.shape[2]
-
 
 class _DqScratch(NamedTuple):
-    ds: Ref  # [_DS_SLOTS, query slabs, 128 keys, 64]
+    ds: Ref  # [stages, warpgroups, queries, 64 keys]
     ds_written: Ref
-    pieces: Ref  # float32 [GROUPS, 64, 64]
 
 
 class _Scratch(NamedTuple):
-    k: Ref  # [1, slabs, 128, 64]
+    k: Ref
     v: Ref
     kv_loaded: Ref
     q: Ring
     dout: Ring  # apart from q's, since it is free sooner and needed later: 5% faster
-    terms: Ref  # [SLOTS, 2, block_q], filled and freed with q
+    terms: Ref  # filled and freed with q
+    patterns: Ref  # likewise, but only for steps that hide pairs
+    met: Ref
     dq: _DqScratch | None
-
-
-class _Visit(NamedTuple):
-    head: Index
-    tile: Index
-    ds_slot: Index
+    handed_over: Ref | None  # where the warpgroups split the queries: one's dk and the other's dv
 
 
 class _Carry(NamedTuple):
-    steps: Index  # taken so far, over all the query heads
-    last: _Visit
+    turn: Index  # steps taken so far, over all the query heads
+    last_head: Index
+    last_tile: Index
     dk: Product
     dv: Product
 
 
-def _load(inputs: Inputs, scratch: _Scratch) -> None:
-    sample, kv_head, row = inputs.schedule.block()
-    inputs.k.load(sample, kv_head, row, scratch.k.at[0], scratch.kv_loaded)
-    inputs.v.load(sample, kv_head, row, scratch.v.at[0], scratch.kv_loaded)
-    queries = scratch.q.tiles.shape[2]
+class _Block:
+    def __init__(self, order: Order, inputs: Inputs, scratch: _Scratch) -> None:
+        self.order, self.inputs, self.scratch = order, inputs, scratch
+        self.place = order.place(lax.axis_index("block"))
+        self.sample, self.kv_head = self.place.sample, self.place.head
+        self.row = ptx.uniform(inputs.schedule.row(self.sample, self.place.rank))
 
-    def load_head(member: Index, count: Index) -> Index:
-        head = kv_head * inputs.heads_per_kv_head + member
-        visits = Visits(inputs.schedule, sample, head, row)
+    def for_each_step(self, step: Callable[..., Any], carry: Any) -> Any:
+        """Folds `step(visits, full_steps, head, entry, carry)` over the steps of each of its query heads."""
+        members = self.inputs.q.array.shape[2] // self.order.heads
 
-        @pl.loop(0, visits.steps)
-        def _(step: Index) -> None:
-            tile = visits.tile(step)
-            into, barrier = scratch.q.claim(count + step)
-            inputs.q.load(sample, head, tile, into, barrier)
-            for index, term in enumerate(inputs.terms):
-                own: Ref = term.at[sample, head, pl.ds(tile * queries, queries)]
-                plgpu.copy_gmem_to_smem(own, scratch.terms.at[memory.slot(count + step), index], barrier)
-            inputs.dout.load(sample, head, tile, *scratch.dout.claim(count + step))
-
-        return count + visits.steps
-
-    lax.fori_loop(0, inputs.heads_per_kv_head, load_head, jnp.int32(0))
-
-
-def _along_columns(per_query: Ref) -> Product:
-    values = plgpu.load(per_query, layout=PER_COLUMN)
-    return lax.broadcast_in_dim(values, (GROUP_ROWS, len(values)), [1])
-
-
-class _Group:
-    """One compute warpgroup. With `dq_sum`, it also computes its piece of each step's dq."""
-
-    def __init__(self, index: Index, inputs: Inputs, scratch: _Scratch, dq_sum: Ref | None) -> None:
-        self.index, self.inputs, self.scratch, self.dq_sum = index, inputs, scratch, dq_sum
-        self.sample, self.kv_head, self.row = inputs.schedule.block()
-        self.scale = inputs.scale[self.sample]
-        self.own_keys = pl.ds(pl.multiple_of(index * GROUP_ROWS, GROUP_ROWS), GROUP_ROWS)
-        _, slabs, self.queries, _ = scratch.q.tiles.shape
-        self.dq_query_slab: Index | int = 0 if slabs == GROUPS else index
-        self.dq_dim_slab: Index | int = index if slabs == GROUPS else 0
-
-    def start_dq(self, visit: _Visit, resident: Index | int) -> Product:
-        assert self.scratch.dq
-        ds = self.scratch.dq.ds.at[visit.ds_slot, pl.ds(self.dq_query_slab, 1)]
-        return matmul.start(
-            matmul.zeros(SLAB), ds, self.scratch.k.at[resident, pl.ds(self.dq_dim_slab, 1)], flip_a=True
-        )
-
-    def add_dq(self, visit: _Visit, dq: Product, real: Array | None = None) -> None:
-        assert self.scratch.dq and self.dq_sum is not None
-        rows = pl.ds(visit.tile * self.queries + self.dq_query_slab * GROUP_ROWS, GROUP_ROWS)
-        target = self.dq_sum.at[self.sample, visit.head, rows, pl.ds(self.dq_dim_slab * SLAB, SLAB)]
-        if interpreting():  # it has no TMA sums, but runs one block at a time
-            target[...] += dq if real is None else jnp.where(real, dq, 0)
-            return
-        piece = self.scratch.dq.pieces.at[self.index]
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        piece[...] = dq
-        plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(piece, target, real, reduction_op="add")
-
-    def step(self, visits: Visits, head: Index, step: Index, carry: _Carry) -> _Carry:
-        scratch, (count, last, dk, dv) = self.scratch, carry
-        visit = _Visit(head, visits.tile(step), jnp.where(last.ds_slot == _DS_SLOTS - 1, 0, last.ds_slot + 1))
-        # Always 0, but the compiler cannot tell, so it does not hoist 24 wgmma descriptors and spill them.
-        resident = count >> 30
-        q = scratch.q.take(count)
-        minus_lse, minus_delta = (scratch.terms.at[memory.slot(count), index] for index in range(2))
-
-        dp = matmul.ready(_along_columns(minus_delta))
-        scores = matmul.start(
-            matmul.zeros(self.queries), scratch.k.at[resident, :, self.own_keys], q, flip_b=True
-        )
-        dout = scratch.dout.take(count)
-        dp = matmul.start(dp, scratch.v.at[resident, :, self.own_keys], dout, flip_b=True)
-
-        def weights(scores: Product) -> Product:
-            return jnp.exp2(scores * (self.scale * LOG2_E) + _along_columns(minus_lse))
-
-        p = visits.masked(step, self.index, matmul.finish(scores, later=1), weights)
-        if self.queries == GROUP_ROWS:
-            dv = matmul.start(dv, p.astype(q.dtype), dout)
-            ds = (p * matmul.finish(dp, later=1)).astype(q.dtype)
-        else:  # with 128 queries there are no registers for a second copy of P while dP is whole
-            ds = (p * matmul.finish(dp)).astype(q.dtype)
-            dv = matmul.start(dv, p.astype(q.dtype), dout)
-
-        if scratch.dq is None:
-            dk = matmul.start(dk, ds, q)
-            dv = matmul.finish(dv, later=1)
-            scratch.dout.release(count)
-        else:
-            plgpu.barrier_wait(scratch.dq.ds_written)
-            dq = self.start_dq(last, resident)
-            dk = matmul.start(dk, ds, q)
-            # Neither product reads this slot. Written before them, it costs 3% under a capacity.
-            memory.write_tile(scratch.dq.ds.at[visit.ds_slot, :, self.own_keys], ds)
-            plgpu.commit_smem()
-            plgpu.barrier_arrive(scratch.dq.ds_written)
-            dv = matmul.finish(dv, later=2)
-            scratch.dout.release(count)
-            self.add_dq(last, matmul.finish(dq, later=1), real=count > 0)
-        dk = matmul.finish(dk)
-        scratch.q.release(count)
-        return _Carry(count + 1, visit, dk, dv)
-
-    def sweep(self, dk_out: Ref, dv_out: Ref) -> None:
-        scratch, members = self.scratch, self.inputs.heads_per_kv_head
-
-        def sweep_head(member: Index, carry: _Carry) -> _Carry:
+        def one_head(member: Index, carry: Any) -> Any:
             head = self.kv_head * members + member
             visits = Visits(self.inputs.schedule, self.sample, head, self.row)
-            return lax.fori_loop(0, visits.steps, lambda *args: self.step(visits, head, *args), carry)
+            first, end, _ = map(ptx.uniform, self.order.share(self.place, visits.steps()))
+            return lax.fori_loop(
+                first, end, functools.partial(step, visits, ptx.uniform(visits.full_steps()), head), carry
+            )
 
+        return lax.fori_loop(0, members, one_head, carry)
+
+    def load(self) -> None:
+        inputs, scratch, sample = self.inputs, self.scratch, self.sample
+        inputs.k.load(sample, self.kv_head, self.row, scratch.k, scratch.kv_loaded)
+        inputs.v.load(sample, self.kv_head, self.row, scratch.v, scratch.kv_loaded)
+
+        def step(visits: Visits, full_steps: Index, head: Index, entry: Index, turn: Index) -> Index:
+            tile, pattern, stage = visits.tile(entry), visits.pattern(entry), scratch.q.stage(turn)
+            into, filled = scratch.q.claim(turn)
+            inputs.q.load(sample, head, tile, into, filled)
+            terms: Ref = inputs.terms
+            plgpu.copy_gmem_to_smem(terms.at[sample, head, tile], scratch.terms.at[stage], filled)
+            lax.cond(
+                entry < full_steps,
+                lambda: plgpu.barrier_arrive(filled),
+                lambda: plgpu.copy_gmem_to_smem(pattern, scratch.patterns.at[stage], filled),
+            )
+            inputs.dout.load(sample, head, tile, *scratch.dout.claim(turn))
+            return turn + 1
+
+        self.for_each_step(step, jnp.int32(0))
+
+
+class _Warpgroup:
+    def __init__(self, index: Index, block: _Block, tiling: KeyTiling, dq_total: Ref | None) -> None:
+        self.index, self.block, self.tiling, self.dq_total = index, block, tiling, dq_total
+        self.scratch, self.scale = block.scratch, ptx.uniform(block.inputs.scale[block.sample] * LOG2_E)
+        self.key_half: Index | int = 0 if tiling.splits_queries else index
+        self.query_half: Index | int = index if tiling.splits_queries else 0
+        self.queries = tiling.block_q // (1 + tiling.splits_queries)
+        self.k, self.v = (tile.at[:, own_rows(self.key_half)] for tile in (self.scratch.k, self.scratch.v))
+
+    def _term(self, turn: Index, which: int) -> Product:
+        own = self.scratch.terms.at[
+            self.scratch.q.stage(turn), which, own_rows(self.query_half, self.queries)
+        ]
+        return lax.broadcast_in_dim(plgpu.load(own, layout=PER_COLUMN), (WARPGROUP_ROWS, self.queries), [1])
+
+    def _start_dq(self, turn: Index) -> Product:
+        """Its piece of the step before's dq."""
+        assert self.scratch.dq
+        sizes = self.tiling.block_q, self.k.shape[0] * SLAB
+        slab, half = dq_sum.piece_place(self.index, *sizes)
+        ds = self.scratch.dq.ds.at[
+            self.scratch.q.stage(turn + 1), :, own_rows(half, dq_sum.piece_queries(*sizes))
+        ]
+        return matmul.start(self.scratch.k.at[pl.ds(slab, 1)], ds, flip_a=True, flip_b=True)
+
+    def _add_dq(self, carry: _Carry, piece: Product) -> None:
+        assert self.dq_total is not None
+        target = self.dq_total.at[self.block.sample, carry.last_head, carry.last_tile, self.index]
+        dq_sum.add(target, piece, real=carry.turn > 0)
+
+    def step(self, visits: Visits, full_steps: Index, head: Index, entry: Index, carry: _Carry) -> _Carry:
+        scratch, turn, own = self.scratch, carry.turn, own_rows(self.query_half, self.queries)
+        q = scratch.q.take(turn).at[:, own]
+        # ptxas waits for a running product before it reads memory into an accumulator.
+        dp = matmul.settle(self._term(turn, 1))
+        scores = matmul.start(self.k, q, flip_b=True)
+        dout = scratch.dout.take(turn).at[:, own]
+        dp = matmul.start(self.v, dout, dp, flip_b=True)
+
+        def weights(scores: Product) -> Product:
+            return matmul.settle(jnp.exp2(scores * self.scale + self._term(turn, 0)))
+
+        def masked(scores: Product) -> Product:
+            words = own_rows(self.query_half, count_tiles(self.queries, WORD))
+            return weights(
+                hide(scores, read_words(scratch.patterns.at[scratch.q.stage(turn), words], self.key_half))
+            )
+
+        # `weights` is in both branches, or ptxas would move the wait for dP above it.
+        p = lax.cond(entry < full_steps, weights, masked, matmul.finish(scores, later=1))
+        if scratch.dq:
+            plgpu.barrier_wait(scratch.dq.ds_written)
+        ds = matmul.settle((p * matmul.finish(dp)).astype(q.dtype))
+        dv = matmul.start(p.astype(q.dtype), dout, carry.dv)
+        tile = visits.tile(entry)
+        if scratch.dq is None:
+            dk = matmul.start(ds, q, carry.dk)
+            ptx.fence()  # the threads read the terms and the pattern, and TMA will overwrite them
+            dv = matmul.finish(dv, later=1)
+            scratch.dout.release(turn)
+        else:
+            # Written before the other products start, dS is rounded now, and does not spill.
+            memory.write_transposed(scratch.dq.ds.at[scratch.q.stage(turn), pl.ds(self.index, 1)], ds)
+            dq = self._start_dq(turn)
+            dk = matmul.start(ds, q, carry.dk)
+            ptx.fence()
+            dv = matmul.finish(dv, later=2)
+            scratch.dout.release(turn)
+            dq = matmul.finish(dq, later=1)
+            plgpu.barrier_arrive(scratch.dq.ds_written)
+            self._add_dq(carry, dq)
+        dk = matmul.finish(dk)
+        scratch.q.release(turn)
+        return _Carry(turn + 1, head, ptx.uniform(tile), dk, dv)
+
+    def sweep(self, dk_out: Ref, dv_out: Ref) -> None:
+        scratch = self.scratch
         if scratch.dq:
             plgpu.barrier_arrive(scratch.dq.ds_written)  # stands for the step before the first
         plgpu.barrier_wait(scratch.kv_loaded)
-        zero, blank = jnp.int32(0), matmul.zeros(dk_out.shape[3])
-        _, last, dk, dv = lax.fori_loop(
-            0, members, sweep_head, _Carry(zero, _Visit(self.kv_head * members, zero, zero), blank, blank)
-        )
+        zero, blank = jnp.int32(0), matmul.zeros(dk_out.shape[-1])
+        carry = self.block.for_each_step(self.step, _Carry(zero, zero, zero, blank, blank))
         if scratch.dq:
             plgpu.barrier_wait(scratch.dq.ds_written)
-            self.add_dq(last, matmul.finish(self.start_dq(last, 0)))
-            # dk leaves through K's tile, which the other warpgroup's last dq still reads.
-            plgpu.barrier_arrive(scratch.dq.ds_written)
-            plgpu.barrier_wait(scratch.dq.ds_written)
-        where = self.sample, self.kv_head, self.row * BLOCK_KV + self.index * GROUP_ROWS
-        memory.store(dk * self.scale, scratch.k.at[0, :, self.own_keys], dk_out, *where)
-        memory.store(dv, scratch.v.at[0, :, self.own_keys], dv_out, *where)
+            self._add_dq(carry, matmul.finish(self._start_dq(carry.turn)))
+        dk, dv = carry.dk * self.block.inputs.scale[self.block.sample], carry.dv
+        if scratch.handed_over is not None:
+            return self._exchange(scratch.handed_over, dk, dv, dk_out, dv_out)
+        if scratch.dq:
+            self._meet()  # dk leaves through K's tile, which the other's last dq reads
+        self._store(dk, self.k, dk_out)
+        return self._store(dv, self.v, dv_out)
+
+    def _meet(self) -> None:
+        plgpu.barrier_arrive(self.scratch.met)
+        plgpu.barrier_wait(self.scratch.met)
+
+    def _exchange(self, between: Ref, dk: Product, dv: Product, dk_out: Ref, dv_out: Ref) -> None:
+        """Each has summed over half of the queries. The first completes dk, and the second dv."""
+
+        def first() -> None:
+            self._meet()
+            whole = matmul.settle(dk + between[...])
+            between[...] = dv
+            self._meet()
+            self._store(whole, self.k, dk_out)
+
+        def second() -> None:
+            between[...] = dk
+            self._meet()
+            self._meet()
+            self._store(dv + between[...], self.v, dv_out)
+
+        lax.cond(self.index == 0, first, second)
+
+    def _store(self, values: Product, via: Ref, array: Ref) -> None:
+        block = self.block
+        row = block.row * self.tiling.block_kv + self.key_half * WARPGROUP_ROWS
+        if block.order.split:
+            array[block.place.part, block.sample, pl.ds(row, WARPGROUP_ROWS), block.kv_head] = values
+        else:
+            memory.store(values, via, array, block.sample, block.kv_head, row)
 
 
-def key_gradients(inputs: Inputs, dq_sum: Ref | None) -> tuple[Keys, ...]:
-    """(dk, dv). Adds dq / scale to `dq_sum`, a float32 [batch, heads, padded rows, dim], if given."""
-    k = inputs.k.array
-    batch, _, kv_heads, dim = k.shape
-    slabs, queries = dim // SLAB, block_q(dim)
-    float_tiles = (plgpu.TilingTransform((8, 32)), *matmul.SWIZZLED)  # type: ignore[abstract]
-    dq_scratch = _DqScratch(
-        memory.tile_type(_DS_SLOTS, rows=BLOCK_KV, columns=queries, dtype=k.dtype),
-        plgpu.Barrier(num_arrivals=GROUPS),
-        plgpu.SMEM((GROUPS, GROUP_ROWS, SLAB), jnp.float32, transforms=float_tiles),
+def _scratch_types(tiling: KeyTiling, dim: int, dtype: Any) -> _Scratch:
+    slabs, queries = dim // SLAB, tiling.block_q
+    ring = functools.partial(Ring.type, _STAGES, queries, dim, dtype, readers=_WARPGROUPS)
+    resident = memory.tile_type(rows=tiling.block_kv, columns=dim, dtype=dtype)
+    dq = _DqScratch(
+        memory.tile_type(_STAGES, rows=queries, columns=tiling.block_kv, dtype=dtype),
+        plgpu.Barrier(num_arrivals=_WARPGROUPS),
     )
-    resident = memory.tile_type(1, rows=BLOCK_KV, columns=dim, dtype=k.dtype)
-    scratch = _Scratch(
+    float_tiles = (plgpu.TilingTransform((8, 32)), *ptx.SWIZZLED)  # type: ignore[abstract]
+    handed_over = plgpu.SMEM((WARPGROUP_ROWS, dim), jnp.float32, transforms=float_tiles)
+    return _Scratch(
         k=resident,
         v=resident,
         kv_loaded=plgpu.Barrier(num_arrivals=2 * slabs),
-        q=Ring.type(queries, k, copies=slabs + 2, readers=GROUPS),
-        dout=Ring.type(queries, k, copies=slabs, readers=GROUPS),
-        terms=plgpu.SMEM((SLOTS, 2, queries), jnp.float32),
-        dq=None if dq_sum is None else dq_scratch,
+        q=ring(copies=slabs + 2),
+        dout=ring(copies=slabs),
+        terms=plgpu.SMEM((_STAGES, 2, queries), jnp.float32),
+        patterns=plgpu.SMEM((_STAGES, count_tiles(queries, WORD), tiling.block_kv), jnp.int32),
+        met=plgpu.Barrier(num_arrivals=_WARPGROUPS),
+        dq=dq if tiling.adds_dq else None,
+        handed_over=handed_over if tiling.splits_queries else None,
     )
-    return launch(
-        "attention_backward_kv" if dq_sum is None else "attention_backward",
-        _load,
-        lambda index, inputs, outputs, scratch: _Group(index, inputs, scratch, dq_sum).sweep(*outputs),
-        groups=GROUPS,
-        grid=(batch, kv_heads, inputs.schedule.longest_first.shape[1]),
+
+
+def key_gradients(inputs: Inputs, tiling: KeyTiling, dq_total: Ref | None) -> tuple[Keys, ...]:
+    """(dk, dv). Adds dq / scale to `dq_total`, a `dq_sum.Sum`, if given."""
+    q, k = inputs.q.array, inputs.k.array
+    batch, rows, kv_heads, dim = k.shape
+    # Each query brings 2 bytes a channel of q, 2 of dout and 4 of dq.
+    order = Order.of(
+        batch, kv_heads, inputs.schedule.longest_first.shape[1], 8 * q.size // (batch * kv_heads)
+    )
+    order = order.splitting_all(inputs.terms.shape[2], _PART_COST)
+    parts = jax.ShapeDtypeStruct(
+        (order.parts, batch, order.rows * tiling.block_kv, kv_heads, dim), jnp.float32
+    )
+
+    def compute(index: Index, inputs: Inputs, outputs: list[Ref], scratch: _Scratch) -> None:
+        _Warpgroup(index, _Block(order, inputs, scratch), tiling, dq_total).sweep(*outputs)
+
+    gradients = launch(
+        "attention_backward" if tiling.adds_dq else "attention_backward_kv",
+        lambda inputs, scratch: _Block(order, inputs, scratch).load(),
+        compute,
+        warpgroups=_WARPGROUPS,
+        loader_registers=24,
+        blocks=order.tickets,
         inputs=inputs,
-        outputs=(jax.ShapeDtypeStruct(k.shape, k.dtype),) * 2,
-        scratch=scratch,
+        outputs=(parts if order.split else jax.ShapeDtypeStruct(k.shape, k.dtype),) * 2,
+        scratch=_scratch_types(tiling, dim, k.dtype),
     )
+    return tuple(x[:, :, :rows].sum(0).astype(k.dtype) for x in gradients) if order.split else gradients

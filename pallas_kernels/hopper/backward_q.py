@@ -1,62 +1,69 @@
-"""dq in a pass of its own, for reproducible gradients: three products for each tile, and no atomic sums.
-
-Per thread: 64 registers each of scores, dP and dq. Shared memory: 64 KiB of Q and dO, 128 KiB of K and V.
-"""
+"""dq in a pass of its own: three products for each tile, and no atomic sums."""
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float32
 
-from pallas_kernels.hopper import key_stream, matmul
-from pallas_kernels.hopper.backward_kv import RowTerms
-from pallas_kernels.hopper.key_stream import Group, Tiling
-from pallas_kernels.hopper.matmul import PER_ROW, Product, Ref, along_rows
-from pallas_kernels.hopper.memory import Index
-from pallas_kernels.hopper.schedule import LOG2_E
+from pallas_kernels.hopper import key_stream, matmul, ptx
+from pallas_kernels.hopper.key_stream import Streams, Warpgroup, key_sources, side_by_side
+from pallas_kernels.hopper.matmul import Product, along_rows
+from pallas_kernels.hopper.memory import Source
+from pallas_kernels.hopper.order import Index
+from pallas_kernels.hopper.ptx import PER_ROW, Ref
+from pallas_kernels.hopper.schedule import hide
+from pallas_kernels.hopper.softmax import LOG2_E
+from pallas_kernels.hopper.tiling import QueryTiling
 from pallas_kernels.operands import Operands, Queries, TileSource
+from pallas_kernels.tables import join_keys
 
 
-def _sweep(group: Group, terms: RowTerms, dq_out: Ref) -> None:
-    q, dout = group.resident
-    keys, scale = group.k.tiles.shape[2], group.scale * LOG2_E
-    minus_lse, minus_delta = (plgpu.load(group.own_rows(x), layout=PER_ROW, optimized=False) for x in terms)
+def _sweep(own: Warpgroup, terms: tuple[Ref, Ref], dq_out: Ref) -> None:
+    q, dout = side_by_side(own.resident, 2)
+    keys, scale = own.k.tiles.shape[2], own.scale() * LOG2_E
+    minus_lse, minus_delta = (plgpu.load(own.own_rows(x), layout=PER_ROW, optimized=False) for x in terms)
+    own.release_last_job()
 
-    def step(index: Index, dq: Product) -> Product:
-        k = group.k.take(index)
-        scores = matmul.start(matmul.zeros(keys), q, k, flip_b=True)
-        dp = matmul.start(along_rows(minus_delta, keys), dout, group.v.take(index), flip_b=True)
+    def step(masked: bool, turn: Index, dq: Product) -> Product:
+        k = own.k.take(turn)
+        scores = matmul.start(q, k, flip_b=True)
+        dp = matmul.start(dout, own.v.take(turn), flip_b=True)
+        words = own.words(turn) if masked else None
         scores = matmul.finish(scores, later=1)
-        p = group.visits.masked(
-            index, group.number, scores, lambda x: jnp.exp2(x * scale + along_rows(minus_lse, keys))
-        )
-        dp = matmul.finish(dp)
-        group.v.release(index)
-        dq = matmul.finish(matmul.start(dq, (p * dp).astype(k.dtype), k))
-        group.k.release(index)
+        p = jnp.exp2((scores if words is None else hide(scores, words)) * scale + along_rows(minus_lse, keys))
+        p = matmul.settle(p)
+        ptx.end_block()
+        dp = matmul.finish(dp) + along_rows(minus_delta, keys)
+        own.v.release(turn)
+        dq = matmul.finish(matmul.start((p * dp).astype(k.dtype), k, dq))
+        own.k.release(turn)
         return dq
 
-    dq = lax.fori_loop(0, group.visits.steps, step, matmul.zeros(dq_out.shape[3]))
-    group.store(dq * group.scale, dq_out)
+    dq = own.masked_then_full(step, matmul.zeros(dq_out.shape[3]))
+    own.store(dq * own.scale(), dq_out, via=q)
 
 
 def query_gradient(
     operands: Operands,
     tiles: TileSource,
-    selective: bool,
+    tiling: QueryTiling,
     dout: Queries,
-    terms: RowTerms,
+    terms: list[Float32[Array, "batch heads padded_rows"]],
 ) -> Queries:
+    """`terms` are what each query adds to its base-2 scores and to its dP, padded to whole tiles."""
     q = operands.q
+    streams = Streams(
+        tuple(Source.of(x, operands.q_rows, tiling.block_q) for x in (q, dout)),
+        *((key_sources(arrays, operands.kv_rows, tiling),) for arrays in (operands.k, operands.v)),
+    )
     (dq,) = key_stream.run(
         "attention_backward_q",
         _sweep,
-        operands,
-        tiles,
-        Tiling(groups=2, block_kv=64, per_step=2)
-        if selective
-        else Tiling(groups=2, block_kv=128, per_step=1),
-        resident=(q, dout),
+        streams,
+        operands.scale,
+        join_keys(tiles(tiling.block_q, tiling.block_kv)),
+        tiling,
+        key_stream.order_of(operands, tiling),
         outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype),),
         extra=(terms,),
     )

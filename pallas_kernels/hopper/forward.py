@@ -1,143 +1,231 @@
-"""The forward pass: online softmax in base 2, with P passed to the second product in registers.
+"""The forward pass, with the weights passed to the second product in registers.
 
-Per thread, at head dim 128: 64 registers of output, 96 of scores and 48 of P. Shared memory: 32 KiB of Q
-and 192 KiB for two stages of K and V. Barriers that make the warpgroups take turns gained nothing.
+Softmax does not depend on what is taken from the scores, and bfloat16 has float32's range. So once each row
+has seen a key, the sweep stops following the maximum, and keeps its offset. If the sums then grow too large,
+the warpgroup fails, and follows the maximum throughout its retry.
+
+A backward pass needs more. Where one key dominates a row, its weight must be exactly 1: rounded, it shifts
+the output, and dq there is a small difference of terms that hold the output. So under `grad`, a step that
+adds much to a row's total moves the offset to its largest score after all.
 """
 
+import enum
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Bool, Float32
 
-from pallas_kernels.hopper import key_stream, matmul
-from pallas_kernels.hopper.key_stream import Group, Tiling
-from pallas_kernels.hopper.matmul import GROUP_ROWS, PER_ROW, Product, Ref, along_rows
-from pallas_kernels.hopper.memory import Index
-from pallas_kernels.hopper.schedule import LOG2_E
+from pallas_kernels.hopper import head_packing, key_stream, matmul, memory, ptx, split_keys
+from pallas_kernels.hopper.key_stream import Streams, Warpgroup
+from pallas_kernels.hopper.matmul import PerRow, Product, scale_rows
+from pallas_kernels.hopper.memory import Source
+from pallas_kernels.hopper.order import Index
+from pallas_kernels.hopper.ptx import Ref
+from pallas_kernels.hopper.schedule import hide
+from pallas_kernels.hopper.softmax import LOG2_E, Softmax
+from pallas_kernels.hopper.tiling import QueryTiling, Sizes, forward_tiling, packed_heads
 from pallas_kernels.operands import Kept, Operands, TileSource
-from pallas_kernels.tables import count_tiles
+from pallas_kernels.tables import TileMap, count_tiles, join_keys
 
-PerRow = Float32[Array, " 64"]
-
-# The widest step that fits. It rescales and synchronises a third less often than 128, and is 4% faster.
-_STEP_KEYS = 192
-
-
-def choose_tiling(dim: int, selective: bool) -> Tiling:
-    """A `selective` mask keeps scattered blocks, so it gets the finest tiles: 128 x 64."""
-    if selective:
-        return Tiling(groups=2, block_kv=64, per_step=_STEP_KEYS // 64)
-    # At head dim 64 softmax takes as long as the products, and a third warpgroup gains 10%.
-    return Tiling(groups=3 if dim == 64 else 2, block_kv=_STEP_KEYS, per_step=1)
+# Far enough below 2^128 that parts can be merged: their sums add up without overflow, and a part whose
+# factor underflows had no share that float32 could hold.
+_LARGEST_TOTAL, _LARGEST_SUM = 2.0**96, 2.0**120
+# Under `grad`, a step that adds this share to a total may hold a dominant key. A row's first steps all do,
+# and for them it is cheaper to follow the maximum than to catch up with it.
+_LARGE_SHARE, _FIRST_STEPS = 0.5, 4
+_PART_COST = 3  # in steps
 
 
-class _Softmax(NamedTuple):
-    peak: PerRow  # the largest scaled score so far, in base 2
-    total: PerRow
-
-    @classmethod
-    def empty(cls) -> "_Softmax":
-        # A finite peak keeps a row that has seen no key yet from making inf - inf.
-        values = (jnp.full(GROUP_ROWS, value, jnp.float32) for value in (jnp.finfo(jnp.float32).min, 0))
-        return cls(*(plgpu.layout_cast(x, PER_ROW) for x in values))
-
-    def absorb(self, group: Group, step: Index, scores: Product) -> tuple["_Softmax", Product, PerRow]:
-        """The new state, the step's weights, and the factor by which earlier sums shrink."""
-        scale = group.scale * LOG2_E
-
-        def update(scores: Product) -> tuple[_Softmax, Product, PerRow]:
-            peak = jnp.maximum(self.peak, scores.max(1) * scale)
-            p, decay = (
-                jnp.exp2(scores * scale - along_rows(peak, scores.shape[1])),
-                jnp.exp2(self.peak - peak),
-            )
-            return _Softmax(peak, self.total * decay + p.sum(1)), p, decay
-
-        return group.visits.masked(step, group.number, scores, update)
+class _Step(enum.Enum):
+    MASKED = enum.auto()  # hides pairs, and follows the maximum
+    FOLLOWING = enum.auto()
+    FIXED = enum.auto()
 
 
-def _start_scores(group: Group, step: Index) -> Product:
-    k = group.k.take(step)
-    return matmul.start(matmul.zeros(k.shape[1]), group.resident[0], k, flip_b=True)
+class _Sums(NamedTuple):
+    softmax: Softmax
+    weighted: Product
+    weights: Array | None = None  # with `overlap`: the last step's, whose values are not yet added
 
 
-def _weights(group: Group, step: Index, softmax: _Softmax) -> tuple[_Softmax, Product, PerRow]:
-    scores = matmul.finish(_start_scores(group, step))
-    group.k.release(step)
-    return softmax.absorb(group, step, scores)
+class _Weighed(NamedTuple):
+    softmax: Softmax
+    weights: Product
+    decay: PerRow | None = None  # by which earlier sums shrink, if the offset moved
+    lags: Bool[Array, ""] | None = None  # the offset should have
 
 
-def _add_values(group: Group, step: Index, weighted: Product, p: Array) -> Product:
-    weighted = matmul.finish(matmul.start(weighted, p, group.v.take(step)))
-    group.v.release(step)
-    return weighted
+def _catch_up(softmax: Softmax, weighted: Product, weights: Product) -> tuple[Softmax, Product, Product]:
+    largest = weights.max(1)
+    # A larger leap could make the decay underflow, and lose the step. This makes the warpgroup fail.
+    leap = jnp.where(largest < _LARGEST_TOTAL, jnp.log2(largest), jnp.inf)
+    softmax, decay = softmax.raise_to(softmax.offset + leap)
+    return softmax, scale_rows(weighted, decay), scale_rows(weights, decay)
 
 
-def _shrink(weighted: Product, decay: PerRow) -> Product:
-    return weighted * along_rows(decay, weighted.shape[1])
+class _Sweep:
+    def __init__(self, own: Warpgroup, tiling: QueryTiling, for_backward: bool) -> None:
+        self.own, self.tiling, self.for_backward = own, tiling, for_backward
+        self.scale = own.scale() * LOG2_E
+        self.q = memory.read(own.resident) if tiling.holds_queries else own.resident
 
+    def _start_scores(self, turn: Index) -> Product:
+        return matmul.start(self.q, self.own.k.take(turn), flip_b=True)
 
-def _in_turn(group: Group, dim: int) -> tuple[_Softmax, Product]:
-    """Scores, softmax and values one after another: other warpgroups keep the tensor cores busy."""
+    def _weigh(self, kind: _Step, turn: Index, before: Softmax, scores: Product, later: int = 0) -> _Weighed:
+        """Waits for the scores, and turns them into weights."""
+        words = self.own.words(turn) if kind is _Step.MASKED else None
+        scores = matmul.finish(scores, later)
+        self.own.k.release(turn)
+        if kind is not _Step.FIXED:
+            return _Weighed(*before.absorb(scores if words is None else hide(scores, words), self.scale))
+        softmax, weights = before.weigh(scores, self.scale)
+        if not self.for_backward:
+            return _Weighed(softmax, weights)
+        excess = softmax.totals - before.totals * (1 + _LARGE_SHARE)  # up to 1, it holds no new maximum
+        return _Weighed(softmax, weights, lags=~ptx.all_below(excess, 1, per_warp=True))
 
-    def step(index: Index, carry: tuple[_Softmax, Product]) -> tuple[_Softmax, Product]:
-        softmax, p, decay = _weights(group, index, carry[0])
-        return softmax, _add_values(group, index, _shrink(carry[1], decay), p.astype(group.v.tiles.dtype))
+    def _align(self, weighted: Product, step: _Weighed) -> _Sums:
+        """Brings the earlier sums and the step's weights to one offset, and rounds the weights."""
+        sums = (
+            step.softmax,
+            weighted if step.decay is None else scale_rows(weighted, step.decay),
+            step.weights,
+        )
+        if step.lags is not None:
+            sums = lax.cond(step.lags, _catch_up, lambda *same: same, *sums)
+        return _Sums(*sums[:2], sums[2].astype(self.own.resident.dtype))
 
-    return lax.fori_loop(0, group.visits.steps, step, (_Softmax.empty(), matmul.zeros(dim)))
+    def _add_values(self, turn: Index, sums: _Sums, values: Ref) -> _Sums:
+        weighted = matmul.finish(matmul.start(sums.weights, values, sums.weighted))
+        self.own.v.release(turn)
+        return _Sums(sums.softmax, weighted)
 
+    def _in_turn(self, kind: _Step, turn: Index, sums: _Sums) -> _Sums:
+        """Scores, softmax and values one after another: other warpgroups keep the tensor cores busy."""
+        own, scores = self.own, self._start_scores(turn)
+        if kind is not _Step.FIXED:
+            pl.when(turn == own.first_turn)(own.release_last_job)
+        sums = self._align(sums.weighted, self._weigh(kind, turn, sums.softmax, scores))
+        return self._add_values(turn, sums, own.v.take(turn))
 
-def _overlapped(group: Group, dim: int) -> tuple[_Softmax, Product]:
-    """Each step's softmax runs while the tensor cores add the step before's values."""
-    dtype = group.v.tiles.dtype
-
-    def step(index: Index, carry: tuple[_Softmax, Product, Array]) -> tuple[_Softmax, Product, Array]:
-        softmax, weighted, earlier_p = carry
-        scores = _start_scores(group, index)
-        weighted = matmul.start(weighted, earlier_p, group.v.take(index - 1))
-        scores = matmul.finish(scores, later=1)
-        group.k.release(index)
-        softmax, p, decay = softmax.absorb(group, index, scores)
+    def _overlapped(self, kind: _Step, turn: Index, sums: _Sums) -> _Sums:
+        """As in FlashAttention-3, the softmax runs while the tensor cores add the step before's values."""
+        own, scores = self.own, self._start_scores(turn)
+        weighted = matmul.start(sums.weights, own.v.tile(turn - 1), sums.weighted)
+        weighed = self._weigh(kind, turn, sums.softmax, scores, later=1)
+        weighed = matmul.settle(weighed._replace(lags=None))._replace(lags=weighed.lags)
+        own.v.take(turn)  # here, it also does the work of `ptx.end_block`
         weighted = matmul.finish(weighted)
-        group.v.release(index - 1)
-        return softmax, _shrink(weighted, decay), p.astype(dtype)
+        own.v.release(turn - 1)
+        return self._align(weighted, weighed)
 
-    softmax, p, _ = _weights(group, jnp.int32(0), _Softmax.empty())
-    softmax, weighted, p = lax.fori_loop(
-        1, group.visits.steps, step, (softmax, matmul.zeros(dim), p.astype(dtype))
-    )
-    return softmax, _add_values(group, group.visits.steps - 1, weighted, p)
+    def _begin_overlapped(self) -> tuple[Softmax, Array]:
+        own, turn = self.own, self.own.first_turn
+
+        def begin(kind: _Step) -> tuple[Softmax, Array]:
+            softmax, weights, _, _ = self._weigh(kind, turn, Softmax.empty(), self._start_scores(turn))
+            return softmax, weights.astype(own.resident.dtype)
+
+        masked = ptx.uniform(own.job.masked_steps) > 0
+        begun = lax.cond(masked, lambda: begin(_Step.MASKED), lambda: begin(_Step.FOLLOWING))
+        own.release_last_job()
+        own.v.take(turn)
+        return begun
+
+    def run(self, fixes_offset: bool) -> _Sums:
+        own, overlap = self.own, self.tiling.overlap
+        step = self._overlapped if overlap else self._in_turn
+        sums, turn = _Sums(Softmax.empty(), matmul.zeros(own.resident.shape[0] * matmul.SLAB)), own.first_turn
+        if overlap:
+            softmax, weights = self._begin_overlapped()
+            sums, turn = _Sums(softmax, sums.weighted, weights), turn + 1
+
+        def until(steps: Index, kind: _Step) -> None:
+            nonlocal sums, turn
+            end = jnp.maximum(own.turn_after(steps), turn)
+            sums, turn = lax.fori_loop(turn, end, functools.partial(step, kind), sums), end
+
+        until(own.job.masked_steps, _Step.MASKED)
+        if fixes_offset:  # a step that hides nothing shows every row a key
+            job = own.job
+            enough = job.masked_steps + (_FIRST_STEPS if self.for_backward else 1)
+            until(jnp.where(job.retry == 0, jnp.minimum(enough, job.steps), job.steps), _Step.FOLLOWING)
+        until(own.job.steps, _Step.FIXED if fixes_offset else _Step.FOLLOWING)
+        return self._add_values(turn - 1, sums, own.v.tile(turn - 1)) if overlap else sums
 
 
-def _sweep(group: Group, lse: Ref, out: Ref, remainder: Ref | None = None, *, overlap: bool) -> None:
-    (peak, total), weighted = (_overlapped if overlap else _in_turn)(group, out.shape[3])
-    mean = weighted * along_rows(1 / jnp.where(total == 0, 1.0, total), out.shape[3])
-    group.store(mean, out)
-    group.own_rows(lse)[...] = peak * (1 / LOG2_E) + jnp.log(total)
-    if remainder is not None:
+def _in_range(sums: _Sums) -> Bool[Array, ""]:
+    size: Float32[Array, "64 8"] = matmul.fold(abs(sums.weighted))
+    return ptx.all_below(size + sums.softmax.totals * (_LARGEST_SUM / _LARGEST_TOTAL), _LARGEST_SUM)
+
+
+def _write(own: Warpgroup, softmax: Softmax, weighted: Product, lse: Ref, out: Ref, *remainder: Ref) -> None:
+    factor, own.own_rows(lse)[...] = softmax.conclude()
+    mean = scale_rows(weighted, factor)
+    own.store(mean, out, via=own.resident)
+    for array in remainder:
+        lost = matmul.settle(mean - mean.astype(out.dtype).astype(jnp.float32))
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # it leaves through the same tile
-        group.store(mean - mean.astype(out.dtype).astype(jnp.float32), remainder)
+        own.store(lost, array, via=own.resident)
 
 
-def forward(operands: Operands, tiles: TileSource, *, selective: bool, keep_remainder: bool) -> Kept:
+def _attend(operands: Operands, tiles: TileMap, tiling: QueryTiling, for_backward: bool) -> Kept:
     q = operands.q
+    fixes_offset = q.dtype == jnp.bfloat16  # float16 weights lack the range
     batch, rows, heads, dim = q.shape
-    tiling = choose_tiling(dim, selective)
-    overlap = tiling.groups == 2  # three cover for each other, and lack the registers
-    lse_shape = (batch, heads, count_tiles(rows, tiling.block_q) * tiling.block_q)
-    like_q = (jax.ShapeDtypeStruct(q.shape, q.dtype),) * (1 + keep_remainder)
-    lse, out, *remainder = key_stream.run(
+    order = key_stream.order_of(operands, tiling)
+    order = order.splitting_the_last(count_tiles(tiles.slots.shape[3], tiling.per_step), _PART_COST)
+    results = (
+        jax.ShapeDtypeStruct((batch, heads, order.rows * tiling.block_q), jnp.float32),
+        *[jax.ShapeDtypeStruct(q.shape, q.dtype)] * (1 + for_backward),
+    )
+
+    def sweep(own: Warpgroup, *refs: Any) -> Bool[Array, ""] | None:
+        outputs, parts = refs[: len(results)], refs[len(results) :]
+        sums = _Sweep(own, tiling, for_backward).run(fixes_offset)
+
+        def conclude() -> None:
+            if not order.split:
+                return _write(own, sums.softmax, sums.weighted, *outputs)
+            whole, softmax, weighted = split_keys.merge(own, sums.softmax, sums.weighted, *parts)
+            return pl.when(whole)(lambda: _write(own, softmax, weighted, *outputs))
+
+        if not fixes_offset:
+            conclude()
+            return None
+        sound = _in_range(sums) | (ptx.uniform(own.job.retry) != 0)
+        pl.when(sound)(conclude)
+        return ~sound
+
+    # Only the values need an edge tile: hiding a pair replaces its score, NaN or not.
+    keys, values = (
+        tuple(map(Source, operands.k)),
+        key_stream.key_sources(operands.v, operands.kv_rows, tiling),
+    )
+    lse, *like_q = key_stream.run(
         "attention_forward",
-        functools.partial(_sweep, overlap=overlap),
-        operands,
+        sweep,
+        Streams((Source(q),), (keys,), (values,)),
+        operands.scale,
         tiles,
         tiling,
-        resident=(q,),
-        outputs=(jax.ShapeDtypeStruct(lse_shape, jnp.float32), *like_q),
-        keys_ahead=int(overlap),
-    )
-    return Kept(out, lse.swapaxes(1, 2)[:, :rows], *remainder)
+        order,
+        outputs=results + split_keys.part_types(order, tiling, dim),
+        counters=order.split * tiling.warpgroups,
+    )[: len(results)]
+    return Kept(like_q[0], lse.swapaxes(1, 2)[:, :rows], *like_q[1:])
+
+
+def forward(operands: Operands, tiles: TileSource, sizes: Sizes, *, keep_remainder: bool) -> Kept:
+    tiling = forward_tiling(sizes)
+    heads = packed_heads(sizes, tiling)
+    table = head_packing.pack_tiles(join_keys(tiles(tiling.block_q // heads, tiling.block_kv)), heads)
+    packed = operands._replace(q=head_packing.pack(operands.q, heads))
+    kept = _attend(packed, table, tiling, keep_remainder)
+    return jax.tree.map(lambda x: head_packing.unpack(x, heads), kept)

@@ -1,145 +1,311 @@
-"""What the forward and the dq pass share: a block keeps a tile of queries, and keys stream past it."""
+"""What the forward, dq and tangent passes share: a block keeps a tile of queries, and keys stream past it.
 
+There is one block for each core. Its loader draws a ticket, posts the job beside the job's queries, and
+streams the keys, so it is loading the next job while the compute warpgroups finish the last.
+A warpgroup may report that it failed. The loader then posts the same job to it again, as a retry.
+"""
+
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float32
+from jaxtyping import Array, Bool, Float32
 
-from pallas_kernels.hopper import memory
-from pallas_kernels.hopper.matmul import GROUP_ROWS, SLAB, Ref
-from pallas_kernels.hopper.memory import Index, Ring, Source
-from pallas_kernels.hopper.schedule import Schedule, Visits, launch
-from pallas_kernels.operands import Operands, Queries, TileSource
-from pallas_kernels.tables import join_keys
+from pallas_kernels.hopper import memory, ptx
+from pallas_kernels.hopper.launch import launch
+from pallas_kernels.hopper.matmul import SLAB
+from pallas_kernels.hopper.memory import Ring, Source
+from pallas_kernels.hopper.order import Index, Order
+from pallas_kernels.hopper.ptx import Ref
+from pallas_kernels.hopper.schedule import Schedule, Visits, Words, read_words
+from pallas_kernels.hopper.tiling import WARPGROUP_ROWS, QueryTiling
+from pallas_kernels.operands import Keys, Operands, RealRows
+from pallas_kernels.private_jax import interpreting
+from pallas_kernels.tables import TileMap, count_tiles
+
+_KEY_STAGES = 2  # more gain nothing, even where they fit
 
 
-class Tiling(NamedTuple):
-    groups: int  # compute warpgroups, each with 64 queries
-    block_kv: int  # keys in a tile of the table
-    per_step: int  # tiles, from anywhere, that are gathered into one product
+class Streams(NamedTuple):
+    """The arrays of a pass. Those of one field lie side by side in one tile."""
 
-    @property
-    def block_q(self) -> int:
-        return self.groups * GROUP_ROWS
+    resident: tuple[Source, ...]
+    k: tuple[tuple[Source, ...], ...]  # [arrays][key arrays of the call]
+    v: tuple[tuple[Source, ...], ...]
 
-    @property
-    def step_keys(self) -> int:
-        return self.block_kv * self.per_step
 
-    def schedule(self, tiles: TileSource) -> Schedule:
-        return Schedule.of(join_keys(tiles(self.block_q, self.block_kv)), self.per_step)
+def key_sources(arrays: tuple[Keys, ...], rows: tuple[RealRows, ...], tiling: QueryTiling) -> Any:
+    return tuple(Source.of(*pair, tiling.block_kv) for pair in zip(arrays, rows, strict=True))
+
+
+def order_of(operands: Operands, tiling: QueryTiling) -> Order:
+    batch, rows, heads, _ = operands.q.shape
+    key_bytes = 2 * sum(k.size * k.dtype.itemsize for k in operands.k)
+    return Order.of(batch, heads, count_tiles(rows, tiling.block_q), max(key_bytes // (batch * heads), 1))
+
+
+class Job(NamedTuple):
+    """A ticket, looked up. Its list is walked from the end, so the steps that hide pairs come first."""
+
+    ticket: Index
+    retry: Index  # a bit for each warpgroup that failed at it; 0 the first time
+    sample: Index
+    head: Index
+    row: Index
+    last_entry: Index
+    steps: Index
+    masked_steps: Index
+    split_item: Index
+    part: Index
+    parts: Index
+
+
+_FIELDS = len(Job._fields)
 
 
 class _Inputs(NamedTuple):
-    resident: tuple[Source, ...]
-    k: tuple[Source, ...]
-    v: tuple[Source, ...]
+    streams: Streams
     scale: Float32[Array, " batch"]
     schedule: Schedule
     extra: Any
 
 
 class _Scratch(NamedTuple):
-    resident: Ref  # [groups, arrays, slabs, 64, 64]
-    resident_loaded: Ref  # [groups]
+    resident: Ring  # a stage is freed when its job is done, since the output leaves through it
+    jobs: Ref  # for each stage: a job's fields, and then whether each warpgroup failed at it
+    posted: Ref
+    cells: Ref  # [warpgroups + 1, 1], for `ptx.draw`
     k: Ring
     v: Ring
 
 
-class Group(NamedTuple):
-    """What one compute warpgroup works with."""
+class _Progress(NamedTuple):
+    jobs: Index
+    steps: Index
+    blanks: Index  # tickets past the last, in a row. Once they fill the stages, no retry can come.
 
-    number: Index
-    sample: Index
-    head: Index
-    first_row: Index
-    scale: Float32[Array, ""]
-    resident: tuple[Ref, ...]  # its 64 rows of each resident array, loaded
-    k: Ring
-    v: Ring
-    visits: Visits
+
+@dataclasses.dataclass(frozen=True)
+class _Pass:
+    tiling: QueryTiling
+    order: Order
+    inputs: _Inputs
+    scratch: _Scratch
+
+    def repeat(self, serve: Callable[[_Progress], Job]) -> None:
+        def advance(progress: _Progress) -> _Progress:
+            job = serve(progress)
+            blanks = jnp.where(job.ticket < self.order.tickets, 0, progress.blanks + 1)
+            return _Progress(progress.jobs + 1, progress.steps + job.steps, blanks)
+
+        start = _Progress(*[jnp.int32(0)] * 3)
+        lax.while_loop(lambda progress: progress.blanks < self.tiling.query_stages, advance, start)
+
+    def visits(self, sample: Index, head: Index, row: Index) -> Visits:
+        return Visits(self.inputs.schedule, sample, head, row, self.tiling.per_step)
+
+    def look_up(self, ticket: Index, retry: Index) -> Job:
+        place = self.order.place(jnp.minimum(ticket, self.order.tickets - 1))
+        where = place.sample, place.head, self.inputs.schedule.row(place.sample, place.rank)
+        visits = self.visits(*where)
+        # A row with nothing to visit takes one step over an empty pattern, so sweeps have no special case.
+        first, end, parts = self.order.share(place, jnp.maximum(visits.steps(), 1))
+        steps = jnp.where(ticket < self.order.tickets, end - first, 0)
+        masked = jnp.clip(end - visits.full_steps(), 0, steps)
+        return Job(ticket, retry, *where, end - 1, steps, masked, place.split_item, place.part, parts)
+
+    def post(self, tickets: Ref, progress: _Progress) -> Job:
+        """The loader's work for one job."""
+        scratch, tiling, streams = self.scratch, self.tiling, self.inputs.streams
+        tile, filled = scratch.resident.claim(progress.jobs)
+        stage = scratch.resident.stage(progress.jobs)
+        retry = lax.cond(
+            progress.jobs < tiling.query_stages,
+            lambda: jnp.int32(0),
+            lambda: sum(scratch.jobs[stage, _FIELDS + index] << index for index in range(tiling.warpgroups)),
+        )
+        cell = scratch.cells.at[tiling.warpgroups]
+        ticket = lax.cond(retry == 0, lambda: ptx.draw(tickets, 0, cell), lambda: scratch.jobs[stage, 0])
+        job = self.look_up(ticket, retry)
+        for index, field in enumerate(job):
+            scratch.jobs[stage, index] = field
+        plgpu.barrier_arrive(scratch.posted.at[stage])
+
+        @pl.when(job.steps > 0)
+        def _() -> None:
+            for source, into in zip(streams.resident, side_by_side(tile, len(streams.resident)), strict=True):
+                source.load(job.sample, job.head, job.row, into, filled)
+            self._stream_keys(job, progress.steps)
+
+        return job
+
+    def _stream_keys(self, job: Job, first_turn: Index) -> None:
+        tiling, streams, visits = self.tiling, self.inputs.streams, self.visits(job.sample, job.head, job.row)
+        kv_head = lax.div(job.head, self.order.heads // streams.k[0][0].array.shape[2])
+
+        def fill(arrays: tuple[tuple[Source, ...], ...], ring: Ring, step: Index) -> None:
+            tiles = [visits.tile(job.last_entry - step, place) for place in range(tiling.per_step)]
+            whole, filled = ring.claim(first_turn + step)
+            for sources, slabs in zip(arrays, side_by_side(whole, len(arrays)), strict=True):
+                for place, tile in enumerate(tiles):
+                    into = slabs.at[:, memory.own_rows(place, tiling.block_kv)]
+                    memory.load_joined(sources, job.sample, kv_head, tile, into, filled)
+
+        ahead = int(tiling.overlap)  # in the order in which the sweep frees them
+
+        @pl.loop(0, job.steps + ahead)
+        def _(step: Index) -> None:
+            pl.when(step < job.steps)(lambda: fill(streams.k, self.scratch.k, step))
+            pl.when(step >= ahead)(lambda: fill(streams.v, self.scratch.v, step - ahead))
+
+
+def side_by_side(tile: Ref, arrays: int) -> list[Ref]:
+    slabs = tile.shape[0] // arrays
+    return [tile.at[pl.ds(index * slabs, slabs)] for index in range(arrays)]
+
+
+class Warpgroup:
+    """One compute warpgroup at one job. A sweep takes `k` and `v` at each of the turns in `turns()`."""
+
+    def __init__(self, work: _Pass, index: Index, progress: _Progress) -> None:
+        self._work, self._progress, self.index = work, progress, index
+        self.k, self.v, self.cell = work.scratch.k, work.scratch.v, work.scratch.cells.at[index]
+        self.resident = work.scratch.resident.tile(progress.jobs).at[:, memory.own_rows(index)]
+        self.first_turn = progress.steps
+
+    @property
+    def job(self) -> Job:
+        """Read where it is needed, so that no register holds it through the main loop."""
+        scratch = self._work.scratch
+        stage = scratch.resident.stage(self._progress.jobs)
+        return Job(*(scratch.jobs[stage, index] for index in range(_FIELDS)))
+
+    def turn_after(self, steps: Index) -> Index:
+        return self.first_turn + ptx.uniform(steps)
+
+    def masked_then_full(self, step: Callable[[bool, Index, Any], Any], carry: Any) -> Any:
+        """Folds `step(masked, turn, carry)` over the job. Each kind of step has a loop of its own."""
+        middle, end = self.turn_after(self.job.masked_steps), self.turn_after(self.job.steps)
+        carry = lax.fori_loop(self.first_turn, middle, functools.partial(step, True), carry)
+        return lax.fori_loop(middle, end, functools.partial(step, False), carry)
+
+    def scale(self) -> Float32[Array, ""]:
+        return self._work.inputs.scale[self.job.sample]
+
+    def words(self, turn: Index) -> Words:
+        job = self.job
+        visits = self._work.visits(job.sample, job.head, job.row)
+        entry, places = job.last_entry - (turn - self.first_turn), range(self._work.tiling.per_step)
+        return [word for place in places for word in read_words(visits.pattern(entry, place), self.index)]
+
+    def _first_row(self) -> Index:
+        return self.job.row * self._work.tiling.block_q + self.index * WARPGROUP_ROWS
 
     def own_rows(self, per_query: Ref) -> Ref:
         """Its part of a [batch, heads, padded rows] array."""
-        return per_query.at[self.sample, self.head, pl.ds(self.first_row, GROUP_ROWS)]
+        return per_query.at[self.job.sample, self.job.head, pl.ds(self._first_row(), WARPGROUP_ROWS)]
 
-    def store(self, values: Float32[Array, "64 dim"], array: Ref) -> None:
-        memory.store(values, self.resident[0], array, self.sample, self.head, self.first_row)
+    def store(self, values: Float32[Array, "64 dim"], array: Ref, via: Ref) -> None:
+        memory.store(values, via, array, self.job.sample, self.job.head, self._first_row())
+
+    def _release(self, job_number: Index) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        self._work.scratch.resident.release(job_number)
+
+    def release_last_job(self) -> None:
+        """For a sweep to call once it is under way. By then the last job's output has left."""
+        if self._work.tiling.query_stages > 1:
+            pl.when(self._progress.jobs > 0)(lambda: self._release(self._progress.jobs - 1))
+
+    def serve(self, sweep: Callable[["Warpgroup"], Bool[Array, ""] | None]) -> Job:
+        scratch, number = self._work.scratch, self._progress.jobs
+        stage = scratch.resident.stage(number)
+        plgpu.barrier_wait(scratch.posted.at[stage])
+        job = self.job
+        pl.when(job.steps > 0)(lambda: plgpu.barrier_wait(scratch.resident.filled.at[stage]))
+        has_rows = self._first_row() < self._work.inputs.streams.resident[0].array.shape[1]
+        asked = (job.retry == 0) | ((job.retry >> self.index) & 1 == 1)
+
+        def work() -> Index:
+            failed = sweep(self)
+            return jnp.int32(0) if failed is None else failed.astype(jnp.int32)
+
+        def stand_by() -> Index:
+            self.release_last_job()
+
+            @pl.loop(self.first_turn, self.turn_after(job.steps))
+            def _(turn: Index) -> None:
+                for ring in (self.k, self.v):
+                    ring.take(turn)
+                    ring.release(turn)
+
+            return jnp.int32(0)
+
+        busy = ptx.uniform(((job.steps > 0) & has_rows & asked).astype(jnp.int32))
+        scratch.jobs[stage, _FIELDS + self.index] = lax.cond(busy == 1, work, stand_by)
+        job = self.job
+        job = job._replace(ticket=ptx.uniform(job.ticket), steps=ptx.uniform(job.steps))
+        if self._work.tiling.query_stages == 1:
+            self._release(number)
+        return job
 
 
 def run(
     name: str,
-    sweep: Callable[..., None],
-    operands: Operands,
-    tiles: TileSource,
-    tiling: Tiling,
+    sweep: Callable[..., Bool[Array, ""] | None],
+    streams: Streams,
+    scale: Float32[Array, " batch"],
+    tiles: TileMap,
+    tiling: QueryTiling,
+    order: Order,
     *,
-    resident: tuple[Queries, ...],
     outputs: tuple[jax.ShapeDtypeStruct, ...],
     extra: tuple[Any, ...] = (),
-    keys_ahead: int = 0,
+    counters: int = 0,
 ) -> tuple[Array, ...]:
-    """Calls `sweep(group, *extra, *outputs)` in each compute warpgroup.
+    """Calls `sweep(warpgroup, *extra, *outputs)` for each job. It returns whether it failed, or None.
 
-    K is loaded `keys_ahead` steps before V, which must match the order in which `sweep` frees them.
+    If it asks for `counters`, it gets that many zeros in global memory as its last argument.
     """
-    batch, _, heads, dim = operands.q.shape
-    slabs, dtype = dim // SLAB, operands.q.dtype
+    q, stages = streams.resident[0].array, tiling.query_stages
+    zeros = jax.new_ref(jnp.zeros(1 + counters, jnp.int32))  # the first counts the tickets
 
     def load(inputs: _Inputs, scratch: _Scratch) -> None:
-        sample, head, row = inputs.schedule.block()
-        visits = Visits(inputs.schedule, sample, head, row, tiling.per_step)
-        kv_head = lax.div(head, heads // operands.k[0].shape[2])
-
-        def fill(sources: tuple[Source, ...], ring: Ring, step: Index) -> None:
-            tiles = [visits.tile(step, part) for part in range(tiling.per_step)]
-            whole, barrier = ring.claim(step)
-            for part, tile in enumerate(tiles):
-                into = whole.at[:, pl.ds(part * tiling.block_kv, tiling.block_kv)]
-                memory.load_joined(sources, sample, kv_head, tile, into, barrier)
-
-        @pl.loop(0, visits.steps + keys_ahead)
-        def _(step: Index) -> None:
-            pl.when(step < visits.steps)(lambda: fill(inputs.k, scratch.k, step))
-            pl.when(step >= keys_ahead)(lambda: fill(inputs.v, scratch.v, step - keys_ahead))
+        work = _Pass(tiling, order, inputs, scratch)
+        work.repeat(lambda progress: work.post(zeros, progress))
 
     def compute(index: Index, inputs: _Inputs, outputs: list[Ref], scratch: _Scratch) -> None:
-        sample, head, row = inputs.schedule.block()
-        tile, loaded = row * tiling.groups + index, scratch.resident_loaded.at[index]
-        own = tuple(scratch.resident.at[index, i] for i in range(len(resident)))
-        for source, into in zip(inputs.resident, own, strict=True):
-            source.load(sample, head, tile, into, loaded)
-        visits = Visits(inputs.schedule, sample, head, row, tiling.per_step)
-        group = Group(
-            index, sample, head, tile * GROUP_ROWS, inputs.scale[sample], own, scratch.k, scratch.v, visits
-        )
-        plgpu.barrier_wait(loaded)
-        sweep(group, *inputs.extra, *outputs)
+        work = _Pass(tiling, order, inputs, scratch)
+        refs = *inputs.extra, *outputs, *([zeros.at[pl.ds(1, counters)]] if counters else [])
+        work.repeat(lambda progress: Warpgroup(work, index, progress).serve(lambda own: sweep(own, *refs)))
 
-    k, v = (
-        tuple(Source.of(*pair, tiling.block_kv) for pair in zip(arrays, operands.kv_rows, strict=True))
-        for arrays in (operands.k, operands.v)
-    )
-    queries = tuple(Source.of(x, operands.q_rows, GROUP_ROWS) for x in resident)
-    schedule = tiling.schedule(tiles)
-    ring = Ring.type(tiling.step_keys, operands.q, copies=slabs * tiling.per_step, readers=tiling.groups)
+    def ring(stages: int, rows: int, arrays: int, pieces: int = 1) -> Ring:
+        columns = arrays * q.shape[3]
+        return Ring.type(
+            stages, rows, columns, q.dtype, copies=columns // SLAB * pieces, readers=tiling.warpgroups
+        )
+
     scratch = _Scratch(
-        memory.tile_type(tiling.groups, len(resident), rows=GROUP_ROWS, columns=dim, dtype=dtype),
-        plgpu.Barrier(num_arrivals=slabs * len(resident), num_barriers=tiling.groups),
-        ring,
-        ring,
+        ring(stages, tiling.block_q, len(streams.resident)),
+        plgpu.SMEM((stages, _FIELDS + tiling.warpgroups), jnp.int32),
+        plgpu.Barrier(num_barriers=stages),
+        plgpu.SMEM((tiling.warpgroups + 1, 1), jnp.int32),
+        *(ring(_KEY_STAGES, tiling.step_keys, len(x), tiling.per_step) for x in (streams.k, streams.v)),
     )
     return launch(
         name,
         load,
         compute,
-        groups=tiling.groups,
-        grid=(batch, heads, schedule.longest_first.shape[1]),
-        inputs=_Inputs(queries, k, v, operands.scale, schedule, extra),
+        warpgroups=tiling.warpgroups,
+        loader_registers=tiling.loader_registers,
+        blocks=1 if interpreting() else order.blocks,  # it would take `draw` for a race
+        inputs=_Inputs(streams, scale, Schedule.of(tiles, tiling.per_step), extra),
         outputs=outputs,
         scratch=scratch,
     )

@@ -3,52 +3,98 @@
 Pallas's own `wgmma` wants shared memory in an order that TMA can only produce from arrays whose rows
 are a multiple of 8, which would cost a padded copy of q, k, v and the output. A tile is kept instead as
 [slabs, rows, 64 columns], which TMA fills from any array, and wgmma is given that order's strides.
+Issuing it ourselves also allows a depth of 80, and a product that needs no zeroed accumulator.
 """
 
 import functools
-from typing import Any
+import operator
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxlib.mlir.dialects import nvvm
+from jaxlib.mlir import ir
 from jaxtyping import Array, Float32
 
+from pallas_kernels.hopper import ptx
+from pallas_kernels.hopper.ptx import TILE, Ref
+from pallas_kernels.hopper.tiling import WARPGROUP_ROWS
 from pallas_kernels.private_jax import interpreting
 
-Ref = Any
-
-GROUP_ROWS = 64  # rows of a product that one warpgroup holds
 SLAB = 64  # 16-bit columns in one 128-byte swizzle
-SWIZZLED = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
-# How a warpgroup's registers hold a product, one value for each of its rows, and one for each column.
-TILE, PER_ROW, PER_COLUMN = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+_DEPTH = 16  # of one instruction
+# A descriptor's upper word: groups of 8 rows lie 1024 bytes apart, and are swizzled by 128 bytes.
+_UPPER_WORD = 1024 >> 4 | 1 << 30
 
 Product = Float32[Array, "64 columns"]
+PerRow = Float32[Array, " 64"]
 
 
 def zeros(columns: int) -> Product:
-    return plgpu.layout_cast(jnp.zeros((GROUP_ROWS, columns), jnp.float32), TILE)
+    return plgpu.layout_cast(jnp.zeros((WARPGROUP_ROWS, columns), jnp.float32), TILE)
 
 
 def along_rows(values: Array, columns: int) -> Array:
     """One value for each row, repeated along it."""
-    return lax.broadcast_in_dim(values, (GROUP_ROWS, columns), [0])
+    return lax.broadcast_in_dim(values, (WARPGROUP_ROWS, columns), [0])
 
 
-def _as_atoms(slabs: Any, transposed: bool) -> Any:
-    """[slabs, rows, 64] as the grid of 8 x 64 atoms that wgmma walks."""
-    atoms = mgpu.memref_unfold(slabs, 1, (None, 8))
-    return mgpu.memref_transpose(atoms, (0, 1, 3, 2) if transposed else (1, 0, 2, 3))
+def scale_rows(values: Product, factors: PerRow) -> Product:
+    return values * along_rows(factors, values.shape[1])
 
 
-def _issue(_: Any, acc: Any, a: Any, b: Any, *, flip_a: bool, flip_b: bool) -> Any:
-    a = a if isinstance(a, mgpu.FragmentedArray) else _as_atoms(a, flip_a)
-    result = mgpu.wgmma(mgpu.WGMMAAccumulator.from_registers(acc), a, _as_atoms(b, flip_b))
-    nvvm.wgmma_commit_group_sync_aligned()
-    return result.value
+def fold(values: Product) -> Float32[Array, "64 8"]:
+    """Sums along rows as far as each thread can alone."""
+
+    def add_up(values: Any) -> Any:
+        return functools.reduce(operator.add, (values[:, i : i + 8] for i in range(0, values.shape[1], 8)))
+
+    if interpreting():
+        return add_up(values)
+    # Inlined, since Pallas's search for the layouts of this many slices takes seconds.
+    return ptx.inlined(add_up, values, returns=jax.ShapeDtypeStruct((WARPGROUP_ROWS, 8), jnp.float32))
+
+
+class _Stored(NamedTuple):
+    """An operand in shared memory, as wgmma walks it."""
+
+    slabs: ir.Value
+    sums_over_rows: bool
+
+    @property
+    def instructions(self) -> int:
+        slabs, rows, _ = self.slabs.type.shape
+        return (rows if self.sums_over_rows else slabs * SLAB) // _DEPTH
+
+    def describe(self, name: str, instruction: int) -> list[str]:
+        """Sets the descriptor `name` from `{name}_start`. Its lower word counts in 16 bytes."""
+        slab_bytes = ptx.slab_bytes(self.slabs)
+        slab, column = divmod(instruction * _DEPTH, SLAB)
+        offset = 2 * SLAB * _DEPTH * instruction if self.sums_over_rows else slab * slab_bytes + 2 * column
+        return [
+            f"add.s32 lower, {name}_start, {offset >> 4 | slab_bytes >> 4 << 16}",
+            f"mov.b64 {name}, {{lower, {_UPPER_WORD}}}",
+        ]
+
+
+def _issue(a: Any, b: ir.Value, acc: Any = None, *, columns: int, flip_a: bool, flip_b: bool) -> Any:
+    held, count, kind = isinstance(a, mgpu.FragmentedArray), columns // 2, b.type.element_type
+    right = _Stored(b, sums_over_rows=not flip_b)
+    lines = [".reg .b32 lower, a_start, b_start", ".reg .b64 a, b", f"shr.u32 b_start, ${count}, 4"]
+    lines += [] if held else [f"shr.u32 a_start, ${count + 1}, 4"]
+    lines += ["wgmma.fence.sync.aligned"]
+    for index in range(right.instructions):
+        lines += right.describe("b", index) + ([] if held else _Stored(a, flip_a).describe("a", index))
+        left, left_flag = (ptx.operands(count + 1 + 4 * index, 4), "") if held else ("a", f"{flip_a:d}, ")
+        lines.append(
+            f"wgmma.mma_async.sync.aligned.m64n{columns}k{_DEPTH}.f32.{kind}.{kind} {ptx.operands(0, count)},"
+            f" {left}, b, {index > 0 or acc is not None:d}, 1, 1, {left_flag}{right.sums_over_rows:d}"
+        )
+    lines += ["wgmma.commit_group.sync.aligned"]
+    inputs = [ptx.address(b), *(ptx.registers(a) if held else [ptx.address(a)])]
+    return ptx.as_tile(ptx.assemble(lines, inputs, "f" * count, () if acc is None else ptx.registers(acc)))
 
 
 def _read(slabs: Ref, transposed: bool) -> Array:
@@ -57,26 +103,28 @@ def _read(slabs: Ref, transposed: bool) -> Array:
     return matrix.T if transposed else matrix
 
 
-def start(acc: Product, a: Array | Ref, b: Ref, *, flip_a: bool = False, flip_b: bool = False) -> Product:
-    """Starts acc + a @ b. The result may be passed to another `start`, but not read before `finish`."""
-    in_registers = isinstance(jax.typeof(getattr(a, "ref", a)), jax.core.ShapedArray)
-    if interpreting():  # it cannot run inlined code, and plain reads show more to its race detector
-        a = a if in_registers else _read(a, flip_a)
-        return acc + jnp.dot(a, _read(b, flip_b), preferred_element_type=jnp.float32)
-    slabs = plgpu.RefType(SWIZZLED)
-    inline = plgpu.inline_mgpu(
-        arg_types=(TILE, TILE if in_registers else slabs, slabs),
-        return_type=plgpu.ShapeDtypeStruct(acc.shape, jnp.float32, layout=TILE),
+def start(
+    a: Array | Ref, b: Ref, acc: Product | None = None, *, flip_a: bool = False, flip_b: bool = False
+) -> Product:
+    """Starts a @ b + acc. The result may be passed to another `start`, but not read before `finish`."""
+    if interpreting():  # plain reads also show more to its race detector
+        a = a if ptx.in_registers(a) else _read(a, flip_a)
+        product = jnp.dot(a, _read(b, flip_b), preferred_element_type=jnp.float32)
+        return product if acc is None else acc + product
+    columns = b.shape[1] if flip_b else b.shape[0] * SLAB
+    return ptx.inlined(
+        functools.partial(_issue, columns=columns, flip_a=flip_a, flip_b=flip_b),
+        *((a, b) if acc is None else (a, b, acc)),
+        returns=jax.ShapeDtypeStruct((WARPGROUP_ROWS, columns), jnp.float32),
     )
-    return inline(functools.partial(_issue, flip_a=flip_a, flip_b=flip_b))(acc, a, b)
 
 
-def ready(acc: Product) -> Product:
-    """Fills `acc` now. ptxas waits for a running product before it reads memory into an accumulator."""
-    return lax.optimization_barrier(acc)
+def settle(values: Any) -> Any:
+    """Computes `values` here, where the compiler would leave them for later."""
+    return lax.optimization_barrier(values)
 
 
 def finish(products: Any, later: int = 0) -> Any:
     """Waits for `products`, leaving the `later` ones that were started after them to run on."""
     plgpu.wgmma_wait(later)
-    return lax.optimization_barrier(products)
+    return settle(products)

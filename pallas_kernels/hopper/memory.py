@@ -4,7 +4,7 @@ TMA reads zeros past an array's end and drops writes there, so ragged lengths ne
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -13,13 +13,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.hopper.matmul import SLAB, SWIZZLED, Ref
+from pallas_kernels.hopper import ptx
+from pallas_kernels.hopper.matmul import SLAB
+from pallas_kernels.hopper.order import Index
+from pallas_kernels.hopper.ptx import SWIZZLED, TILE, Ref
+from pallas_kernels.hopper.tiling import WARPGROUP_ROWS
 from pallas_kernels.operands import RealRows
+from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
 
-Index = Int32[Array, ""]
-
-SLOTS = 2  # tiles in a ring; a third gains nothing in either pass, even where it fits
+_STMATRIX = "stmatrix.sync.aligned.m8n8.x4.shared"
 
 
 def tile_type(*leading: int, rows: int, columns: int, dtype: Any) -> Any:
@@ -27,7 +30,13 @@ def tile_type(*leading: int, rows: int, columns: int, dtype: Any) -> Any:
     return plgpu.SMEM((*leading, columns // SLAB, rows, SLAB), dtype, transforms=SWIZZLED)
 
 
-def _in_array(array: Ref, sample: Index, head: Index, row: Index | int, tile: Ref, slab: int) -> Ref:
+def own_rows(warpgroup: Index | int, rows: int = WARPGROUP_ROWS) -> Any:
+    """A warpgroup's part of a tile's rows."""
+    first = warpgroup * rows
+    return pl.ds(first if isinstance(first, int) else pl.multiple_of(first, rows), rows)
+
+
+def _in_array(array: Ref, sample: Index, head: Index, row: Index | int, tile: Ref, slab: Any) -> Ref:
     return array.at[sample, pl.ds(row, tile.shape[1]), head, pl.ds(slab * SLAB, SLAB)]
 
 
@@ -47,7 +56,7 @@ class Source(NamedTuple):
         if real_rows is None:
             return cls(array)
         real_rows = jnp.broadcast_to(real_rows, array.shape[:1])
-        rows = (real_rows // block * block)[:, None] + jnp.arange(block)
+        rows = (real_rows // block * block)[:, None] + jnp.arange(block)[None]
         edge = array.at[jnp.arange(len(array))[:, None], rows].get(mode="clip")
         return cls(
             array, jnp.where((rows < real_rows[:, None])[..., None, None], edge, 0), real_rows // block
@@ -84,50 +93,112 @@ def load_joined(
     )
 
 
-def write_tile(tile: Ref, values: Float[Array, "64 columns"]) -> None:
-    """Registers to shared memory. Others may read it after `plgpu.commit_smem`."""
-    values = values.astype(tile.dtype)
-    for slab in range(tile.shape[0]):
-        tile[slab] = values[:, slab * SLAB : (slab + 1) * SLAB]
+def _write_squares(
+    tile: Ref, values: Array, row: list[str], chunk: str, stores: Callable[[int], list[str]]
+) -> None:
+    """stmatrix takes four 8 x 8 squares, and from each thread the address of one of their 32 stored rows.
+
+    Its first is in the 16-byte `chunk` of `row`, and `stores(slab_bytes)` finds that address in `own`.
+    Pallas's stores keep such addresses in registers from the kernel's start, and they spill.
+    """
+    lines = [
+        ".reg .b32 thread, warp, low, bit3, bit4, row, chunk, own, at",
+        "mov.u32 thread, %tid.x",
+        "bfe.u32 warp, thread, 5, 2",
+        "and.b32 low, thread, 7",
+        "bfe.u32 bit3, thread, 3, 1",
+        "bfe.u32 bit4, thread, 4, 1",
+        *row,
+        chunk,
+        "xor.b32 chunk, chunk, low",  # the swizzle
+        "mad.lo.s32 own, row, 128, $0",
+        "mad.lo.s32 own, chunk, 16, own",
+    ]
+
+    def emit(tile: Any, values: Any) -> None:
+        ptx.assemble(lines + stores(ptx.slab_bytes(tile)), [ptx.address(tile), *ptx.registers(values)])
+
+    ptx.inlined(emit, tile, values.astype(tile.dtype))
+
+
+def write(tile: Ref, values: Float[Array, "64 columns"]) -> None:
+    """Registers to a [slabs, 64, 64] tile. Others may read it after a fence and a barrier."""
+    if interpreting():
+        tile[...] = values.astype(tile.dtype).reshape(WARPGROUP_ROWS, -1, SLAB).swapaxes(0, 1)
+        return
+
+    def stores(slab_bytes: int) -> list[str]:
+        return [
+            f"xor.b32 at, own, {i % 4 * 32}; "
+            f"{_STMATRIX}.b16 [at + {i // 4 * slab_bytes}], {ptx.operands(1 + 4 * i, 4)}"
+            for i in range(values.shape[1] // 16)
+        ]
+
+    row = ["mad.lo.s32 row, bit3, 8, low", "mad.lo.s32 row, warp, 16, row"]
+    _write_squares(tile, values, row, "mov.b32 chunk, bit4", stores)
+
+
+def write_transposed(tile: Ref, values: Float[Array, "64 rows"]) -> None:
+    """`write`, to a [1, rows, 64] tile."""
+    if interpreting():
+        tile[0] = values.astype(tile.dtype).T
+        return
+
+    def stores(_: int) -> list[str]:
+        squares = range(values.shape[1] // 16)
+        return [f"{_STMATRIX}.trans.b16 [own + {2048 * i}], {ptx.operands(1 + 4 * i, 4)}" for i in squares]
+
+    _write_squares(tile, values, ["mad.lo.s32 row, bit4, 8, low"], "mad.lo.s32 chunk, warp, 2, bit3", stores)
+
+
+def read(tile: Ref) -> Float[Array, "64 columns"]:
+    return jnp.concatenate([plgpu.load(tile.at[slab], layout=TILE) for slab in range(tile.shape[0])], axis=1)
 
 
 def store(
     values: Float[Array, "64 dim"], via: Ref, array: Ref, sample: Index, head: Index, row: Index
 ) -> None:
     """Registers to global memory, through a tile that is no longer needed."""
-    write_tile(via, values)
+    write(via, values)
     plgpu.commit_smem()
     for slab in range(via.shape[0]):
         plgpu.copy_smem_to_gmem(via.at[slab], _in_array(array, sample, head, row, via, slab))
 
 
-def slot(step: Index) -> Index:
-    return step & (SLOTS - 1)
-
-
 class Ring(NamedTuple):
-    """Tiles that pass from the loader to the compute warpgroups, a step at a time."""
+    """Tiles that pass from the loader to the compute warpgroups. Both count their turns from 0."""
 
-    tiles: Ref  # [SLOTS, slabs, rows, 64]
+    tiles: Ref  # [stages, slabs, rows, 64]
     filled: Ref
     freed: Ref
 
     @classmethod
-    def type(cls, rows: int, like: Array, *, copies: int, readers: int) -> "Ring":
+    def type(cls, stages: int, rows: int, columns: int, dtype: Any, *, copies: int, readers: int) -> "Ring":
         return cls(
-            tile_type(SLOTS, rows=rows, columns=like.shape[3], dtype=like.dtype),
-            *(plgpu.Barrier(num_arrivals=count, num_barriers=SLOTS) for count in (copies, readers)),
+            tile_type(stages, rows=rows, columns=columns, dtype=dtype),
+            *(plgpu.Barrier(num_arrivals=count, num_barriers=stages) for count in (copies, readers)),
         )
 
-    def claim(self, step: Index) -> tuple[Ref, Ref]:
-        """For the loader: waits for the slot's last readers, and gives its tile and the copies' barrier."""
-        pl.when(step >= SLOTS)(lambda: plgpu.barrier_wait(self.freed.at[slot(step)]))
-        return self.tiles.at[slot(step)], self.filled.at[slot(step)]
+    @property
+    def stages(self) -> int:
+        return self.tiles.shape[0]
 
-    def take(self, step: Index) -> Ref:
-        """Waits for the step's copies, and gives their tile."""
-        plgpu.barrier_wait(self.filled.at[slot(step)])
-        return self.tiles.at[slot(step)]
+    def stage(self, turn: Index) -> Index:
+        # Unsigned, the remainder by a power of two is one instruction.
+        return lax.rem(turn.astype(jnp.uint32), jnp.uint32(self.stages)).astype(jnp.int32)
 
-    def release(self, step: Index) -> None:
-        plgpu.barrier_arrive(self.freed.at[slot(step)])
+    def claim(self, turn: Index) -> tuple[Ref, Ref]:
+        """For the loader: waits for the stage's last readers, and gives its tile and the copies' barrier."""
+        pl.when(turn >= self.stages)(lambda: plgpu.barrier_wait(self.freed.at[self.stage(turn)]))
+        return self.tile(turn), self.filled.at[self.stage(turn)]
+
+    def tile(self, turn: Index) -> Ref:
+        return self.tiles.at[self.stage(turn)]
+
+    def take(self, turn: Index) -> Ref:
+        """Waits for the turn's copies, and gives their tile."""
+        plgpu.barrier_wait(self.filled.at[self.stage(turn)])
+        return self.tile(turn)
+
+    def release(self, turn: Index) -> None:
+        plgpu.barrier_arrive(self.freed.at[self.stage(turn)])

@@ -8,22 +8,21 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from pallas_kernels.hopper.tiling import Sizes
 from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
 from rtcwm_jax.backends import devices, tabled
 from rtcwm_jax.backends.call import Call
-from rtcwm_jax.masks.base import Mask
 
 _OLDEST_JAX = (0, 11, 2)
 _DIMS = (64, 128)  # others are padded to the next
-_MAX_GRID_AXIS = 65535  # CUDA's limit, on the batch and on the heads
 _MAX_TABLE_ENTRIES = 2**31 - 1
 _FINEST_TILE = 64
 
 
 def refusal(call: Call) -> str | None:
-    batch, rows, heads, dim = call.q.shape
+    _, rows, _, dim = call.q.shape
     if jax.__version_info__ < _OLDEST_JAX:
         return f"it needs jax 0.11.2 or later, and so Python 3.12; this is jax {jax.__version__}"
     if (gpu := call.options.gpu) and gpu[0] != devices.HOPPER:
@@ -32,8 +31,6 @@ def refusal(call: Call) -> str | None:
         return f"it takes bfloat16 or float16, got {call.q.dtype}"
     if dim > _DIMS[-1]:
         return f"it takes head dims up to {_DIMS[-1]}, got {dim}"
-    if max(batch, heads) > _MAX_GRID_AXIS:
-        return f"it takes a batch and heads of up to {_MAX_GRID_AXIS}, got {batch} and {heads}"
     tables = math.prod(map(max, zip(*(segment.mask.shape[:2] for segment in call.segments), strict=True)))
     kv_tiles = sum(count_tiles(segment.k.shape[1], _FINEST_TILE) for segment in call.segments)
     entries = tables * count_tiles(rows, 2 * _FINEST_TILE) * kv_tiles
@@ -55,8 +52,11 @@ def check_platform(platform: str) -> None:
         _refuse_platform()
 
 
-def _selective(mask: Mask) -> bool:
-    return mask._blocks is not None
+def _sizes(call: Call) -> Sizes:
+    batch, q_rows, heads, dim = call.q.shape
+    keys, _, masks = zip(*call.segments, strict=True)
+    kv_rows, mask_per_head = sum(k.shape[1] for k in keys), any(mask.shape[1] > 1 for mask in masks)
+    return Sizes(batch, q_rows, kv_rows, heads, keys[0].shape[2], dim, mask_per_head, masks[-1]._blocks)
 
 
 def _forward(call: Call) -> Kept:
@@ -66,7 +66,7 @@ def _forward(call: Call) -> Kept:
     return forward(
         tabled.operands(call),
         functools.partial(tabled.tile_maps, call),
-        selective=_selective(call.segments[-1].mask),
+        _sizes(call),
         keep_remainder=call.options.keeps_remainder,
     )
 
@@ -78,16 +78,23 @@ def _backward(call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
     return backward(
         tabled.operands(call),
         functools.partial(tabled.tile_maps, call),
+        _sizes(call),
         kept,
         cotangents,
         reproducible=call.options.reproducible,
-        selective=_selective(call.segments[-1].mask),
     )
 
 
+def _tangent(call: Call, direction: Gradients) -> tuple[Outputs, Outputs]:
+    from pallas_kernels.hopper.tangent import tangent
+
+    _refuse(refusal(call))
+    return tangent(tabled.operands(call), functools.partial(tabled.tile_maps, call), _sizes(call), *direction)
+
+
 # The interpreter's callbacks are effects, which must be seen while tracing.
-_compiled = tabled.differentiable(_forward, _backward, lazy=True, needs_remainder=True)
-_interpreted = tabled.differentiable(_forward, _backward, needs_remainder=True)
+_compiled = tabled.differentiable(_forward, _backward, lazy=True, needs_remainder=True, tangent=_tangent)
+_interpreted = tabled.differentiable(_forward, _backward, needs_remainder=True, tangent=_tangent)
 
 
 def attend(call: Call) -> Outputs:

@@ -9,6 +9,7 @@ import numpy as np
 
 from pallas_kernels.operands import Gradients, Kept, Operands, Outputs
 from pallas_kernels.plain import passes as plain
+from pallas_kernels.private_jax import outside_effects
 from pallas_kernels.tables import TileMap, limit_keys
 from rtcwm_jax.backends import derivatives
 from rtcwm_jax.backends.call import Call
@@ -90,7 +91,7 @@ def differentiable(
     passes = Passes(forward, backward, tangent, PLAIN, needs_remainder)
 
     def attend_with_effects(call: Call) -> Outputs:
-        effects = frozenset(jax.make_jaxpr(forward)(call).effects)
+        effects = outside_effects(jax.make_jaxpr(forward)(call).effects)
         return derivatives.attend(dataclasses.replace(passes, effects=effects), call)
 
     return functools.partial(derivatives.attend, passes) if lazy else attend_with_effects

@@ -1,0 +1,26 @@
+"""Few queries fill a tile badly, so query heads that share their keys and mask become rows of one head."""
+
+import dataclasses
+
+from jaxtyping import Array, Float
+
+from pallas_kernels.tables import TileMap
+
+
+def pack(x: Float[Array, "batch rows heads dim"], count: int) -> Float[Array, "batch packed_rows fewer dim"]:
+    """Each row becomes `count` rows, one for each of `count` neighbouring heads."""
+    batch, rows, heads, dim = x.shape
+    x = x.reshape(batch, rows, heads // count, count, dim).swapaxes(2, 3)
+    return x.reshape(batch, rows * count, heads // count, dim)
+
+
+def unpack(
+    x: Float[Array, "batch packed_rows fewer *dim"], count: int
+) -> Float[Array, "batch rows heads *dim"]:
+    batch, rows, heads, *dim = x.shape
+    x = x.reshape(batch, rows // count, count, heads, *dim).swapaxes(2, 3)
+    return x.reshape(batch, rows // count, heads * count, *dim)
+
+
+def pack_tiles(tiles: TileMap, count: int) -> TileMap:
+    return tiles if count == 1 else dataclasses.replace(tiles, patterns=tiles.patterns.repeat(count, axis=2))

@@ -1,0 +1,190 @@
+"""Inline PTX, and the few steps between threads for which Pallas has no operation.
+
+JAX's GPU interpreter cannot run inlined code, so each use has a stand-in in plain operations.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+from jaxtyping import Array, Bool, Float32, Shaped
+
+from pallas_kernels.hopper.order import Index
+from pallas_kernels.private_jax import interpreting
+
+Ref = Any
+
+SWIZZLED = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
+# How a warpgroup's registers hold a product, one value for each of its rows, and one for each column.
+TILE, PER_ROW, PER_COLUMN = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+
+
+def in_registers(x: Array | Ref) -> bool:
+    return isinstance(jax.typeof(getattr(x, "ref", x)), jax.core.ShapedArray)
+
+
+def inlined(
+    emit: Callable[..., Any], *arguments: Array | Ref, returns: jax.ShapeDtypeStruct | None = None
+) -> Any:
+    """`emit(*arguments)` in MLIR. Arrays are scalars or laid out as `TILE`; 16-bit refs are swizzled."""
+    kinds = tuple(
+        TILE if in_registers(x) else plgpu.RefType(SWIZZLED if x.dtype.itemsize == 2 else ())
+        for x in arguments
+    )
+    result = None if returns is None else plgpu.ShapeDtypeStruct(returns.shape, returns.dtype, layout=TILE)
+    return plgpu.inline_mgpu(arg_types=kinds, return_type=result)(lambda _, *x: emit(*x))(*arguments)
+
+
+def assemble(
+    lines: Sequence[str], inputs: Sequence[ir.Value], results: str = "", updates: Sequence[ir.Value] = ()
+) -> list[ir.Value]:
+    """One block of PTX. `results` has an "f" or an "r" for each; they start as `updates`, if given.
+
+    In `lines`, the results are numbered from $0, and the inputs after them.
+    """
+    types = {"f": ir.F32Type.get(), "r": _integer(32), "l": _integer(64)}
+    letters = {kind: letter for letter, kind in types.items()}
+    constraints = [*(f"={x}" for x in results), *(letters[x.type] for x in inputs), *range(len(updates))]
+    kinds = [types[letter] for letter in results]
+    whole = llvm.StructType.get_literal(kinds) if kinds[1:] else next(iter(kinds), None)
+    done = llvm.inline_asm(
+        whole,
+        [*inputs, *updates],
+        "{\n" + "".join(f"{line};\n" for line in lines) + "}",
+        ",".join(map(str, constraints)),
+        has_side_effects=True,
+        convergent=True,
+    )
+    if len(kinds) < 2:
+        return [done][: len(kinds)]
+    return [llvm.extractvalue(kind, done, [index]) for index, kind in enumerate(kinds)]
+
+
+def operands(first: int, count: int) -> str:
+    """A vector of consecutive operands."""
+    return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
+
+
+def _integer(bits: int) -> ir.Type:
+    return ir.IntegerType.get_signless(bits)
+
+
+def address(ref: ir.Value) -> ir.Value:
+    """32 bits in shared memory, 64 in global."""
+    return llvm.ptrtoint(_integer(32 if mgpu.utils.is_smem_ref(ref) else 64), mgpu.utils.memref_ptr(ref))
+
+
+def slab_bytes(tile: ir.Value) -> int:
+    return 2 * tile.type.get_strides_and_offset()[0][0]
+
+
+def thread() -> ir.Value:
+    """The thread's number in its warpgroup."""
+    return arith.andi(mgpu.thread_idx(), mgpu.c(127, _integer(32)))
+
+
+def registers(tile: mgpu.FragmentedArray) -> list[ir.Value]:
+    """A thread's part of a tile: for each 8 columns, two from its upper row and two from its lower."""
+    pairs = tile.registers.flat
+    if isinstance(tile.mlir_dtype, ir.F32Type):
+        return [vector.extract(pair, [], [index]) for pair in pairs for index in range(2)]
+    return [mgpu.utils.bitcast(pair, _integer(32)) for pair in pairs]
+
+
+def as_tile(values: Sequence[ir.Value]) -> mgpu.FragmentedArray:
+    """Undoes `registers`, for float32."""
+    kind, pairs = ir.VectorType.get((2,), ir.F32Type.get()), np.empty(len(values) // 2, object)
+    pairs[:] = [vector.from_elements(kind, values[i : i + 2]) for i in range(0, len(values), 2)]
+    shape = mgpu.WGMMA_LAYOUT.registers_shape((64, 2 * len(values)))
+    return mgpu.FragmentedArray(_registers=pairs.reshape(shape), _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+
+
+_INDEX = jax.ShapeDtypeStruct((), jnp.int32)
+
+
+def _scalar(lines: Sequence[str], *inputs: ir.Value, result: Any = _INDEX) -> mgpu.FragmentedArray:
+    (value,) = assemble(lines, inputs, "r" if result.dtype == jnp.int32 else "f")
+    return mgpu.FragmentedArray.splat(value, (), is_signed=mgpu.utils.is_signed(result.dtype))
+
+
+def uniform(value: Shaped[Array, ""]) -> Shaped[Array, ""]:
+    """Shows ptxas that all threads have this value, so that it keeps what follows from it once a warp."""
+    if interpreting():
+        return value
+    lines = ["shfl.sync.idx.b32 $0, $1, 0, 31, -1"]
+    kind = jax.ShapeDtypeStruct((), value.dtype)
+    return inlined(lambda x: _scalar(lines, x.registers.item(), result=kind), value, returns=kind)
+
+
+def draw(counters: Ref, index: Index | int, cell: Ref, *, publish: bool = False) -> Index:
+    """Adds 1 to a counter in global memory for the whole warpgroup, and gives what it held.
+
+    With `publish`, it also sees all that was written before the earlier draws. `cell` is an int32[1] in
+    shared memory.
+    """
+    if interpreting():
+        number = counters[index]
+        counters[index] = number + 1
+        return number
+    lines = [
+        ".reg .pred first",
+        "setp.eq.u32 first, $3, 0",
+        "bar.sync $4, 128",
+        f"@first atom.{'acq_rel' if publish else 'relaxed'}.gpu.global.add.s32 $0, [$1], 1",
+        "@first st.shared.s32 [$2], $0",
+        "bar.sync $4, 128",
+        "ld.shared.s32 $0, [$2]",
+    ]
+
+    def emit(counter: ir.Value, cell: ir.Value) -> mgpu.FragmentedArray:
+        barrier = mgpu.utils.warpgroup_barrier_idx(sync=False)
+        return _scalar(lines, address(counter), address(cell), thread(), barrier)
+
+    return uniform(inlined(emit, counters.at[jax.ds(index, 1)], cell, returns=_INDEX))
+
+
+def all_below(values: Float32[Array, "64 8"], limit: float, *, per_warp: bool = False) -> Bool[Array, ""]:
+    """One answer for the warpgroup or, with no wait, one for each warp's 16 rows. NaN is below nothing."""
+    if interpreting():
+        return (values < limit).all()
+    lines = [
+        ".reg .pred below",
+        f"setp.lt.f32 below, $2, {limit:e}",
+        *(f"setp.lt.and.f32 below, ${index}, {limit:e}, below" for index in (3, 4, 5)),
+        "vote.sync.all.pred below, below, -1" if per_warp else "bar.red.and.pred below, $1, 128, below",
+        "selp.s32 $0, 1, 0, below",
+    ]
+
+    def emit(values: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        return _scalar(lines, mgpu.utils.warpgroup_barrier_idx(sync=False), *registers(values))
+
+    below = inlined(emit, values, returns=_INDEX)
+    return (below if per_warp else uniform(below)) == 1
+
+
+def fence() -> None:
+    """Orders a thread's own reads and writes of shared memory before TMA's and wgmma's later ones.
+
+    It is `plgpu.commit_smem` without the wait for the other threads, for use before a barrier's arrival.
+    """
+    if interpreting():
+        return plgpu.commit_smem()
+    return inlined(lambda: assemble(["fence.proxy.async.shared::cta"], []))
+
+
+def end_block() -> None:
+    """Ends the basic block. ptxas moves a wait for a product above any arithmetic in the wait's own block."""
+    if not interpreting():
+        lines = [
+            ".reg .pred never",
+            "again: setp.gt.u32 never, $0, 1024",
+            "@never nanosleep.u32 1",
+            "@never bra.uni again",
+        ]
+        inlined(lambda: assemble(lines, [mgpu.utils.warpgroup_barrier_idx(sync=True)]))

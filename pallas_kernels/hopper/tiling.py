@@ -1,0 +1,100 @@
+"""How each pass cuts a call into work. Every choice follows from the call's sizes."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from pallas_kernels.tables import count_tiles
+
+WARPGROUP_ROWS = 64  # rows of a product that one warpgroup holds
+
+
+class Sizes(NamedTuple):
+    batch: int
+    q_rows: int
+    kv_rows: int  # of all the key arrays
+    heads: int
+    kv_heads: int
+    dim: int
+    mask_per_head: bool
+    blocks: tuple[int, int] | None  # the (queries, keys) of the scattered blocks that the mask keeps
+
+    @property
+    def selective(self) -> bool:
+        """Tiles that straddle the mask's blocks would add work."""
+        return self.blocks is not None
+
+
+@dataclasses.dataclass(frozen=True)
+class QueryTiling:
+    """For the passes in which a block keeps a tile of queries, and keys stream past it."""
+
+    warpgroups: int  # that compute, each with 64 queries
+    block_kv: int  # keys in a tile of the table
+    per_step: int = 1  # tiles, from anywhere, that are gathered into one product
+    query_stages: int = 2  # with 2, the next queries arrive while the last ones' output leaves
+    overlap: bool = False  # a step's softmax runs under the same warpgroup's earlier product
+    holds_queries: bool = False  # in registers, so that no step reads them from shared memory
+    loader_registers: int = 40  # a thread; 24 leaves 240 for the others, and 40 leaves 232
+
+    @property
+    def block_q(self) -> int:
+        return self.warpgroups * WARPGROUP_ROWS
+
+    @property
+    def step_keys(self) -> int:
+        return self.block_kv * self.per_step
+
+
+@dataclasses.dataclass(frozen=True)
+class KeyTiling:
+    """For the backward pass, in which a block keeps a tile of keys, and queries stream past it."""
+
+    block_kv: int  # of 128, each of the two warpgroups takes half; of 64, each takes half of the queries
+    block_q: int
+    adds_dq: bool  # or else dq has a pass of its own
+
+    @property
+    def splits_queries(self) -> bool:
+        return self.block_kv == WARPGROUP_ROWS
+
+
+def forward_tiling(sizes: Sizes) -> QueryTiling:
+    # With few keys most of the time goes to starting and ending a tile, and a third warpgroup covers that
+    # better: 7% at 512 keys. It lacks the registers to overlap or to hold its queries.
+    if sizes.kv_rows <= 1024 and sizes.q_rows >= 4 * sizes.kv_rows and not sizes.selective:
+        return QueryTiling(3, 128, loader_registers=32)
+    # Steps of 160 or 192 keys leave no registers for the queries, and are 3% to 8% slower.
+    block_kv = 64 if sizes.selective else 128
+    return QueryTiling(2, block_kv, per_step=128 // block_kv, overlap=True, holds_queries=True)
+
+
+def packed_heads(sizes: Sizes, tiling: QueryTiling) -> int:
+    """How many query heads of one kv head share a tile."""
+    heads = 1 if sizes.mask_per_head else math.gcd(sizes.heads // sizes.kv_heads, tiling.block_q)
+    apart, packed = (count_tiles(sizes.q_rows * n, tiling.block_q) for n in (1, heads))
+    # Packing copies q and the output, which pays only if it saves a good share of the tiles.
+    return heads if packed <= 0.8 * apart * heads else 1
+
+
+def dq_tiling(sizes: Sizes) -> QueryTiling:
+    block_kv = 64 if sizes.selective else 128
+    # At head dim 128, shared memory has room for only one tile of q and dout.
+    return QueryTiling(2, block_kv, per_step=128 // block_kv, query_stages=128 // sizes.dim)
+
+
+def tangent_tiling(sizes: Sizes) -> QueryTiling:
+    # Two arrays of scores and two of sums fill the registers at 80 keys. With 64 it is 6% slower.
+    block_kv = 64 if sizes.selective else 80
+    return QueryTiling(2, block_kv, query_stages=128 // sizes.dim, loader_registers=24)
+
+
+def backward_tiling(sizes: Sizes, reproducible: bool) -> KeyTiling:
+    # 128 keys would visit the queries of either half: 1.7 times the work if 30% of the blocks are kept.
+    # With 64, each product would add twice as much to dq's sum, more than L2 takes, so dq has its own pass.
+    if sizes.blocks and sizes.blocks[1] < 128:
+        return KeyTiling(64, 128, adds_dq=False)
+    # Shared memory's bandwidth is the limit, and K and V are read once a step, so steps are as long as the
+    # registers allow. But 80 queries straddle a mask's blocks and diagonal, which costs short rows more.
+    block_q = 128 if sizes.dim == 64 else 64 if sizes.selective or sizes.q_rows <= 2048 else 80
+    return KeyTiling(128, block_q, adds_dq=not reproducible)
