@@ -1,6 +1,6 @@
 """The Hopper kernels in JAX's GPU interpreter, which checks their values, barriers and races on a CPU.
 
-It cannot run the two things that `matmul.start` and `add_dq` replace: wgmma itself, and TMA's sums.
+It cannot run inlined PTX, for which the kernels have stand-ins: wgmma, stmatrix and the atomic sums.
 """
 
 import jax
@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
+from pallas_kernels.hopper import order
 from pallas_kernels.private_jax import interpreting
 from rtcwm_jax.dispatch.attention import attend_segments
-from tests import cases
+from tests import cases, hard_cases
 from tests.oracle import assert_accurate, random_inputs
 
 pytestmark = [
@@ -56,6 +57,30 @@ def test_the_fused_backward_is_free_of_races_within_a_block():
     inputs = random_inputs(500, 128, kv_heads=1, dim=128)
     with interpreted(detect_races=True):
         cases.Case(inputs, None, True, {}).check("hopper")
+
+
+def test_a_retry_and_a_merge_are_right_and_free_of_races():
+    with interpreted(detect_races=True):
+        hard_cases.check_forward(hard_cases.logits_that_fall(), "hopper")
+
+
+@pytest.mark.parametrize(
+    "make", [hard_cases.few_queries_with_few_real_keys, hard_cases.few_causal_queries_in_grouped_heads]
+)
+def test_few_queries(make):
+    with interpreted(detect_races=False):
+        hard_cases.check_forward(make(), "hopper")
+
+
+def test_the_offset_catches_up_with_a_dominant_key(monkeypatch):
+    monkeypatch.setattr(order, "CORES", 1)  # so that the row is not split
+    with interpreted(detect_races=False):
+        hard_cases.one_key_dominates_each_long_row().check("hopper")
+
+
+def test_the_tangent_pass_is_right_and_free_of_races():
+    with interpreted(detect_races=True):
+        hard_cases.check_tangent(cases.offset_channels(), "hopper")
 
 
 def test_several_key_arrays_with_nan_padding():

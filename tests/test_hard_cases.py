@@ -1,0 +1,47 @@
+"""Long rows and odd shapes, on every backend that takes any mask."""
+
+import jax
+import numpy as np
+import pytest
+
+import rtcwm_jax as rj
+from pallas_kernels.hopper import order
+from rtcwm_jax.backends import devices
+from tests import cases, hard_cases
+
+needs_hopper = pytest.mark.skipif(devices.gpu_generation() != devices.HOPPER, reason="needs an H100 or H200")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", hard_cases.LONG_ROWS + hard_cases.ODD_SHAPES)
+def test_values_and_gradients(make, table_backend):
+    case = make()
+    hard_cases.check_forward(case, table_backend)
+    case.check(table_backend)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make", [cases.two_captions_causal, cases.peaked_rows, cases.offset_channels, hard_cases.hidden_ends]
+)
+def test_tangents(make, table_backend):
+    hard_cases.check_tangent(make(), table_backend)
+
+
+@needs_hopper
+def test_rows_that_one_block_takes_whole(monkeypatch):
+    """So few rows are otherwise split into parts, which are too short to keep an offset under `grad`."""
+    monkeypatch.setattr(order, "CORES", 1)
+    jax.clear_caches()
+    for make in hard_cases.LONG_ROWS:
+        hard_cases.check_forward(make(), "hopper")
+        make().check("hopper")
+    jax.clear_caches()
+
+
+@needs_hopper
+@pytest.mark.parametrize("make", [hard_cases.logits_that_fall, hard_cases.few_queries_with_few_real_keys])
+def test_split_and_retried_rows_give_the_same_bits_200_times(make):
+    case = make()
+    first, *others = (rj.attention(*case.inputs[:3], case.mask, backend="hopper") for _ in range(200))
+    assert all(np.array_equal(first, other) for other in others)
