@@ -16,9 +16,8 @@ RealRows = Int32[Array, " #batch"] | None
 # (block_q, block_kv) -> one map for each key array.
 TileSource = Callable[[int, int], tuple[TileMap, ...]]
 
-# A kernel's backward rebuilds the weights from one float32 LSE, whose rounding puts them off by up to 2**-10
-# of their size below this, and without bound above it.
-LARGEST_LSE = 2**15
+# Below this, rounding an LSE to float32 changes the weights that it gives by at most 2**-10 of their size.
+_LARGEST_LSE = 2**15
 
 
 class Operands(NamedTuple):
@@ -83,16 +82,19 @@ def split_rows(joined: Keys, like: tuple[Keys, ...], block: int) -> tuple[Keys, 
     return tuple(pieces)
 
 
+def trusted(lse: PerQuery) -> PerQuery:
+    """NaN where the logits are so large that a backward pass could not rebuild the weights from `lse`."""
+    return jnp.where(abs(lse) < _LARGEST_LSE, lse, jnp.nan)
+
+
 def softmax_terms(outputs: Kept, cotangents: Outputs) -> tuple[PerQuery, PerQuery]:
     """(lse, delta), for which p = exp(s - lse) and ds = p * (dp - delta).
 
     A row that saw no key gets lse = +inf and delta = 0, which silences it whatever its cotangents are.
-    A row past `LARGEST_LSE` gets NaN.
     """
     out = outputs.out.astype(jnp.float32)
     if outputs.remainder is not None:
         out += outputs.remainder
     delta = (out * cotangents.out.astype(jnp.float32)).sum(-1) - cotangents.lse
     blind = outputs.lse == -jnp.inf
-    lse = jnp.where(abs(outputs.lse) < LARGEST_LSE, outputs.lse, jnp.nan)
-    return jnp.where(blind, jnp.inf, lse), jnp.where(blind, 0, delta)
+    return jnp.where(blind, jnp.inf, trusted(outputs.lse)), jnp.where(blind, 0, delta)

@@ -19,6 +19,11 @@ def _matmul(subscripts: str, left: Array, right: Array) -> Array:
     return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
 
 
+def _weights(walk: Walk, p: Scores) -> Array:
+    """Wide steps wait for memory, so they round bfloat16's weights for a product, as `jax.nn` does."""
+    return p.astype(jnp.bfloat16) if walk.wide and walk.v.dtype == jnp.bfloat16 else p
+
+
 def _each_score(queries: QueryTile, visit: Callable[[KeyTiles, Scores, Any], Any], carry: Any) -> Any:
     """Folds `visit(tiles, masked scores, carry)` over the live key tiles."""
     q = queries.read(queries.walk.q)
@@ -38,7 +43,7 @@ def forward(operands: Operands, maps: tuple[TileMap, ...], wide: bool) -> Kept:
             old_peak, total, weighted = carry
             peak = jnp.maximum(old_peak, scores.max(-1))
             p, decay = jnp.exp(scores - peak[..., None]), jnp.exp(old_peak - peak)
-            values = _matmul("shgqk,shkd->shgqd", p, queries.read_keys(walk.v, tiles))
+            values = _matmul("shgqk,shkd->shgqd", _weights(walk, p), queries.read_keys(walk.v, tiles))
             return peak, total * decay + p.sum(-1), weighted * decay[..., None] + values
 
         zeros = jnp.zeros(queries.read(walk.q).shape, jnp.float32)
@@ -90,7 +95,7 @@ def backward(
             return (
                 dq + _matmul("shgqk,shkd->shgqd", ds, queries.read_keys(walk.k, tiles)),
                 queries.add_to_keys(dk, tiles, queries.scaled(_matmul("shgqk,shgqd->shkd", ds, q))),
-                queries.add_to_keys(dv, tiles, _matmul("shgqk,shgqd->shkd", p, dout)),
+                queries.add_to_keys(dv, tiles, _matmul("shgqk,shgqd->shkd", _weights(walk, p), dout)),
             )
 
         dq, dk, dv = _each_score(queries, absorb, (jnp.zeros(q.shape, jnp.float32), *sums[1:]))

@@ -25,7 +25,7 @@ KeyTiles = Int[Array, "*samples_heads_tiles"]
 KeyRows = Float[Array, "*samples kv_heads keys dim"]
 Allowed = Bool[Array, "*samples_heads_group block_q keys"]
 
-# Scores in one wide step, which then takes an H100 some 20 times as long as asking the host.
+# Scores in one wide step, which then takes about 0.3 ms on an H200. With half as many, a span takes 15% longer.
 _WIDE_SCORES = 2**26
 # A row of tiles takes at least this many wide steps if all are live, so that a sparse row can skip some.
 _FEWEST_STEPS = 4
@@ -37,7 +37,7 @@ class Walk:
     def __init__(self, operands: Operands, maps: tuple[TileMap, ...], wide: bool) -> None:
         tiles = join_keys(maps)
         self.block_q, self.block_kv = tiles.block_q, tiles.block_kv
-        self.scale = operands.scale
+        self.scale, self.wide = operands.scale, wide
         self.k, self.v = (
             join_rows(arrays, operands.kv_rows, self.block_kv).swapaxes(1, 2)
             for arrays in (operands.k, operands.v)
@@ -55,7 +55,6 @@ class Walk:
             self.at_once = (samples, *self.at_once[1:])
         self.lists = jax.tree.map(jnp.asarray, list_tiles(tiles, self.tiles_at_once))
         self._grid = (*(n // each for n, each in zip(self.q.shape, self.at_once, strict=False)), q_tiles)
-        self._query_tile = _Wide if wide else _Narrow
 
     def by_head(self, x: Float[Array, "batch rows heads *dim"], fill: float = 0) -> Array:
         """-> [batch, kv heads, group, padded rows, *dim]"""
@@ -66,9 +65,11 @@ class Walk:
         return x.reshape(len(x), -1, *x.shape[3:]).swapaxes(1, 2)[:, :rows]
 
     def each_query_tile(self, visit: Callable[["QueryTile", Any], Any], carry: Any) -> Any:
+        query_tile = _Wide if self.wide else _Narrow
+
         def step(item: Index, carry: Any) -> Any:
             sample, kv_head, member, tile = jnp.unravel_index(item, self._grid)
-            return visit(self._query_tile(self, sample * self.at_once[0], kv_head, member, tile), carry)
+            return visit(query_tile(self, sample * self.at_once[0], kv_head, member, tile), carry)
 
         return lax.fori_loop(0, math.prod(self._grid), step, carry)
 

@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Int32
 
-from pallas_kernels.operands import Keys, Outputs, Queries, pad_rows
+from pallas_kernels.operands import Keys, Outputs, Queries, pad_rows, trusted
 from pallas_kernels.private_jax import cudnn_attention
 from rtcwm_jax.backends.call import Options
 from rtcwm_jax.backends.prefix.plan import Lengths, Rows
@@ -61,7 +61,7 @@ class Cudnn(_Unmasked):
         return Outputs(out[:, rows, :, : self.v.shape[3]], lse.mT[:, rows])
 
     def backward(self, kept: Outputs, dout: Queries) -> tuple[Queries, Keys, Keys]:
-        lse = self._padded(kept.lse[..., None], self._made_up)[..., 0].mT
+        lse = self._padded(trusted(kept.lse)[..., None], self._made_up)[..., 0].mT
         out, dout = (self._padded(self._widened(x, _CUDNN_DIM_STEP), self._made_up) for x in (kept.out, dout))
         dq, dk, dv = self._run(lse, out, dout)
         gradients = zip((dq[:, self._made_up :], dk, dv), (self.q, self.k, self.v), strict=True)
