@@ -42,9 +42,9 @@ def dense_causal(q_rows, kv_rows, diagonal=None):
     return np.tri(q_rows, kv_rows, kv_rows - q_rows if diagonal is None else diagonal, dtype=bool)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "scale_q"))
 @jax.numpy_dtype_promotion("standard")  # which jax.nn needs for 16 bits
 @jax.numpy_rank_promotion("allow")
+@functools.partial(jax.jit, static_argnames=("scale", "scale_q"))
 def _baseline(q, k, v, dout, allowed, scale, scale_q):
     scale = q.shape[3] ** -0.5 if scale is None else scale
     before, scale = (scale, 1.0) if scale_q else (1.0, scale)

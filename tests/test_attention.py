@@ -205,7 +205,7 @@ def test_lse_merges_parts_into_the_whole_with_gradients(table_backend):
         attend = functools.partial(rj.attention, q, k, v, return_lse=True, backend=table_backend)
         outs, lses = jax.lax.map(attend, np.stack([seen, ~seen]))
         weights = jax.nn.softmax(lses, axis=0)[..., None]
-        return ((outs * weights).sum(0), jax.nn.logsumexp(lses, axis=0)), lses
+        return ((outs.astype(jnp.float32) * weights).sum(0), jax.nn.logsumexp(lses, axis=0)), lses
 
     (out, lse), pull_back, parts = jax.vjp(merged, q, k, v, has_aux=True)
     assert parts.dtype == np.float32 and (parts[0, 1] == -np.inf).all()

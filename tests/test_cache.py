@@ -192,7 +192,7 @@ def test_static_rows_shrink_in_the_same_shapes_grow_if_they_must_and_are_checked
 
 
 def test_donating_a_cache_spares_the_arrays_it_was_made_from():
-    k = jnp.ones((1, 2, 1, 32))
+    k = jnp.ones((1, 2, 1, 32), jnp.float32)
     cache = rj.KVCache.create(k, k, proxy_chunk_rows=2, geometry=SMALL)
     push = jax.jit(rj.KVCache.push_proxy, donate_argnums=0)
     cache = push(push(cache, k, k).replace_static(k, k), k, k)

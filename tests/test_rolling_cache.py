@@ -112,7 +112,7 @@ def test_pushes_under_scan_and_vmap_equal_one_push_of_all_the_frames():
 
 
 def test_donating_a_cache_spares_the_sink_it_was_given():
-    k = jnp.ones((2, 2 * ROWS, 2, 8))
+    k = jnp.ones((2, 2 * ROWS, 2, 8), jnp.float32)
     cache = jax.jit(rj.RollingCache.push, donate_argnums=0)(empty().replace_sink(k, k), k, k)
     assert not k.is_deleted()
     assert repr(cache) == "RollingCache(frames=[2, 2]; window=5, sink=2, frame_rows=3)"

@@ -301,3 +301,34 @@ def test_the_private_switch_still_turns_off_the_record_of_what_varies():
         return x
 
     jax.eval_shape(jax.shard_map(varies, mesh=on().mesh, in_specs=P("a"), out_specs=P("a")), np.ones(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("types", "name"), [(AUTO, "auto"), (EXPLICIT, "xla")])
+def test_grad_of_a_stopped_jvp_under_scan_and_checkpoint(types, name):
+    (mask, allowed), sharding = spans(), on("a", "b", "c", types=types)
+    inputs, direction = inputs_of()[:3], inputs_of(seed=1)[:3]
+
+    def loss(arrays, direction):
+        @jax.checkpoint
+        def layer(q, _, k, v):
+            return rj.attention(q, k, v, mask, sharding=sharding, backend=name), None
+
+        def network(q, k, v):
+            return jax.lax.scan(functools.partial(layer, k=k, v=v), q, length=1)[0]
+
+        out, tangent = jax.jvp(network, arrays, direction)
+        return (out * jax.lax.stop_gradient(tangent)).sum(), tangent
+
+    with jax.set_mesh(sharding.mesh):
+        gradients, tangent = jax.jit(jax.grad(loss, has_aux=True))(
+            *jax.device_put((inputs, direction), sharding)
+        )
+    above, below = (
+        exact(
+            *(x + step * dx.astype(float) for x, dx in zip(inputs, direction, strict=True)), tangent, allowed
+        )
+        for step in (1e-6, -1e-6)
+    )
+    np.testing.assert_allclose(tangent, (above[0] - below[0]) / 2e-6, atol=1e-4)
+    np.testing.assert_allclose(gradients, above[1:4], atol=2e-4)

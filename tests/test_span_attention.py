@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import parity
 import rtcwm_jax as rj
+from rtcwm_jax.backends.sealed import sealed_p
 
 GEOMETRY = rj.Geometry(frame_rows=4, chunk_frames=2)
 GRIDS = {"grid": (2, 2), "proxy_grid": (1, 1), "geometry": GEOMETRY}
@@ -282,19 +283,19 @@ def test_a_scanned_stack_streams_what_it_trains_on_up_to_chunk_5(head_rows, pref
 def test_saving_the_named_residual_spares_remat_a_second_attention():
     graph, weights = nnx.split(nnx.eval_shape(stacked_layers))
 
-    def logarithms(jaxpr):
-        own = sum(equation.primitive.name == "log" for equation in jaxpr.eqns)
-        return own + sum(map(logarithms, subjaxprs(jaxpr)))
+    def forward_passes(jaxpr):
+        jobs = (x.params["tree"].unflatten(x.invars) for x in jaxpr.eqns if x.primitive is sealed_p)
+        return sum(job.order == 0 for job in jobs) + sum(map(forward_passes, subjaxprs(jaxpr)))
 
     def attention_passes(policy):
         def loss(weights):
             remat = functools.partial(nnx.remat, policy=policy)
             return through_stack(nnx.merge(graph, weights, copy=True), window(0, 1), remat).sum()
 
-        return logarithms(jax.make_jaxpr(jax.grad(loss))(weights).jaxpr)  # one a forward pass, for the LSE
+        return forward_passes(jax.make_jaxpr(jax.grad(loss))(weights).jaxpr)  # of every platform's branch
 
-    assert attention_passes(None) == 2
-    assert attention_passes(jax.checkpoint_policies.save_only_these_names("rtcwm_attention")) == 1
+    saved = attention_passes(jax.checkpoint_policies.save_only_these_names("rtcwm_attention"))
+    assert attention_passes(None) == 2 * saved > 0
 
 
 @pytest.mark.slow

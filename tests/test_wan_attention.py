@@ -122,7 +122,7 @@ def test_rolling_forcing_denoises_five_chunks_beside_a_sink_that_follows_them():
 def test_magi_gives_each_of_four_noisy_chunks_its_own_range():
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 10 * 6 * ROWS, 6, 8), np.float32)
     k, v, chunk_rows = k[:, :, :2], v[:, :, :2], 6 * ROWS
-    ranges = np.array([2, 3, 4, 5])  # the oldest is in its last quarter
+    ranges = np.array([2, 3, 4, 5], np.int32)  # the oldest is in its last quarter
 
     @jax.jit
     def advance(cache, ranges, q, k, v):

@@ -85,7 +85,7 @@ def backward(
         # The mean of dp is also out . dout, but only a mean of these very numbers cancels against them.
         total, weighted = _each_score(queries, weigh, (jnp.zeros_like(lse), jnp.zeros_like(lse)))
         # The LSE is only an offset here: next to a large logit, float32 has rounded away part of the total.
-        total = jnp.where(total == 0, 1, total)
+        total = jnp.where(lse == jnp.inf, 1, total)
         share, delta = 1 / total, weighted / total - dlse
 
         def absorb(tiles: KeyTiles, scores: Scores, carry: tuple[Array, ...]) -> tuple[Array, ...]:

@@ -25,7 +25,7 @@ KeyTiles = Int[Array, "*samples_heads_tiles"]
 KeyRows = Float[Array, "*samples kv_heads keys dim"]
 Allowed = Bool[Array, "*samples_heads_group block_q keys"]
 
-# Scores in one wide step, which then takes about 0.3 ms on an H200. With half as many, a span takes 15% longer.
+# Scores in one wide step, which takes about 0.3 ms on an H200. With half as many, a span takes 15% longer.
 _WIDE_SCORES = 2**26
 # A row of tiles takes at least this many wide steps if all are live, so that a sparse row can skip some.
 _FEWEST_STEPS = 4
