@@ -8,6 +8,8 @@ if __name__ == "__main__":
     # JAX must leave memory to torch.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
+    # Workers are forked, so no import may start CUDA by asking whether there is a GPU.
+    os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     # Cases compile side by side already, and a pool of compilers takes longer to start than it saves.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
     # JAX's matmuls go to cuBLAS, as torch's do, which also spares most of a minute of tuning.

@@ -1,5 +1,6 @@
 """The one way anything is measured here: prepare, check values, then time in interleaved turns."""
 
+import importlib
 import math
 import random
 import statistics
@@ -7,6 +8,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -45,6 +47,7 @@ class Program:
 
     def prepare(self, clock: Callable[[], float]) -> None:
         """Does the slow work of a first call, beside other cases, and holds no more memory afterwards."""
+        self.wait(self.call())
 
     def queue(self, calls: int) -> Any:
         """Starts `calls` calls, and returns the last one's result."""
@@ -58,6 +61,19 @@ class Program:
     def values(self) -> Sequence[Any]:
         """Runs once and returns the arrays to check."""
         return [self.call()]
+
+
+def from_peer(module: str, build: Callable[[Any], Sequence[Program]]) -> Sequence[Program]:
+    """The programs that `build` makes with a module of `benchmarks`.
+
+    If it cannot be imported or they cannot be made, a forward and a training program fail for that reason.
+    """
+    try:
+        return build(importlib.import_module(f"benchmarks.{module}"))
+    except Exception as error:
+        failed: Future = Future()
+        failed.set_exception(error)
+        return [Program(failed.result)] * 2
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ import rtcwm_jax as rj
 NAMES = ("out", "dq", "dk", "dv")
 # Attention in bfloat16 lands near 3e-3; one wrong row in a stretch gives about 1e-1.
 BFLOAT16_TOLERANCE = 1e-2
-_STRETCH_ROWS, _STRIPE_ROWS = 128, 512
+_STRETCH_ROWS, _STRIPE_ROWS = 128, 256
 
 Rows = Float[Array, "batch rows heads dim"]
 

@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 
 from benchmarks import workers
-from benchmarks.cases import CASES, FAMILIES, HEADLINES, RUNNING_ORDER
+from benchmarks.cases import CASES, FAMILIES, HEADLINES, LARGE, RUNNING_ORDER
 from benchmarks.harness import Case, Pace, measure, recording_failure
 from benchmarks.records import FORMAT, RESULTS, Record, failures
 from benchmarks.sizes import REAL, SMALL
@@ -71,8 +71,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     names = [name for each in options.cases or RUNNING_ORDER for name in FAMILIES.get(each, [each])]
 
     has_torch = not options.no_torch and util.find_spec("torch") is not None
-    # torch first, so that the CUDA libraries in each process are the ones it was built with.
-    workers.CONTEXT.set_forkserver_preload([*["torch"] * has_torch, __name__])
+    # torch first, so that the CUDA libraries in each process are the ones it was built with. Its custom
+    # operators import Dynamo, which takes seconds.
+    workers.CONTEXT.set_forkserver_preload([*["torch", "torch._dynamo"] * has_torch, __name__])
     # Not here: a process that has looked at a TPU holds it.
     describe = {"": partial(_describe_run, options.small, has_torch)}
     ((_, run),) = workers.run_all(describe, 1, options.patience)
@@ -98,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         for name in names:
             pace = TOY if options.small else QUICK if options.quick and name not in HEADLINES else Pace()
             jobs[name] = partial(_run_case, name, partial(CASES[name], sizes, peers), pace)
-        for name, record in workers.run_all(jobs, at_once, options.patience):
+        for name, record in workers.run_all(jobs, at_once, options.patience, LARGE):
             done = run["cases"] | {name: record}
             run["cases"] = {each: done[each] for each in CASES if each in done}
             _save(run, out)

@@ -59,7 +59,7 @@ class TorchProgram(Program):
         self._arrange, self._after = arrange, after
 
     def prepare(self, clock: Callable[[], float]) -> None:
-        self.wait(self.call())
+        super().prepare(clock)
         if ON_GPU:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()

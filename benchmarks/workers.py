@@ -8,8 +8,7 @@ import multiprocessing
 import os
 import signal
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from typing import Any
@@ -52,7 +51,7 @@ def _work(job: Job, line: Line) -> None:
     line._pipe.send((_DONE, job(line)))
 
 
-@dataclass
+@dataclass(eq=False)
 class _Worker:
     name: str
     job: Job
@@ -102,16 +101,24 @@ class _Worker:
         self.pipe.close()
 
 
-def run_all(jobs: dict[str, Job], at_once: int, patience: float) -> Iterator[tuple[str, Record]]:
-    """Each job's record, as it finishes. A contender that is timed may be silent for `patience` seconds."""
-    waiting = deque(_Worker(name, job) for name, job in jobs.items())
+def run_all(
+    jobs: dict[str, Job], at_once: int, patience: float, large: Container[str] = ()
+) -> Iterator[tuple[str, Record]]:
+    """Each job's record, as it finishes. A contender that is timed may be silent for `patience` seconds.
+
+    Of those that run at once, fewer than half are `large`.
+    """
+    waiting = [_Worker(name, job) for name, job in jobs.items()]
     alive: list[_Worker] = []
     stood_still = CONTEXT.Value("d", 0.0, lock=False)
     try:
         while waiting or alive:
-            while waiting and len(alive) < at_once:
-                alive.append(waiting.popleft())
-                alive[-1].start(stood_still)
+            for worker in list(waiting):
+                has_room = sum(each.name in large for each in alive) < max(1, (at_once - 1) // 2)
+                if len(alive) < at_once and (has_room or worker.name not in large):
+                    waiting.remove(worker)
+                    worker.start(stood_still)
+                    alive.append(worker)
             speaking = wait([each.pipe for each in alive])
             worker = next(each for each in alive if each.pipe in speaking)
             kind, outcome = worker.listen()

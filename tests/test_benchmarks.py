@@ -22,6 +22,7 @@ from benchmarks.sizes import REAL, SMALL
 
 # One server of workers for all these tests.
 pytestmark = pytest.mark.xdist_group("benchmarks")
+on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="here the benchmark itself can run")
 ALONE = SimpleNamespace(barred={}, trying=lambda _: None, take_the_machine=lambda: None, clock=time.time)
 
 
@@ -54,6 +55,7 @@ def test_everyone_is_checked_before_anyone_is_timed_and_turns_change_order():
         return Contender(name, "ours", program, lambda _: events.append("check") or {"out": 0.0})
 
     record = measure(case_of(*map(logged, "abc")))
+    del events[:3]  # the first calls, which prepare
     assert events[:6] == ["a", "check", "b", "check", "c", "check"]
     assert len({tuple(events[start : start + 3]) for start in range(9, len(events), 3)}) > 1
     for each in record["comparisons"][0]["contenders"]:
@@ -62,11 +64,12 @@ def test_everyone_is_checked_before_anyone_is_timed_and_turns_change_order():
 
 
 def test_a_failing_contender_is_recorded_and_the_rest_go_on():
-    once = iter([1.0])
+    twice = iter([1.0, 1.0])
     record = measure(
         case_of(
             contender("raises", lambda: 1 / 0),
-            contender("raises while timed", lambda: next(once)),
+            contender("raises while timed", lambda: next(twice)),
+            Contender("not installed", "peer", harness.from_peer("no_such_peer", list)[0], None),
             contender("wrong", lambda: 1.1),
             contender("not a number", lambda: float("nan")),
             contender("right", lambda: 1.001),
@@ -76,6 +79,7 @@ def test_a_failing_contender_is_recorded_and_the_rest_go_on():
     assert causes == [
         ["raises", "ZeroDivisionError"],
         ["raises while timed", "StopIteration"],
+        ["not installed", "ModuleNotFoundError"],
         ["wrong", "wrong values"],
         ["not a number", "wrong values"],
     ]
@@ -149,6 +153,21 @@ def test_other_workers_stand_still_while_one_is_timed_and_then_go_on(server, tmp
     assert records["timed"]["steps of the other"] <= 1  # a write may be under way
 
 
+def counting(folder, name, _line):
+    (folder / name).touch()
+    time.sleep(0.1)
+    beside = sorted(each.name for each in folder.iterdir())
+    (folder / name).unlink()
+    return {"beside": beside}
+
+
+def test_large_cases_wait_for_one_another(server, tmp_path):
+    jobs = {name: partial(counting, tmp_path, name) for name in "ab"}
+    records = dict(workers.run_all(jobs, 3, 100, large=jobs))
+    assert records == {"a": {"beside": ["a"]}, "b": {"beside": ["b"]}}
+
+
+@on_a_cpu
 def test_a_real_case_runs_at_toy_sizes():
     record = measure(CASES["short-causal"](SMALL, False))
     forward, training = record["comparisons"]
@@ -156,8 +175,9 @@ def test_a_real_case_runs_at_toy_sizes():
     assert list(training["contenders"][0]["errors"]) == ["out", "dq", "dk", "dv"]
 
 
+@on_a_cpu
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["streaming", "patches-cpu"])
+@pytest.mark.parametrize("name", ["streaming", "window", "rolling-cache", "wan-step", "jvp", "patches-cpu"])
 def test_further_cases_run_at_toy_sizes(name):
     assert failures(measure(CASES[name](SMALL, False))) == []
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from itertools import zip_longest
 
-from benchmarks.cases import backends, dense, layer, masks, patches, prefill, selection, spans, streaming
+from benchmarks.cases import backends, dense, layer, masks, patches, prefill, selection, spans, streaming, wan
 from benchmarks.harness import Case
 from benchmarks.sizes import Sizes
 
@@ -27,6 +27,8 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
         "two-captions": spans.two_captions,
     },
     "models": {
+        "wan-step": wan.layer_step,
+        "rolling-cache": wan.rolling_cache,
         "jvp": spans.jvp,
         "layer": layer.training_step,
     },
@@ -43,12 +45,17 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
         "xla-span": backends.xla_span,
         "xla-selection": backends.xla_selection,
     },
-    "siblings": dense.SIBLING_CASES,
     "images": {"patches": patches.on_device, "patches-cpu": patches.on_cpu},
+    "siblings": dense.SIBLING_CASES,
 }
 CASES = {name: case for family in _FAMILIES.values() for name, case in family.items()}
 FAMILIES = {name: list(family) for name, family in _FAMILIES.items()}
-# One from each family in turn, so that few large cases hold memory at once, and a run that is cut short has
-# the most important ones.
-RUNNING_ORDER = [name for names in zip_longest(*FAMILIES.values()) for name in names if name]
+# One from each family in turn, so that a run that is cut short has the most important ones.
+*_FIRST, _LAST = FAMILIES.values()
+RUNNING_ORDER = [name for names in zip_longest(*_FIRST) for name in names if name] + _LAST
+# These hold arrays of the real span, several GB each, while they compile.
+LARGE = {
+    *("span", "span-slower-peers", "capacity", "long-caption", "two-captions", "jvp", "selection-in-span"),
+    *("ampere-span", "prefix-capacity", "xla-span", "streaming", "ampere-streaming", "prefix-cache"),
+}
 HEADLINES = ("span", "streaming")

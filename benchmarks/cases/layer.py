@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 import rtcwm_jax as rj
 from benchmarks import libraries
-from benchmarks.harness import Case, Comparison, Contender, Program
+from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
 from benchmarks.jax_programs import JaxProgram, normal
 from benchmarks.layouts import training_span
 from benchmarks.prefix_calls import PrefixCalls
@@ -53,16 +53,17 @@ def training_step(sizes: Sizes, peers: bool) -> Case:
 
     angles = layer.rope.angles(positions)
     for library in [each for each in libraries.fastest_known(peers) if each.has_backward]:
-        if library.in_torch:
-            from benchmarks.layer_peer import training_program
-        else:
-            training_program = _in_plain_jax
-        peer = training_program(PrefixCalls(span, library), x, list(weights.values()), angles, dy)
+        inputs = PrefixCalls(span, library), x, list(weights.values()), angles, dy
+        peer = _in_torch(*inputs) if library.in_torch else _in_plain_jax(*inputs)
         contenders.append(
             Contender(f"plain layer, {library.name(' prefix calls')}", "peer", peer, check, TOLERANCE)
         )
     shape = f"{span.rows} rows, {features} features, {sizes.heads} heads x {sizes.dim}, bfloat16 weights"
     return Case("Attention layer", shape, [Comparison(TRAINING, contenders)])
+
+
+def _in_torch(*inputs: Any) -> Program:
+    return from_peer("layer_peer", lambda peer: [peer.training_program(*inputs)])[0]
 
 
 def _in_plain_jax(attend: Callable, x: Array, weights: Sequence[Array], angles: Array, dy: Array) -> Program:

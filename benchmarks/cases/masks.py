@@ -14,7 +14,7 @@ import rtcwm_jax as rj
 from benchmarks import libraries
 from benchmarks.cases.dense import not_later
 from benchmarks.cases.selection import BLOCK_KV, BLOCK_Q, HEADLINE_DENSITY
-from benchmarks.harness import Case, Comparison, Contender, Program
+from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
 from benchmarks.layouts import training_span
 from benchmarks.oracle import Visibility, full_visibility, run_visibility
 from benchmarks.race import Race, random_arrays
@@ -91,22 +91,16 @@ def neighbourhood(sizes: Sizes, peers: bool) -> Case:
     race = Race(arrays, [[full_visibility(rows, rows, partial(rule, 0, 0))]])
     race.ours(rj.masks.from_function(rule, rows))
     if peers:
-        from benchmarks import flex_peer
-
-        race.add("FlexAttention", "peer", flex_peer.programs(cache(flex_peer.builder(rule, 1, rows)), arrays))
+        flex = from_peer("flex_peer", lambda flex: flex.programs(cache(flex.builder(rule, 1, rows)), arrays))
+        race.add("FlexAttention", "peer", flex)
     shape = (
         f"{_times(NEIGHBOURS)} in a grid of {_times(grid)}, {heads} heads x {sizes.dim}, mask built before"
     )
     return race.case("Neighbourhood", shape)
 
 
-class _Build(Program):
-    def prepare(self, clock: Callable[[], float]) -> None:
-        self.call()
-
-
 def from_function(sizes: Sizes, peers: bool) -> Case:
-    """From a rule to the tiles that it touches, once compiled."""
+    """From a rule to the tiles that it touches, for the second time: whatever is compiled anew counts."""
     grid = (32, 64, 64) if sizes.shrink == 1 else (8, 8, 16)
     rows, rule = int(np.prod(grid)), _neighbourhood(grid)
     sampled = np.linspace(0, rows // TILE - 1, 8).astype(int)
@@ -121,14 +115,15 @@ def from_function(sizes: Sizes, peers: bool) -> Case:
         full, partial = rj.masks.from_function(rule, rows).tiles()
         return (full | partial).block_until_ready()
 
-    contenders = [Contender("rtcwm_jax", "ours", _Build(build), check, tolerance=0)]
+    contenders = [Contender("rtcwm_jax", "ours", Program(build), check, tolerance=0)]
     if peers:
-        from benchmarks import flex_peer
-
         name = "FlexAttention's create_block_mask, compiled"
-        contenders.append(Contender(name, "peer", flex_peer.building(rule, rows), check, tolerance=0))
+        flex = from_peer("flex_peer", lambda flex: [flex.building(rule, rows)])[0]
+        contenders.append(Contender(name, "peer", flex, check, tolerance=0))
     shape = f"{rows} rows, {_times(NEIGHBOURS)} neighbours in a grid of {_times(grid)}"
-    return Case("Building a mask from a function", shape, [Comparison("rule to tiles", contenders)])
+    return Case(
+        "Building a mask from a function", shape, [Comparison("rule to tiles", contenders, most_turns=1)]
+    )
 
 
 def _in_runs(run: Array, allows: Array, query: Array, key: Array) -> Array:
@@ -149,9 +144,8 @@ def selection_in_span(sizes: Sizes, peers: bool) -> Case:
         "rtcwm_jax", "ours", race.in_jax(selection, lambda q, k, v, kept: rj.attention(q, k, v, kept & mask))
     )
     if peers:
-        from benchmarks import flex_peer
-
-        race.add("FlexAttention", "peer", flex_peer.selection_programs(selection, arrays, within=span))
+        flex = from_peer("flex_peer", lambda flex: flex.selection_programs(selection, arrays, within=span))
+        race.add("FlexAttention", "peer", flex)
     shape = (
         f"{span.rows} rows, {sizes.heads} heads x {sizes.dim}, {HEADLINE_DENSITY:.0%} of the span's "
         f"{BLOCK_Q}x{BLOCK_KV} tiles, chosen before, tables built in each call"

@@ -1,5 +1,6 @@
 """From a uint8 image on the host to patch rows on the device, beside the PyTorch original's method."""
 
+import os
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import numpy as np
 from jaxtyping import Float64, UInt8
 
 import rtcwm_jax as rj
-from benchmarks.harness import Case, Comparison, Contender, Program
+from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
 from benchmarks.sizes import Sizes
 
 SIDE, PATCH, WINDOW, COLUMNS = 1008, 14, 24, 608
@@ -37,18 +38,19 @@ def _case(title: str, device: Any, sizes: Sizes, peers: bool) -> Case:
             return rj.patchify(rgb).block_until_ready()
 
     contenders = [Contender("rtcwm_jax", "ours", Program(patchify), check, TOLERANCE)]
-    if peers:
-        from benchmarks.patches_peer import OriginalPatches, PatchesPeer
+    # The original uses 8 threads beside an upload. On the CPU both sides get every core.
+    cores = os.cpu_count() or 1
+    threads, target = (cores, "cpu") if device.platform == "cpu" else (min(8, cores), "cuda")
 
-        kinds = {"the original's method, rewritten": PatchesPeer}
-        if sizes.originals:
-            kinds["the original"] = OriginalPatches
-        for name, kind in kinds.items():
-            # The original uses 8 threads beside an upload. On the CPU both sides get every core.
-            peer = kind(threads=1024, device="cpu") if device.platform == "cpu" else kind(threads=8)
-            program, label = Program(partial(peer, rgb)), f"{name}, {peer.threads} threads"
-            program.warm_up = 3  # numba's threads take most of a second to reach their speed.
-            contenders.append(Contender(label, "peer", program, lambda got: check([got[0].cpu()]), TOLERANCE))
+    def build(module: Any) -> list[Program]:
+        kinds = module.PatchesPeer, module.OriginalPatches
+        return [Program(partial(kind(threads, target), rgb)) for kind in kinds]
+
+    names = ["the original's method, rewritten", *["the original"] * sizes.originals]
+    for name, program in zip(names, from_peer("patches_peer", build) if peers else [], strict=False):
+        program.warm_up = 5  # numba's threads take most of a second to reach their speed.
+        label = f"{name}, {threads} threads"
+        contenders.append(Contender(label, "peer", program, lambda got: check([got[0].cpu()]), TOLERANCE))
     height, width = sizes.image
     return Case(title, f"one {width}x{height} uint8 image", [Comparison("image to patches", contenders)])
 

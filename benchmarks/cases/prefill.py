@@ -7,7 +7,7 @@ import numpy as np
 
 import rtcwm_jax as rj
 from benchmarks import libraries
-from benchmarks.harness import Case
+from benchmarks.harness import Case, from_peer
 from benchmarks.oracle import Visibility
 from benchmarks.race import Race, random_arrays
 from benchmarks.sizes import Sizes
@@ -23,9 +23,7 @@ def padded_batch(sizes: Sizes, peers: bool) -> Case:
     race = Race(arrays, [[Visibility(row, row, each)] for each in allowed])
     race.add("rtcwm_jax", "ours", race.in_jax(mask, rj.compat.attn_prefill))
     if peers:
-        from benchmarks import flex_peer
-
-        flex = flex_peer.programs(flex_peer.array_mask(mask), arrays)
+        flex = from_peer("flex_peer", lambda flex: flex.programs(flex.array_mask(mask), arrays))
         race.add("FlexAttention, mask built in the call", "peer", flex)
         cudnn = libraries.cudnn()
         race.add(

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 import rtcwm_jax as rj
 from benchmarks import libraries
-from benchmarks.harness import Case
+from benchmarks.harness import Case, from_peer
 from benchmarks.jax_programs import JaxProgram
 from benchmarks.oracle import Visibility
 from benchmarks.race import Race, random_arrays
@@ -32,6 +32,10 @@ class SelectionRace(Race):
             f"{rows} rows, {heads} heads x {dim}, {BLOCK_Q}x{BLOCK_KV} tiles, tables built in each call"
         )
 
+    def add_flex(self) -> None:
+        flex = from_peer("flex_peer", lambda flex: flex.selection_programs(self.selection, self.arrays))
+        self.add("FlexAttention", "peer", flex)
+
 
 def selection_arrays(sizes: Sizes) -> list[Array]:
     rows, heads = sizes.self_forcing_blocks * sizes.self_forcing_block_rows, sizes.self_forcing_heads
@@ -44,9 +48,7 @@ def random_tiles(sizes: Sizes, peers: bool) -> Case:
     ours = race.in_jax(race.selection)
     race.add("rtcwm_jax", "ours", ours)
     if peers:
-        from benchmarks import flex_peer
-
-        race.add("FlexAttention", "peer", flex_peer.selection_programs(race.selection, arrays))
+        race.add_flex()
     race.add_unmasked(" on every tile", arrays[0].shape[1], libraries.fastest_known(peers))
     forward, training = race.comparisons()
     comparisons = [replace(forward, density=HEADLINE_DENSITY), training]
@@ -57,7 +59,7 @@ def random_tiles(sizes: Sizes, peers: bool) -> Case:
             "rtcwm_jax", "ours", [JaxProgram(rj.attention, *arrays[:3], other.selection, same_as=ours[0])]
         )
         if peers:
-            other.add("FlexAttention", "peer", flex_peer.selection_programs(other.selection, arrays[:3]))
+            other.add_flex()
         (sweep,) = other.comparisons(most_turns=1)
         comparisons.append(replace(sweep, name=f"{density:.0%} of tiles", density=density))
     return Case(TITLE, race.shape, comparisons)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 import rtcwm_jax as rj
 from benchmarks import libraries, prefix_calls
-from benchmarks.harness import Case, Comparison, Contender, Program
+from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
 from benchmarks.jax_programs import JaxProgram, normal, oracle_check
 from benchmarks.layouts import Runs, Span, block_causal, capacity_for, training_span
 from benchmarks.oracle import run_visibility
@@ -101,19 +101,16 @@ def slower_peers(sizes: Sizes, peers: bool) -> Case:
     span = training_span(sizes)
     mask, race = span.mask(), RunRace([span], sizes.heads, sizes.dim)
     race.ours(mask)
-    if jax.default_backend() == "gpu":
-        race.add(
-            "cuDNN prefix calls (jax.nn)", "peer", race.in_jax(mask, partial(rj.attention, backend="prefix"))
-        )
-    if peers:
-        from benchmarks import flex_peer
 
+    def in_flex(flex: Any, build: Callable[[Span], Any]) -> list[Program]:
+        return flex.programs(cache(partial(build, span)), race.arrays)
+
+    if peers:
         race.add_prefix_calls([libraries.cudnn()])
-        masks = {"FlexAttention": flex_peer.span_mask}
+        race.add("FlexAttention", "peer", from_peer("flex_peer", lambda flex: in_flex(flex, flex.span_mask)))
         if sizes.originals:
-            masks["the original's FlexAttention"] = flex_peer.original_span_mask
-        for name, build in masks.items():
-            race.add(name, "peer", flex_peer.programs(cache(partial(build, span)), race.arrays))
+            original = from_peer("flex_peer", lambda flex: in_flex(flex, flex.original_span_mask))
+            race.add("the original's FlexAttention", "peer", original)
     matmuls = [_matmuls(flops, sizes.matmul_side) for flops in race.flops]
     race.add("bfloat16 matmuls, as many operations", "yardstick", matmuls, checked=False)
     return race.case("Real span, without FlashAttention-3", race.shape)
