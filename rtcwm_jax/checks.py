@@ -145,7 +145,7 @@ def sample_by_sample(function: Callable[..., Any], *arguments: Any) -> Any:
     leaves, tree = jax.tree.flatten(arguments)
 
     def one(own: dict[int, AnyArray]) -> Any:
-        sample = tree.unflatten([own[i][None] if i in own else x for i, x in enumerate(leaves)])
+        sample = jax.tree.unflatten(tree, [own[i][None] if i in own else x for i, x in enumerate(leaves)])
         return jax.tree.map(lambda x: x[0], function(*sample))
 
     return jax.lax.map(

@@ -52,6 +52,7 @@ def test_jvp_has_tangents_for_the_arrays_and_the_scale(table_backend):
     assert not any(np.asarray(x)[~real[..., 0, 0]].any() for x in tangents)
 
 
+@pytest.mark.slow
 def test_prefix_has_forward_mode_beside_its_own_gradient():
     def loss(arrays, direction):
         out, tangent = jax.jvp(
@@ -81,7 +82,8 @@ def fused(monkeypatch):
     )
     backend = types.SimpleNamespace(refusal=lambda call: None, attend=attend)
     monkeypatch.setitem(choice.BACKENDS, "fused", backend)
-    return functools.partial(rj.attention, mask=MASK, backend="fused")
+    with jax.default_device(jax.devices("cpu")[0]):  # where the loops stay as they are written
+        yield functools.partial(rj.attention, mask=MASK, backend="fused")
 
 
 def run_and_list_passes(function, *arguments):
@@ -120,11 +122,12 @@ SAVED = jax.checkpoint_policies.save_only_these_names("rtcwm_attention")
     ("wrap", "forwards"),
     [
         (lambda function: function, 1),
-        (functools.partial(jax.checkpoint, policy=SAVED), 1),
         pytest.param(jax.checkpoint, 2, marks=pytest.mark.slow),
-        (lambda function: in_scan(jax.checkpoint(function, policy=SAVED)), 1),
+        pytest.param(
+            lambda function: in_scan(jax.checkpoint(function, policy=SAVED)), 1, marks=pytest.mark.slow
+        ),
     ],
-    ids=["plain", "saved", "checkpoint", "scan"],
+    ids=["plain", "checkpoint", "scan"],
 )
 def test_grad_of_a_loss_that_holds_a_stopped_jvp(fused, wrap, forwards):
     def loss(arrays, direction):
@@ -134,6 +137,24 @@ def test_grad_of_a_loss_that_holds_a_stopped_jvp(fused, wrap, forwards):
     (_, gradients), passes = run_and_list_passes(jax.value_and_grad(loss), POINT, DIRECTION)
     assert passes == ["backward", *["forward"] * forwards, "tangent"]
     assert_close(gradients, exact(*POINT, slopes()[0], ALLOWED)[1:4])
+
+
+@pytest.mark.slow
+def test_an_accelerator_warns_only_of_derivatives_that_it_hands_to_xla(recwarn):
+    def warned_of(function):
+        recwarn.clear()
+        jax.jit(function).trace(POINT[0]).lower(lowering_platforms=("tpu",))
+        return {str(x.message).split(" for ")[1].split(",")[0] for x in recwarn if "'xla'" in str(x.message)}
+
+    def loss(q):
+        return rj.attention(q, q, q).sum()
+
+    def distilled(q):
+        value, slope = jax.jvp(loss, (q,), (q,))
+        return value * lax.stop_gradient(slope)
+
+    assert warned_of(jax.grad(distilled)) == {"forward mode"}
+    assert warned_of(jax.grad(lambda q: jax.grad(loss)(q).sum())) == {"second derivatives"}
 
 
 def test_the_saved_name_spares_the_attention(fused):

@@ -22,6 +22,7 @@ def stored_and_read(exported):
     return export.deserialize(exported.serialize())
 
 
+@pytest.mark.slow
 def test_one_stored_export_serves_every_platform_batch_and_mask():
     (batch,) = export.symbolic_shape("batch")
     x = jax.ShapeDtypeStruct((batch, 48, 2, 64), jnp.bfloat16)

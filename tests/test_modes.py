@@ -72,3 +72,12 @@ def test_gradients_are_right_up_to_logits_of_4096_and_never_wrong_beyond(table_b
         for index in (0, 3):  # out and dv
             error = np.abs(np.asarray(results[index], float) - wanted[index])
             assert not (error > 2**-6 * np.abs(wanted[index]).max()).any()
+
+
+@pytest.mark.slow
+def test_flags_of_64_bits_keep_their_meaning():
+    inputs = random_inputs(32, dim=8, dtype=np.float32)
+    with jax.enable_x64(True):
+        mask = rj.BlockSelection(np.array([[[[1e-60, 0], [0, 1]]]]), 16, 16, 32, 32)
+        results = both_passes(*inputs, mask, backend="xla")
+    assert_accurate(results, *inputs, dense_runs([16, 16], [16, 16], np.eye(2)))

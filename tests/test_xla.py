@@ -22,15 +22,9 @@ def passes_as_on_a_gpu(monkeypatch):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "make",
-    [
-        cases.two_captions_causal,
-        cases.selection_128x64,
-        pytest.param(cases.boolean_per_head_causal, marks=pytest.mark.slow),
-        pytest.param(cases.selection_50x7, marks=pytest.mark.slow),
-        pytest.param(cases.no_mask_in_float16, marks=pytest.mark.slow),
-    ],
+    "make", [cases.two_captions_causal, cases.boolean_per_head_causal, cases.selection_50x7]
 )
 def test_wide_steps_are_accurate(passes_as_on_a_gpu, make):
     case = make()

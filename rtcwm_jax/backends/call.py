@@ -90,9 +90,14 @@ def _without_hidden_keys(segment: Segment) -> Segment:
     return Segment(jnp.where(seen, k, 0), jnp.where(seen, v, 0), mask)
 
 
+def _in_32_bits(leaf: Array) -> Array:
+    """Passes run without 64-bit mode. Only a selection's flags can be wider, and only their sign counts."""
+    return jnp.sign(leaf).astype(jnp.float32) if leaf.dtype.itemsize > 4 else leaf
+
+
 def prepare(call: Call) -> Call:
     """Gives a checked call the positive, per-sample scale that kernels rely on."""
-    q, segments, scale, options = call
+    q, segments, scale, options = jax.tree.map(_in_32_bits, call)
     layouts = [layout_of(segment.mask) for segment in segments]
     if options.known_scale is None or options.known_scale <= 0:
         # The sign moves into q, which is exact, and carries a traced scale's gradient.

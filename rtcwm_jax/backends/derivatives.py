@@ -113,7 +113,7 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, passes: Passes, tree: An
     if job.cotangents is None:
         job = job._replace(cotangents=Outputs(*given[-2:]), directions=_replaced(job.directions, index))
     else:
-        direction: Gradients = jax.tree.structure(arrays_of(job.call)).unflatten(given)
+        direction: Gradients = jax.tree.unflatten(jax.tree.structure(arrays_of(job.call)), given)
         job = job._replace(
             cotangents=job.cotangents if index < len(job.directions) else None,
             directions=_replaced(job.directions, index, direction),

@@ -126,7 +126,7 @@ def _by_forward_mode(plain: Passes, job: Job) -> Pushed | Gradients:
         assert job.cotangents is not None
         return plain.backward(_with_arrays(call, arrays), plain.forward(call), job.cotangents)
 
-    function = outputs if job.cotangents is None else gradients
+    function: Callable[[Gradients], Any] = outputs if job.cotangents is None else gradients
     result = functools.reduce(_along, job.directions, function)(arrays_of(call))
     return Pushed(None, result) if job.cotangents is None else result
 
@@ -162,7 +162,7 @@ def run(passes: Passes, job: Job) -> Any:
     """A `Kept` for attention itself, `Gradients` for a job with cotangents, and `Pushed` for any other."""
     leaves, tree = jax.tree.flatten(job)
     results = jax.tree.structure(_result_types(passes, jax.tree.map(jax.typeof, job)))
-    return results.unflatten(sealed_p.bind(*leaves, passes=passes, tree=tree))
+    return jax.tree.unflatten(results, sealed_p.bind(*leaves, passes=passes, tree=tree))
 
 
 @sealed_p.def_effectful_abstract_eval
