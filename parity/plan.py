@@ -27,7 +27,14 @@ _QUICK_ANYWHERE = (
 )
 _QUICK_ON = {
     "cpu": ("span/real_size_dim_16-xla-float32",),
-    "gpu": ("*-hopper-*", "*-prefix-bfloat16"),
+    "gpu": (
+        "*-hopper-*",
+        "*-prefix-bfloat16",
+        "span/?_from_*-prefix-bfloat16-capacity",
+        "span/?_from_*-ampere-*-capacity",
+        "block_sparse/ragged_*-ampere-*",
+        "prefill/mask_*-ampere-*",
+    ),
     "tpu": ("*-splash-*",),
 }
 

@@ -59,7 +59,7 @@ def check_backend(backend: str, call: Call) -> None:
 def _search(call: Call, platform: str) -> tuple[str, list[str]]:
     """The fastest backend that takes the call on `platform`, and why each faster one does not."""
     generation, _ = call.options.gpu or (HOPPER, 0)  # as Mosaic GPU assumes when nothing tells it
-    refusals = []
+    refusals: list[str] = []
     for rank in RANKED:
         if rank.platform == platform and generation in rank.generations:
             reason = rank.backend.refusal(call) or rank.slow(call)
