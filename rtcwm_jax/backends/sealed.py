@@ -131,10 +131,20 @@ def _by_forward_mode(plain: Passes, job: Job) -> Pushed | Gradients:
     return Pushed(None, result) if job.cotangents is None else result
 
 
+def _computed_once(call: Call, results: Any) -> Any:
+    """Where a `scan` both stacks and uses a GPU kernel's output, XLA runs the kernel once for each.
+
+    A barrier prevents that, and is no operation in the compiled program.
+    """
+    if call.options.platform != "cuda":
+        return results
+    return jax.tree.map(lambda x: lax.optimization_barrier(x) if x.ndim == 4 else x, results)
+
+
 def _compute(passes: Passes, job: Job) -> Kept | Pushed | Gradients:
     call = job.call
     if job.order == 0:
-        kept = passes.forward(call)
+        kept = _computed_once(call, passes.forward(call))
         return kept._replace(lse=jnp.maximum(kept.lse, _LOWEST)) if call.options.finite_lse else kept
     job = job._replace(
         cotangents=job.cotangents and _filled(job.cotangents, _output_types(jax.typeof(call.q))),
@@ -143,7 +153,7 @@ def _compute(passes: Passes, job: Job) -> Kept | Pushed | Gradients:
     if job.kept and job.cotangents:
         return passes.backward(call, job.kept._replace(lse=true_lse(call, job.kept.lse)), job.cotangents)
     if job.order == 1 and passes.tangent:
-        return Pushed(*passes.tangent(call, *job.directions))
+        return Pushed(*_computed_once(call, passes.tangent(call, *job.directions)))
     if passes.plain and call.options.platform in _ACCELERATORS:
         what = "forward mode" if job.order == 1 else "second derivatives"
         message = (
