@@ -91,3 +91,15 @@ def test_a_streaming_step_reads_the_cache_in_place(compile_cleanly):
     static, chunk = shaped(1, 3995, 56, 128), shaped(1, 5040, 56, 128)
     cache = jax.eval_shape(functools.partial(rj.KVCache.create, proxy_chunk_rows=330), static, static)
     assert compile_cleanly(rj.KVCache.attend, cache, chunk, chunk, chunk, kernels=1) < 0.2
+
+
+def test_a_scanned_step_of_distillation_runs_each_kernel_once(compile_cleanly):
+    def network(x, weights):
+        return jax.lax.scan(lambda x, w: (x + rj.attention(x @ w, x, x), None), x, weights)[0]
+
+    def loss(weights, x):
+        out, slope = jax.jvp(functools.partial(network, weights=weights), (x,), (x,))
+        return (out * jax.lax.stop_gradient(slope)).sum()
+
+    # Forward, tangent, backward, and the rounding of dq.
+    compile_cleanly(jax.grad(loss), shaped(4, 128, 128), shaped(1, 8192, 8, 128), kernels=4, spilled_bytes=64)
