@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.tables import TileMap
 
+Index = Int32[Array, ""]
 Queries = Float[Array, "batch q_rows heads dim"]
 Keys = Float[Array, "batch kv_rows kv_heads dim"]
 PerQuery = Float32[Array, "batch q_rows heads"]

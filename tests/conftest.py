@@ -9,7 +9,7 @@ import chex
 import jax
 import pytest
 
-from rtcwm_jax.backends import devices
+from rtcwm_jax.backends import ampere, choice, devices
 
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.__version_info__ < (0, 11):  # later ones lack this code generator, which takes half the time
@@ -32,22 +32,32 @@ def _count_traces_afresh():
     chex.clear_trace_counter()
 
 
-def _runnable(name):
-    if name == "hopper" and devices.gpu_generation() != devices.HOPPER:
-        pytest.skip("needs an H100 or H200")
+# A GPU that has TMA also runs the instructions of an A100, as "ampere_sm80".
+GPU_KERNELS = {
+    "hopper": [devices.HOPPER],
+    "ampere": range(devices.AMPERE, 100),
+    "ampere_sm80": range(devices.HOPPER, devices.SMALL_BLACKWELL),
+}
+_TABLE_BACKENDS = ["xla", "splash", *GPU_KERNELS]
+
+
+def _runnable(name, monkeypatch):
+    if name in GPU_KERNELS and devices.gpu_generation() not in GPU_KERNELS[name]:
+        pytest.skip(f"needs an NVIDIA GPU that runs {name}")
+    monkeypatch.setitem(choice.BACKENDS, "ampere_sm80", ampere.As((8, 0)))
     return name
 
 
-@pytest.fixture(params=["xla", "prefix", "splash", "hopper"])
-def backend(request):
+@pytest.fixture(params=["prefix", *_TABLE_BACKENDS])
+def backend(request, monkeypatch):
     """Each backend that runs on this machine."""
-    return _runnable(request.param)
+    return _runnable(request.param, monkeypatch)
 
 
-@pytest.fixture(params=["xla", "splash", "hopper"])
-def table_backend(request):
+@pytest.fixture(params=_TABLE_BACKENDS)
+def table_backend(request, monkeypatch):
     """Each backend that takes every mask."""
-    return _runnable(request.param)
+    return _runnable(request.param, monkeypatch)
 
 
 def pytest_addoption(parser):

@@ -1,18 +1,24 @@
-"""Runs the Hopper kernels on the named cases and nothing else, for a memory checker."""
+"""Runs one backend's GPU kernels on the named cases and nothing else, for a memory checker."""
 
-import sys
+import argparse
 
 import numpy as np
 
+from rtcwm_jax.backends import ampere, choice
 from tests import cases
 from tests.oracle import both_passes, exact
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
+    choice.BACKENDS |= {"ampere_sm80": ampere.As((8, 0)), "ampere_sm86": ampere.As((8, 6))}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--backend", default="hopper", choices=choice.BACKENDS)
+    parser.add_argument("cases", nargs="*", default=["two_captions_causal", "boolean_per_head_causal"])
+    arguments = parser.parse_args()
+    for name in arguments.cases:
         case = getattr(cases, name)()
         wanted = exact(*case.inputs, case.allowed, case.options.get("scale"))
         for reproducible in (False, True):
-            options = case.options | {"backend": "hopper", "reproducible": reproducible}
+            options = case.options | {"backend": arguments.backend, "reproducible": reproducible}
             for got, want in zip(both_passes(*case.inputs, case.mask, **options), wanted, strict=False):
                 assert np.linalg.norm(np.asarray(got, np.float64) - want) < 0.01 * np.linalg.norm(want)
             print(name, options, "ran", flush=True)

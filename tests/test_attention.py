@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 import rtcwm_jax as rj
 from rtcwm_jax.backends.devices import gpu_generation
 from tests import cases
+from tests.conftest import GPU_KERNELS
 from tests.oracle import (
     TOY,
     TOY_SPAN,
@@ -38,7 +39,7 @@ def test_each_kind_of_call_is_accurate_or_refused(backend, make, request):
     if backend == "prefix" and not case.has_prefix_form:
         with pytest.raises(NotImplementedError, match=r"prefix form|is_causal"):
             case.check(backend)
-    elif backend == "hopper" and case.inputs[0].dtype == np.float32:
+    elif backend in GPU_KERNELS and case.inputs[0].dtype == np.float32:
         with pytest.raises(NotImplementedError, match="bfloat16 or float16, got float32"):
             case.check(backend)
     else:
@@ -51,8 +52,8 @@ def test_each_kind_of_call_is_accurate_or_refused(backend, make, request):
 def test_reproducible_gradients_repeat_bit_for_bit(table_backend, make):
     case = make()
     options = {"backend": table_backend, **case.options}
-    # Only hopper has another path for it; the others reuse the compilation of the test above.
-    options |= {"reproducible": True} if table_backend == "hopper" else {}
+    # Only the GPU kernels have another path for it; the others reuse the compilation of the test above.
+    options |= {"reproducible": True} if table_backend in GPU_KERNELS else {}
     first = both_passes(*case.inputs, case.mask, **options)
     assert_accurate(first, *case.inputs, case.allowed, options.get("scale"), table_backend)
     for _ in range(3):

@@ -1,38 +1,18 @@
 """The Hopper kernels at the real size, compiled for an H100 on any machine."""
 
 import functools
-import importlib.util
 import re
-import shutil
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax.experimental import topologies
 
 import rtcwm_jax as rj
+from tests.gpu_compiler import described_gpu, marks, placed_on
 from tests.oracle import REAL_SPAN, both_passes
 
-pytestmark = [
-    pytest.mark.gpu_compiler,
-    pytest.mark.skipif(
-        not (
-            importlib.util.find_spec("jax_cuda13_plugin") and shutil.which("ptxas") and shutil.which("nvlink")
-        ),
-        reason="needs JAX's CUDA 13 plugin, ptxas and nvlink",
-    ),
-    pytest.mark.skipif(jax.default_backend() != "cpu", reason="on a GPU the other tests run these kernels"),
-]
-
-# XLA divides by several of these, so none can be left out.
-H100 = """platform_name: "CUDA" gpu_device_info {
-    cuda_compute_capability { major: 9 } core_count: 132 fpus_per_core: 128 clock_rate_ghz: 1.7
-    threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 2048
-    block_dim_limit_x: 2147483647 registers_per_block_limit: 65536 registers_per_core_limit: 65536
-    shared_memory_per_block: 49152 shared_memory_per_block_optin: 232448
-    device_memory_size: 80000000000 memory_bandwidth: 3000000000000
-}"""
+pytestmark = marks
 
 # Registers are tuned for the pinned JAX. A later one may spill a few scalars (0.12.1 spills one), but no
 # accumulator, which is 128 bytes a thread or more.
@@ -47,11 +27,10 @@ def shaped(*shape):
 def compile_cleanly(monkeypatch, capfd):
     """Compiles a call with `backend="auto"`, and checks its kernels and what ptxas said of them."""
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
-    (device,) = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1").devices
-    on_h100 = jax.sharding.NamedSharding(jax.sharding.Mesh([device], "x"), jax.sharding.PartitionSpec())
+    h100 = described_gpu(90)
 
     def run(function, *arguments, kernels, spilled_bytes=SPILLED_BYTES):
-        placed = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_h100), arguments)
+        placed = placed_on(h100, arguments)
         compiled = jax.jit(function).lower(*placed).compile()
         assert compiled.as_text().count('custom_call_target="mosaic_gpu') == kernels
         said = "".join(capfd.readouterr())

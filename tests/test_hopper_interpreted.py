@@ -84,13 +84,17 @@ def test_the_tangent_pass_is_right_and_free_of_races():
 
 
 def test_several_key_arrays_with_nan_padding():
+    check_several_key_arrays("hopper")
+
+
+def check_several_key_arrays(backend):
     q, k, v, dout = inputs = random_inputs(70, 370, heads=1, dim=128)
     written = (np.arange(370) < 150) | (np.arange(370) >= 300)
     ring = rj.run_mask([70], [[True]], kv_lengths=[150], kv_capacity=300)
 
     def attend(q, k, v):
         segments = (k[:, :300], v[:, :300], ring), (k[:, 300:], v[:, 300:], None)
-        return attend_segments(q, segments, backend="hopper")
+        return attend_segments(q, segments, backend=backend)
 
     with interpreted(detect_races=False):
         out, pull_back = jax.vjp(

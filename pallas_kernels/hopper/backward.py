@@ -3,28 +3,20 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float32
 
+from pallas_kernels.gpu.rows import row_terms
+from pallas_kernels.gpu.schedule import Schedule
 from pallas_kernels.hopper import backward_kv, backward_q, dq_sum
 from pallas_kernels.hopper.memory import Source
-from pallas_kernels.hopper.schedule import Schedule
-from pallas_kernels.hopper.softmax import LOG2_E
 from pallas_kernels.hopper.tiling import Sizes, backward_tiling, dq_tiling
 from pallas_kernels.operands import (
     Gradients,
     Kept,
     Operands,
     Outputs,
-    PerQuery,
     TileSource,
-    pad_rows,
     softmax_terms,
 )
-
-
-def _row_terms(lse: PerQuery, delta: PerQuery, block: int) -> list[Float32[Array, "batch heads padded_rows"]]:
-    """What each query adds to its scaled scores, in base 2, and to its dP."""
-    return [pad_rows(x, block, fill).swapaxes(1, 2) for x, fill in ((-lse * LOG2_E, -jnp.inf), (-delta, 0))]
 
 
 def backward(
@@ -39,7 +31,7 @@ def backward(
     q, scale, tiling = operands.q, operands.scale, backward_tiling(sizes, reproducible)
     # Fused into a transposition, the sum behind delta takes 2.7 ms on the real span instead of 0.4.
     lse, delta = lax.optimization_barrier(softmax_terms(kept, cotangents))
-    by_tile = [x.reshape(*x.shape[:2], -1, tiling.block_q) for x in _row_terms(lse, delta, tiling.block_q)]
+    by_tile = [x.reshape(*x.shape[:2], -1, tiling.block_q) for x in row_terms(lse, delta, tiling.block_q)]
     queries, dout = (Source.of(x, operands.q_rows, tiling.block_q) for x in (q, cotangents.out))
     dq_total = jax.new_ref(dq_sum.zeros(q, tiling.block_q)) if tiling.adds_dq else None
 
@@ -52,7 +44,7 @@ def backward(
         gradients.append(backward_kv.key_gradients(inputs, tiling, dq_total))
     if dq_total is None:
         own = dq_tiling(sizes)
-        terms = _row_terms(lse, delta, own.block_q)
+        terms = row_terms(lse, delta, own.block_q)
         dq = backward_q.query_gradient(operands, tiles, own, cotangents.out, terms)
     else:
         dq = dq_sum.rounded(jax.freeze(dq_total), scale, q, tiling.block_q)

@@ -34,14 +34,16 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
 from pallas_kernels.bits import WORD
-from pallas_kernels.hopper import dq_sum, matmul, memory, ptx
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ptx import PER_COLUMN, Ref
+from pallas_kernels.gpu.rows import LOG2_E
+from pallas_kernels.gpu.schedule import Schedule, Visits, hide, read_words
+from pallas_kernels.gpu.tiles import SLAB, tile_type
+from pallas_kernels.hopper import dq_sum, matmul, memory
 from pallas_kernels.hopper.launch import launch
-from pallas_kernels.hopper.matmul import SLAB, Product
+from pallas_kernels.hopper.matmul import Product
 from pallas_kernels.hopper.memory import Ring, Source, own_rows
 from pallas_kernels.hopper.order import Index, Order
-from pallas_kernels.hopper.ptx import PER_COLUMN, Ref
-from pallas_kernels.hopper.schedule import Schedule, Visits, hide, read_words
-from pallas_kernels.hopper.softmax import LOG2_E
 from pallas_kernels.hopper.tiling import WARPGROUP_ROWS, KeyTiling
 from pallas_kernels.operands import Keys
 from pallas_kernels.tables import count_tiles
@@ -175,7 +177,12 @@ class _Warpgroup:
         def masked(scores: Product) -> Product:
             words = own_rows(self.query_half, count_tiles(self.queries, WORD))
             return weights(
-                hide(scores, read_words(scratch.patterns.at[scratch.q.stage(turn), words], self.key_half))
+                hide(
+                    scores,
+                    read_words(
+                        scratch.patterns.at[scratch.q.stage(turn), words], memory.own_rows(self.key_half)
+                    ),
+                )
             )
 
         # `weights` is in both branches, or ptxas would move the wait for dP above it.
@@ -257,9 +264,9 @@ class _Warpgroup:
 def _scratch_types(tiling: KeyTiling, dim: int, dtype: Any) -> _Scratch:
     slabs, queries = dim // SLAB, tiling.block_q
     ring = functools.partial(Ring.type, _STAGES, queries, dim, dtype, readers=_WARPGROUPS)
-    resident = memory.tile_type(rows=tiling.block_kv, columns=dim, dtype=dtype)
+    resident = tile_type(rows=tiling.block_kv, columns=dim, dtype=dtype)
     dq = _DqScratch(
-        memory.tile_type(_STAGES, rows=queries, columns=tiling.block_kv, dtype=dtype),
+        tile_type(_STAGES, rows=queries, columns=tiling.block_kv, dtype=dtype),
         plgpu.Barrier(num_arrivals=_WARPGROUPS),
     )
     float_tiles = (plgpu.TilingTransform((8, 32)), *ptx.SWIZZLED)  # type: ignore[abstract]

@@ -5,14 +5,15 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
-from pallas_kernels.hopper import key_stream, matmul, ptx
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ptx import PER_ROW, Ref
+from pallas_kernels.gpu.rows import LOG2_E, along_rows
+from pallas_kernels.gpu.schedule import hide
+from pallas_kernels.hopper import key_stream, matmul
 from pallas_kernels.hopper.key_stream import Streams, Warpgroup, key_sources, side_by_side
-from pallas_kernels.hopper.matmul import Product, along_rows
+from pallas_kernels.hopper.matmul import Product
 from pallas_kernels.hopper.memory import Source
 from pallas_kernels.hopper.order import Index
-from pallas_kernels.hopper.ptx import PER_ROW, Ref
-from pallas_kernels.hopper.schedule import hide
-from pallas_kernels.hopper.softmax import LOG2_E
 from pallas_kernels.hopper.tiling import QueryTiling
 from pallas_kernels.operands import Operands, Queries, TileSource
 from pallas_kernels.tables import join_keys

@@ -14,11 +14,13 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32
 
-from pallas_kernels.hopper import memory, ptx
-from pallas_kernels.hopper.launch import run_blocks
-from pallas_kernels.hopper.matmul import SLAB, Product
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.launch import run_blocks
+from pallas_kernels.gpu.ptx import Ref
+from pallas_kernels.gpu.tiles import SLAB, tile_type
+from pallas_kernels.hopper import memory
+from pallas_kernels.hopper.matmul import Product
 from pallas_kernels.hopper.order import Index
-from pallas_kernels.hopper.ptx import Ref
 from pallas_kernels.operands import Queries
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
@@ -113,6 +115,6 @@ def rounded(total: Sum, scale: Float32[Array, " batch"], like: Queries, block_q:
         warpgroups=PIECES,
         inputs=(total, scale),
         outputs=(jax.ShapeDtypeStruct(like.shape, like.dtype),),
-        scratch=memory.tile_type(PIECES, rows=queries, columns=SLAB, dtype=like.dtype),
+        scratch=tile_type(PIECES, rows=queries, columns=SLAB, dtype=like.dtype),
     )
     return dq

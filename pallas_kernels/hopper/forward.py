@@ -20,14 +20,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32
 
-from pallas_kernels.hopper import head_packing, key_stream, matmul, memory, ptx, split_keys
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ptx import Ref
+from pallas_kernels.gpu.rows import LOG2_E
+from pallas_kernels.gpu.schedule import hide
+from pallas_kernels.hopper import head_packing, key_stream, matmul, memory, split_keys
 from pallas_kernels.hopper.key_stream import Streams, Warpgroup
 from pallas_kernels.hopper.matmul import PerRow, Product, scale_rows
 from pallas_kernels.hopper.memory import Source
 from pallas_kernels.hopper.order import Index
-from pallas_kernels.hopper.ptx import Ref
-from pallas_kernels.hopper.schedule import hide
-from pallas_kernels.hopper.softmax import LOG2_E, Softmax
+from pallas_kernels.hopper.softmax import Softmax
 from pallas_kernels.hopper.tiling import QueryTiling, Sizes, forward_tiling, packed_heads
 from pallas_kernels.operands import Kept, Operands, TileSource
 from pallas_kernels.tables import TileMap, count_tiles, join_keys

@@ -17,13 +17,14 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32
 
-from pallas_kernels.hopper import memory, ptx
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ptx import Ref
+from pallas_kernels.gpu.schedule import Schedule, Visits, Words, read_words
+from pallas_kernels.gpu.tiles import SLAB
+from pallas_kernels.hopper import memory
 from pallas_kernels.hopper.launch import launch
-from pallas_kernels.hopper.matmul import SLAB
 from pallas_kernels.hopper.memory import Ring, Source
 from pallas_kernels.hopper.order import Index, Order
-from pallas_kernels.hopper.ptx import Ref
-from pallas_kernels.hopper.schedule import Schedule, Visits, Words, read_words
 from pallas_kernels.hopper.tiling import WARPGROUP_ROWS, QueryTiling
 from pallas_kernels.operands import Keys, Operands, RealRows
 from pallas_kernels.private_jax import interpreting
@@ -202,7 +203,8 @@ class Warpgroup:
         job = self.job
         visits = self._work.visits(job.sample, job.head, job.row)
         entry, places = job.last_entry - (turn - self.first_turn), range(self._work.tiling.per_step)
-        return [word for place in places for word in read_words(visits.pattern(entry, place), self.index)]
+        patterns = (visits.pattern(entry, place) for place in places)
+        return [word for pattern in patterns for word in read_words(pattern, memory.own_rows(self.index))]
 
     def _first_row(self) -> Index:
         return self.job.row * self._work.tiling.block_q + self.index * WARPGROUP_ROWS

@@ -18,12 +18,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxtyping import Array, Float32
 
-from pallas_kernels.hopper import ptx
-from pallas_kernels.hopper.ptx import TILE, Ref
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ptx import TILE, Ref
+from pallas_kernels.gpu.rows import along_rows
+from pallas_kernels.gpu.tiles import SLAB
 from pallas_kernels.hopper.tiling import WARPGROUP_ROWS
 from pallas_kernels.private_jax import interpreting
 
-SLAB = 64  # 16-bit columns in one 128-byte swizzle
 _DEPTH = 16  # of one instruction
 # A descriptor's upper word: groups of 8 rows lie 1024 bytes apart, and are swizzled by 128 bytes.
 _UPPER_WORD = 1024 >> 4 | 1 << 30
@@ -34,11 +35,6 @@ PerRow = Float32[Array, " 64"]
 
 def zeros(columns: int) -> Product:
     return plgpu.layout_cast(jnp.zeros((WARPGROUP_ROWS, columns), jnp.float32), TILE)
-
-
-def along_rows(values: Array, columns: int) -> Array:
-    """One value for each row, repeated along it."""
-    return lax.broadcast_in_dim(values, (WARPGROUP_ROWS, columns), [0])
 
 
 def scale_rows(values: Product, factors: PerRow) -> Product:

@@ -13,21 +13,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
-from pallas_kernels.hopper import ptx
-from pallas_kernels.hopper.matmul import SLAB
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ptx import TILE, Ref
+from pallas_kernels.gpu.tiles import SLAB, clean_edge, tile_type
 from pallas_kernels.hopper.order import Index
-from pallas_kernels.hopper.ptx import SWIZZLED, TILE, Ref
 from pallas_kernels.hopper.tiling import WARPGROUP_ROWS
 from pallas_kernels.operands import RealRows
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
 
 _STMATRIX = "stmatrix.sync.aligned.m8n8.x4.shared"
-
-
-def tile_type(*leading: int, rows: int, columns: int, dtype: Any) -> Any:
-    """Shared memory for [*leading] tiles."""
-    return plgpu.SMEM((*leading, columns // SLAB, rows, SLAB), dtype, transforms=SWIZZLED)
 
 
 def own_rows(warpgroup: Index | int, rows: int = WARPGROUP_ROWS) -> Any:
@@ -41,11 +36,7 @@ def _in_array(array: Ref, sample: Index, head: Index, row: Index | int, tile: Re
 
 
 class Source(NamedTuple):
-    """An array that is read in tiles.
-
-    Padding may hold NaN, which a weight of zero does not stop. Only one tile of each sample can have both
-    real rows and padding, so a cleaned copy of that *edge* tile stands in for it, and for any after it.
-    """
+    """An array that is read in tiles."""
 
     array: Float[Array, "batch rows heads dim"]
     edge: Float[Array, "batch block heads dim"] | None = None
@@ -56,11 +47,7 @@ class Source(NamedTuple):
         if real_rows is None:
             return cls(array)
         real_rows = jnp.broadcast_to(real_rows, array.shape[:1])
-        rows = (real_rows // block * block)[:, None] + jnp.arange(block)[None]
-        edge = array.at[jnp.arange(len(array))[:, None], rows].get(mode="clip")
-        return cls(
-            array, jnp.where((rows < real_rows[:, None])[..., None, None], edge, 0), real_rows // block
-        )
+        return cls(array, clean_edge(array, real_rows, block), real_rows // block)
 
     def load(self, sample: Index, head: Index, tile: Index, into: Ref, barrier: Ref) -> None:
         """Starts copying a tile. The barrier gets one arrival for each slab."""

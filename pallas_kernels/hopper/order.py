@@ -8,11 +8,9 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Int32
 
+from pallas_kernels.operands import Index
 from pallas_kernels.tables import count_tiles
-
-Index = Int32[Array, ""]
 
 # An H100 SXM's or H200's. It is not read from the card, so that every Hopper gives the same bits.
 CORES = 132

@@ -10,11 +10,12 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool
 
-from pallas_kernels.hopper import matmul, ptx
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ptx import PER_ROW, TILE, Ref
+from pallas_kernels.hopper import matmul
 from pallas_kernels.hopper.key_stream import Warpgroup
 from pallas_kernels.hopper.matmul import Product
 from pallas_kernels.hopper.order import Index, Order
-from pallas_kernels.hopper.ptx import PER_ROW, TILE, Ref
 from pallas_kernels.hopper.softmax import Softmax
 from pallas_kernels.hopper.tiling import WARPGROUP_ROWS, QueryTiling
 

@@ -10,14 +10,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
+from pallas_kernels.gpu.ptx import Ref
+from pallas_kernels.gpu.rows import LOG2_E
+from pallas_kernels.gpu.schedule import hide
 from pallas_kernels.hopper import key_stream, matmul
 from pallas_kernels.hopper.key_stream import Streams, Warpgroup, key_sources, side_by_side
 from pallas_kernels.hopper.matmul import Product, scale_rows
 from pallas_kernels.hopper.memory import Source
 from pallas_kernels.hopper.order import Index
-from pallas_kernels.hopper.ptx import Ref
-from pallas_kernels.hopper.schedule import hide
-from pallas_kernels.hopper.softmax import LOG2_E, Softmax
+from pallas_kernels.hopper.softmax import Softmax
 from pallas_kernels.hopper.tiling import Sizes, tangent_tiling
 from pallas_kernels.operands import Keys, Operands, Outputs, Queries, TileSource
 from pallas_kernels.tables import join_keys

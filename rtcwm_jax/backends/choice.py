@@ -1,6 +1,5 @@
 """Which backend runs a call. A new one is a module with `Backend`'s two functions, and a line in `RANKED`."""
 
-import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Container
@@ -9,7 +8,7 @@ from typing import NamedTuple, Protocol
 from jax import lax
 
 from pallas_kernels.operands import Outputs
-from rtcwm_jax.backends import devices, hopper, prefix, splash, xla
+from rtcwm_jax.backends import ampere, devices, hopper, prefix, splash, xla
 from rtcwm_jax.backends.call import Call, with_options
 from rtcwm_jax.backends.devices import AMPERE, HOPPER, Target
 
@@ -36,6 +35,7 @@ RANKED = (
     Rank("hopper", hopper, "cuda", [HOPPER]),
     Rank("splash", splash, "tpu"),
     Rank("prefix", prefix, "cuda", range(AMPERE, 100), slow=prefix.cudnn_refusal),
+    Rank("ampere", ampere, "cuda", []),  # only by name
 )
 BACKENDS: dict[str, Backend] = {**{rank.name: rank.backend for rank in RANKED}, "xla": xla}
 _ACCELERATORS = ("cuda", "rocm", "tpu")
@@ -43,7 +43,7 @@ _ACCELERATORS = ("cuda", "rocm", "tpu")
 
 def aimed(call: Call, target: Target) -> Call:
     """The call, knowing which GPU it is for."""
-    return call._replace(options=dataclasses.replace(call.options, gpu=devices.capability_for(target)))
+    return with_options(call, gpu=devices.capability_for(target))
 
 
 def check_backend(backend: str, call: Call) -> None:
@@ -75,8 +75,8 @@ def automatic(call: Call, platform: str) -> str:
 
 def name_on(call: Call, backend: str, platform: str) -> str:
     """What a checked `backend` comes to on `platform`."""
-    if backend == "hopper":
-        hopper.check_platform(platform)
+    if family := {"hopper": hopper, "ampere": ampere}.get(backend):
+        family.check_platform(platform)
     return automatic(call, platform) if backend == "auto" else backend
 
 

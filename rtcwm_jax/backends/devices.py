@@ -1,5 +1,7 @@
 """The device that a call is compiled for, and what only the platform being lowered for can decide."""
 
+import contextlib
+import dataclasses
 import functools
 import re
 from collections.abc import Callable
@@ -12,7 +14,8 @@ from jax.interpreters import batching, mlir
 from jaxtyping import Array
 
 Capability = tuple[int, int]  # NVIDIA's compute capability: (generation, variant)
-AMPERE, HOPPER = 8, 9
+AMPERE, HOPPER = 8, 9  # Ada, as in an L4 or RTX 40, is also of generation 8
+SMALL_BLACKWELL = 12  # RTX 50 and the like, which lack a B200's tensor instructions
 
 # A mesh tells a traced array only its devices' name. That is all there is to go by when compiling for a
 # GPU that this host does not have. The first match counts.
@@ -89,6 +92,33 @@ def gpu_generation() -> int | None:
     """The major compute capability of this machine's NVIDIA GPUs, if it has any."""
     capability = capability_for(Target("cpu"))
     return capability[0] if capability else None
+
+
+@dataclasses.dataclass(frozen=True)
+class _AbstractGpu(jax.sharding.AbstractDevice):
+    compute_capability: str
+
+
+def lowering_for(gpu: Capability | None) -> contextlib.AbstractContextManager[None]:
+    """Tells Mosaic GPU that a kernel is for an Ampere or Ada, if JAX's default device is another kind.
+
+    It would assume a Hopper, whose instructions end the process when they are compiled for an older GPU.
+    """
+    mesh, default = jax.sharding.get_abstract_mesh(), get_default_device()
+    if not gpu or gpu[0] != AMPERE:
+        return contextlib.nullcontext()
+    if mesh.empty:
+        if _describe(default).capability == gpu and not mesh.abstract_device:
+            return contextlib.nullcontext()
+        device = _AbstractGpu(f"sm_{gpu[0]}{gpu[1]}", None, "gpu", f"{gpu[0]}.{gpu[1]}")
+        return jax.sharding.use_abstract_mesh(mesh.update(abstract_device=device))
+    # A mesh is part of its arrays' types, so it cannot be changed.
+    if (kind := kind_traced_for()) != default.device_kind and target_of(None).capability == gpu:
+        raise NotImplementedError(
+            f"JAX writes a mesh's GPU kernels for its default device, which is {default.device_kind} and not "
+            f"{kind}. Compile under `jax.default_device` of one of the mesh's devices."
+        )
+    return contextlib.nullcontext()
 
 
 def kind_traced_for() -> str:

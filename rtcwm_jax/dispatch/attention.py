@@ -100,7 +100,7 @@ def attention(
         scale: defaults to 1 / sqrt(dim).
         is_causal: also hides key j from query i when j > i + (kv rows - q rows), counting a run mask's
             real rows and not its padding.
-        backend: "auto", "hopper", "splash", "prefix" or "xla". A named one runs or raises
+        backend: "auto", "hopper", "ampere", "splash", "prefix" or "xla". A named one runs or raises
             `NotImplementedError`, saying why.
         return_lse: also return each row's log-sum-exp: float32 [batch, q rows, heads], differentiable,
             and -inf for a row that sees no key.

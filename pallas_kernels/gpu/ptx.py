@@ -15,7 +15,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Bool, Float32, Shaped
 
-from pallas_kernels.hopper.order import Index
+from pallas_kernels.operands import Index
 from pallas_kernels.private_jax import interpreting
 
 Ref = Any
@@ -30,13 +30,17 @@ def in_registers(x: Array | Ref) -> bool:
 
 
 def inlined(
-    emit: Callable[..., Any], *arguments: Array | Ref, returns: jax.ShapeDtypeStruct | None = None
+    emit: Callable[..., Any], *arguments: Array | Ref, returns: Array | jax.ShapeDtypeStruct | None = None
 ) -> Any:
-    """`emit(*arguments)` in MLIR. Arrays are scalars or laid out as `TILE`; 16-bit refs are swizzled."""
-    kinds = tuple(
-        TILE if in_registers(x) else plgpu.RefType(SWIZZLED if x.dtype.itemsize == 2 else ())
-        for x in arguments
-    )
+    """`emit(*arguments)` in MLIR. Arrays are scalars, `PER_ROW` or `TILE`; 16-bit tiles are swizzled."""
+
+    def kind(x: Array | Ref) -> Any:
+        if in_registers(x):
+            return PER_ROW if x.ndim == 1 else TILE
+        is_tile = x.dtype.itemsize == 2 and jax.typeof(getattr(x, "ref", x)).memory_space == plgpu.SMEM
+        return plgpu.RefType(SWIZZLED if is_tile else ())
+
+    kinds = tuple(map(kind, arguments))
     result = None if returns is None else plgpu.ShapeDtypeStruct(returns.shape, returns.dtype, layout=TILE)
     return plgpu.inline_mgpu(arg_types=kinds, return_type=result)(lambda _, *x: emit(*x))(*arguments)
 
@@ -93,15 +97,15 @@ def registers(tile: mgpu.FragmentedArray) -> list[ir.Value]:
     """A thread's part of a tile: for each 8 columns, two from its upper row and two from its lower."""
     pairs = tile.registers.flat
     if isinstance(tile.mlir_dtype, ir.F32Type):
-        return [vector.extract(pair, [], [index]) for pair in pairs for index in range(2)]
+        return [vector.extract(pair, [], [index]) for pair in pairs for index in range(pair.type.shape[0])]
     return [mgpu.utils.bitcast(pair, _integer(32)) for pair in pairs]
 
 
-def as_tile(values: Sequence[ir.Value]) -> mgpu.FragmentedArray:
+def as_tile(values: Sequence[ir.Value], rows: int = 64) -> mgpu.FragmentedArray:
     """Undoes `registers`, for float32."""
     kind, pairs = ir.VectorType.get((2,), ir.F32Type.get()), np.empty(len(values) // 2, object)
     pairs[:] = [vector.from_elements(kind, values[i : i + 2]) for i in range(0, len(values), 2)]
-    shape = mgpu.WGMMA_LAYOUT.registers_shape((64, 2 * len(values)))
+    shape = mgpu.WGMMA_LAYOUT.registers_shape((rows, 128 * len(values) // rows))
     return mgpu.FragmentedArray(_registers=pairs.reshape(shape), _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
 
 

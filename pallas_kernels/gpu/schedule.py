@@ -6,18 +6,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.bits import WORD, namespace
-from pallas_kernels.hopper.matmul import Product, along_rows
-from pallas_kernels.hopper.memory import own_rows
-from pallas_kernels.hopper.order import Index
-from pallas_kernels.hopper.ptx import PER_ROW, TILE, Ref
-from pallas_kernels.hopper.tiling import WARPGROUP_ROWS
+from pallas_kernels.gpu.ptx import PER_ROW, TILE, Ref
+from pallas_kernels.gpu.rows import along_rows
+from pallas_kernels.operands import Index
 from pallas_kernels.tables import TileLists, TileMap, list_tiles
 
 # A warpgroup's part of a step's patterns: for each 32 columns, a word for each row.
-Words = list[Int32[Array, " 64"]]
+Words = list[Int32[Array, " rows"]]
 
 
 def _shared(table: Any, *indices: Index) -> tuple[Any, ...]:
@@ -64,20 +62,20 @@ class Visits:
         return self._lists.patterns.at[*_shared(self._lists.patterns, self._sample), slot]
 
 
-def read_words(pattern: Ref, rows: Index | int) -> Words:
-    """The `rows`th 64 rows of a [words, rows] pattern."""
-    own = (pattern.at[index, own_rows(rows)] for index in range(pattern.shape[0]))
+def read_words(pattern: Ref, rows: Any = slice(None)) -> Words:
+    """Some `rows` of a [words, rows] pattern."""
+    own = (pattern.at[index, rows] for index in range(pattern.shape[0]))
     return [plgpu.load(word, layout=PER_ROW, optimized=False) for word in own]
 
 
-def hide(scores: Product, words: Words) -> Product:
+def hide(scores: Float32[Array, "rows columns"], words: Words) -> Float32[Array, "rows columns"]:
     # Only these bits of a column number differ between threads. Shifting by them first leaves each
     # register a constant to test, and no table of 32 masks to keep alive through the main loop.
     by_thread = 0b110
     allowed = []
     for index, word in enumerate(words):
         width = min(WORD, scores.shape[1] - index * WORD)
-        column = plgpu.broadcasted_iota(jnp.int32, (WARPGROUP_ROWS, width), 1, layout=TILE)
+        column = plgpu.broadcasted_iota(jnp.int32, (len(scores), width), 1, layout=TILE)
         shifted = along_rows(word, width) >> (column & by_thread)
         allowed.append(shifted & (1 << (column & (WORD - 1 - by_thread))))
     return jnp.where(jnp.concatenate(allowed, axis=1) != 0, scores, -jnp.inf)

@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels on `mma.sync`, for every NVIDIA GPU from Ampere on."""

@@ -1,0 +1,214 @@
+"""The backward pass: a block keeps a tile of keys, and queries stream past it.
+
+Its two warpgroups take different products of the same keys. One computes the scores, P and dv, and the
+other dP, dS and dk. Each warp then holds 32 keys where an even split would give it 16, so that a block reads
+a third less from shared memory, which is what limits this pass. All are computed transposed, so P and dS
+feed dv and dk straight from registers.
+
+P crosses over in a tile, where dS then replaces it for the fifth product, dq. The warpgroups share that one,
+and add it to a float32 sum in global memory. It is taken a step late, by one before its other work and by
+the other after, so that one's arithmetic hides under the other's products.
+
+Per thread, at head dim 128: 128 registers of dv or dk, and 64 of scores or dP.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float32
+
+from pallas_kernels.ampere import matmul
+from pallas_kernels.ampere.launch import Chip, Place, Route, launch
+from pallas_kernels.ampere.matmul import Product
+from pallas_kernels.ampere.memory import Copies, Source
+from pallas_kernels.gpu.ptx import PER_COLUMN, Ref
+from pallas_kernels.gpu.rows import LOG2_E
+from pallas_kernels.gpu.schedule import Schedule
+from pallas_kernels.gpu.tiles import SLAB, tile_type
+from pallas_kernels.operands import Index, Keys
+
+BLOCK_Q = 64  # one slab of P, and as many scores as the registers hold
+
+
+class Tiling(NamedTuple):
+    block_kv: int
+    stages: int  # of Q, dO and dS
+
+
+def choose_tiling(chip: Chip, blocks: tuple[int, int] | None) -> Tiling:
+    """`blocks` is the size of a mask's own blocks, if it keeps scattered ones."""
+    if not chip.roomy:
+        return Tiling(64, stages=1)  # 73 KiB at head dim 128; a second stage or more keys would pass 99
+    # 161 KiB with 128 keys, which halve the atomic sums, but would visit most pairs of smaller blocks.
+    return Tiling(64 if blocks and blocks[1] % 128 else 128, stages=2)
+
+
+class Inputs(NamedTuple):
+    q: Source
+    dout: Source
+    # What each query of a tile adds to its scaled scores, in base 2, and then what each adds to its dP.
+    terms: Float32[Array, "batch heads q_tiles 128"]
+    k: Source
+    v: Source
+    scale: Float32[Array, " batch"]
+    schedule: Schedule
+
+
+class _Stage(NamedTuple):
+    q: Ref
+    dout: Ref
+    terms: Ref
+    ds: Ref  # [1, keys, queries]; it holds P first
+
+
+class _Tiles(NamedTuple):
+    k: Ref
+    v: Ref
+    stages: _Stage  # each with a leading axis
+
+
+class _Block:
+    def __init__(
+        self, dq_sum: Ref | None, place: Place, copies: Copies, inputs: Inputs, tiles: _Tiles, arrived: Ref
+    ) -> None:
+        self.dq_sum, self.copies, self.inputs = dq_sum, copies, inputs
+        self.tiles, self.arrived = tiles, arrived
+        self.sample, self.kv_head, self.row = place
+        self.scale = inputs.scale[self.sample]
+        self.stages, _, self.keys, _ = tiles.stages.ds.shape
+        self.fetch_q, self.fetch_dout = copies.reader(inputs.q), copies.reader(inputs.dout)
+
+    def stage(self, step: Index | int) -> _Stage:
+        return _Stage(*(ref.at[step & (self.stages - 1)] for ref in self.tiles.stages))
+
+    def fetch(self, head: Index, step: Index | int, tile: Index) -> None:
+        stage = self.stage(step)
+        self.fetch_q(head, tile, stage.q, self.arrived)
+        self.fetch_dout(head, tile, stage.dout, self.arrived)
+        self.copies.fetch_floats(self.inputs.terms.at[self.sample, head, tile], stage.terms, self.arrived)
+
+    def along_columns(self, per_query: Ref) -> Product:
+        return lax.broadcast_in_dim(plgpu.load(per_query, layout=PER_COLUMN), (self.keys, BLOCK_Q), [1])
+
+    def add_dv(self, route: Route, step: Index, dv: Product) -> Product:
+        stage = self.stage(step)
+        scores = matmul.add_product(matmul.zeros(self.keys, BLOCK_Q), self.tiles.k, stage.q, flip_b=True)
+        scores = route.masked(step, scores) * (self.scale * LOG2_E)
+        p = jnp.exp2(scores + self.along_columns(stage.terms.at[:BLOCK_Q])).astype(stage.q.dtype)
+        matmul.write_tile(stage.ds, p)
+        self.copies.hand_over()
+        return matmul.add_product(dv, p, stage.dout)
+
+    def add_dk(self, route: Route, step: Index, dk: Product) -> Product:
+        stage = self.stage(step)
+        minus_delta = self.along_columns(stage.terms.at[BLOCK_Q:])
+        dp = matmul.add_product(minus_delta, self.tiles.v, stage.dout, flip_b=True)
+        self.copies.take_over()
+        ds = matmul.times_tile(dp, stage.ds).astype(stage.q.dtype)
+        if self.dq_sum is not None:
+            matmul.write_tile(stage.ds, ds)
+        return matmul.add_product(dk, ds, stage.q)
+
+    def add_dq(self, head: Index, step: Index, tile: Index) -> None:
+        if (total := self.dq_sum) is not None:
+            matmul.add_to_sum(total.at[self.sample, head, tile], self.stage(step).ds, self.tiles.k)
+
+    def sweep(self, add: Callable[[Route, Index, Product], Product], dq_first: bool) -> Product:
+        """One warpgroup's sum, over the query heads that share these keys."""
+        copies, members = self.copies, self.inputs.q.array.shape[2] // self.inputs.k.array.shape[2]
+
+        def sweep_head(member: Index, total: Product) -> Product:
+            head = self.kv_head * members + member
+            route = Route(self.inputs.schedule, Place(self.sample, head, self.row))
+
+            def step(index: Index, carry: tuple[Array, ...]) -> tuple[Array, ...]:
+                last, tile, upcoming, total = carry
+                after = route.tile(index + 2)  # read early, so that no fetch waits for it
+
+                def fetch_upcoming() -> None:
+                    pl.when(index + 1 < route.steps)(lambda: self.fetch(head, index + 1, upcoming))
+
+                def add_last_dq() -> None:
+                    pl.when(index > 0)(lambda: self.add_dq(head, index - 1, last))
+
+                copies.wait(self.arrived)
+                if self.stages == 1:  # only dq can hide the fetch
+                    total = add(route, index, total)
+                    copies.meet()
+                    fetch_upcoming()
+                    self.add_dq(head, index, tile)
+                else:
+                    fetch_upcoming()
+                    if dq_first:
+                        add_last_dq()
+                    total = add(route, index, total)
+                    if not dq_first:
+                        add_last_dq()
+                return tile, upcoming, after, total
+
+            first = route.tile(0)
+            self.fetch(head, 0, first)
+            last, *_, total = lax.fori_loop(0, route.steps, step, (first, first, route.tile(1), total))
+            copies.meet()
+            if self.stages > 1:
+                self.add_dq(head, route.steps - 1, last)
+            return total
+
+        total = lax.fori_loop(0, members, sweep_head, matmul.zeros(self.keys, self.inputs.k.array.shape[3]))
+        copies.meet()  # the sums leave through the tiles of K and V
+        return total
+
+
+def _kernel(
+    dq_sum: Ref | None,
+    place: Place,
+    copies: Copies,
+    inputs: Inputs,
+    outputs: list[Ref],
+    tiles: _Tiles,
+    barriers: list[Ref],
+) -> None:
+    loaded, arrived = barriers
+    block, warpgroup = _Block(dq_sum, place, copies, inputs, tiles, arrived), lax.axis_index("warpgroup")
+    copies.reader(inputs.k)(block.kv_head, block.row, tiles.k, loaded)
+    copies.reader(inputs.v)(block.kv_head, block.row, tiles.v, loaded)
+    copies.wait(loaded)
+
+    @pl.when(warpgroup == 0)
+    def _values() -> None:
+        matmul.write_tile(tiles.v, block.sweep(block.add_dv, dq_first=False))
+
+    @pl.when(warpgroup == 1)
+    def _keys() -> None:
+        matmul.write_tile(tiles.k, block.sweep(block.add_dk, dq_first=True) * block.scale)
+
+    for tile, array in zip((tiles.k, tiles.v), outputs, strict=True):
+        copies.send(tile, array, block.kv_head, block.row)
+
+
+def key_gradients(inputs: Inputs, dq_sum: Ref | None, chip: Chip, tiling: Tiling) -> tuple[Keys, ...]:
+    """(dk, dv). Adds dq / scale to `dq_sum`, a float32 [batch, heads, q tiles, 64, dim], if given."""
+    k = inputs.k.array
+    batch, _, kv_heads, dim = k.shape
+    resident = tile_type(rows=tiling.block_kv, columns=dim, dtype=k.dtype)
+    streamed = tile_type(tiling.stages, rows=BLOCK_Q, columns=dim, dtype=k.dtype)
+    terms = plgpu.SMEM((tiling.stages, 2 * BLOCK_Q), jnp.float32)
+    ds = tile_type(tiling.stages, rows=tiling.block_kv, columns=BLOCK_Q, dtype=k.dtype)
+    return launch(
+        "mma_attention_backward_kv" if dq_sum is None else "mma_attention_backward",
+        functools.partial(_kernel, dq_sum),
+        chip,
+        warpgroups=2,
+        batch=batch,
+        heads=kv_heads,
+        inputs=inputs,
+        outputs=(jax.ShapeDtypeStruct(k.shape, k.dtype),) * 2,
+        tiles=_Tiles(resident, resident, _Stage(streamed, streamed, terms, ds)),
+        arrivals=(2 * dim // SLAB, 2 * dim // SLAB + 1),
+    )

@@ -1,0 +1,116 @@
+"""What the forward and the dq pass share: a block keeps a tile of queries, and keys stream past it.
+
+K and V have one tile of shared memory each, and one is fetched while the other is multiplied.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.experimental import pallas as pl
+from jaxtyping import Array, Float32
+
+from pallas_kernels.ampere.launch import Chip, Place, Route, launch
+from pallas_kernels.ampere.matmul import Product
+from pallas_kernels.ampere.memory import Copies, Source
+from pallas_kernels.gpu.ptx import Ref
+from pallas_kernels.gpu.schedule import Schedule
+from pallas_kernels.gpu.tiles import SLAB, tile_type
+from pallas_kernels.operands import Index, Operands, Queries, TileSource
+from pallas_kernels.tables import join_keys
+
+
+class _Inputs(NamedTuple):
+    resident: tuple[Source, ...]
+    k: tuple[Source, ...]
+    v: tuple[Source, ...]
+    scale: Float32[Array, " batch"]
+    schedule: Schedule
+    extra: Any
+
+
+class Block:
+    """What one block works with."""
+
+    def __init__(
+        self, place: Place, copies: Copies, inputs: _Inputs, tiles: Any, barriers: list[Ref]
+    ) -> None:
+        self._copies, self._inputs, self._barriers = copies, inputs, barriers
+        self.resident, self.k, self.v = tiles
+        self.sample, self.head, self.row = place
+        self.scale = inputs.scale[self.sample]
+        self.route = Route(inputs.schedule, place)
+
+    def sweep(
+        self, first: Callable[[], Product], then: Callable[..., Any], carry: Any, *, v_first: bool = False
+    ) -> Any:
+        """Folds `then(step, first(), carry)` over the tiles.
+
+        `first` reads K and `then` reads V, or with `v_first` the other way round.
+        """
+        copies, inputs, route = self._copies, self._inputs, self.route
+        loaded, arrived = self._barriers
+        kv_head = lax.div(self.head, inputs.resident[0].array.shape[2] // inputs.k[0].array.shape[2])
+        order = [(copies.reader(*inputs.k), self.k), (copies.reader(*inputs.v), self.v)]
+        (fetch_early, early), (fetch_late, late) = order[::-1] if v_first else order
+
+        def step(index: Index, state: tuple[Index, Any]) -> tuple[Index, Any]:
+            tile, carry = state
+            upcoming = route.tile(index + 1)
+            copies.wait(arrived)
+            fetch_late(kv_head, tile, late, arrived)
+            product = first()
+            copies.wait(arrived)
+            pl.when(index + 1 < route.steps)(lambda: fetch_early(kv_head, upcoming, early, arrived))
+            return upcoming, then(index, product, carry)
+
+        for source, into in zip(inputs.resident, self.resident, strict=True):
+            copies.reader(source)(self.head, self.row, into, loaded)
+        tile = route.tile(0)
+        fetch_early(kv_head, tile, early, arrived)
+        copies.wait(loaded)
+        return lax.fori_loop(0, route.steps, step, (tile, carry))[1]
+
+    def store(self, values: Product, array: Ref) -> None:
+        self._copies.store(values, self.resident[0], array, self.head, self.row)
+
+
+def run(
+    name: str,
+    body: Callable[..., None],
+    operands: Operands,
+    tiles: TileSource,
+    chip: Chip,
+    *,
+    block_q: int,
+    block_kv: int,
+    resident: tuple[Queries, ...],
+    outputs: tuple[jax.ShapeDtypeStruct, ...],
+    extra: tuple[Any, ...] = (),
+) -> tuple[Array, ...]:
+    """Calls `body(block, *extra, *outputs)` in each block."""
+    batch, _, heads, dim = operands.q.shape
+    k, v = (
+        tuple(Source.of(*pair, block_kv, chip.tma) for pair in zip(arrays, operands.kv_rows, strict=True))
+        for arrays in (operands.k, operands.v)
+    )
+    queries = tuple(Source.of(x, operands.q_rows, block_q, chip.tma) for x in resident)
+    schedule = Schedule.of(join_keys(tiles(block_q, block_kv)))
+    q_tile, kv_tile = (tile_type(rows=n, columns=dim, dtype=operands.q.dtype) for n in (block_q, block_kv))
+
+    def kernel(place: Place, copies: Copies, inputs: _Inputs, outputs: list[Ref], *scratch: Any) -> None:
+        body(Block(place, copies, inputs, *scratch), *inputs.extra, *outputs)
+
+    return launch(
+        name,
+        kernel,
+        chip,
+        warpgroups=1,
+        batch=batch,
+        heads=heads,
+        inputs=_Inputs(queries, k, v, operands.scale, schedule, extra),
+        outputs=outputs,
+        tiles=([q_tile] * len(resident), kv_tile, kv_tile),
+        arrivals=(len(resident) * dim // SLAB, dim // SLAB),
+    )

@@ -1,0 +1,222 @@
+"""Moving tiles between global and shared memory: by `cp.async`, or by TMA on the chips that have it.
+
+Both read zeros in place of padding and of rows past an array's end, and write nothing past its end.
+The whole block starts each copy and waits for it.
+"""
+
+import abc
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxtyping import Array, Float
+
+from pallas_kernels.ampere import lanes, matmul
+from pallas_kernels.ampere.lanes import CHUNK_BYTES, ROW_BYTES, WARPGROUP, Lane
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ptx import Ref
+from pallas_kernels.gpu.tiles import SLAB, clean_edge
+from pallas_kernels.operands import Index, RealRows
+from pallas_kernels.private_jax import interpreting
+from pallas_kernels.tables import count_tiles
+
+_HANDOVER = 4  # a named barrier that Pallas does not use: it has 0, and one for each warpgroup
+
+
+class Source(NamedTuple):
+    """An array that is read in tiles. Its padding may hold NaN, which a weight of zero does not stop."""
+
+    array: Float[Array, "batch rows heads dim"]
+    real_rows: RealRows
+    edge: Float[Array, "batch block heads dim"] | None = None  # for TMA
+
+    @classmethod
+    def of(
+        cls, array: Float[Array, "batch rows heads dim"], real_rows: RealRows, block: int, tma: bool
+    ) -> "Source":
+        if real_rows is None:
+            return cls(array, None)
+        real_rows = jnp.clip(jnp.broadcast_to(real_rows, array.shape[:1]), 0, array.shape[1])
+        return cls(array, real_rows, clean_edge(array, real_rows, block) if tma else None)
+
+
+class Copies(abc.ABC):
+    """Copies for one sample, and the waits between a block's warps."""
+
+    def __init__(self, sample: Index, warpgroups: int, meeting: Ref, handover: Ref) -> None:
+        self._sample, self._warpgroups = sample, warpgroups
+        self._meeting, self._handover = meeting, handover  # the interpreter's stand-ins for named barriers
+
+    @abc.abstractmethod
+    def _fetch(self, source: Source, end: Index, head: Index, tile: Index, into: Ref, barrier: Ref) -> None:
+        """Starts copying a tile, with zeros from row `end` on."""
+
+    @abc.abstractmethod
+    def fetch_floats(self, floats: Ref, into: Ref, barrier: Ref) -> None:
+        """Starts copying one short row."""
+
+    @abc.abstractmethod
+    def wait(self, barrier: Ref) -> None:
+        """Waits for the barrier's copies, and then for every warp."""
+
+    @abc.abstractmethod
+    def send(self, via: Ref, array: Ref, head: Index, tile: Index) -> None:
+        """Copies a tile that the block has written to global memory."""
+
+    def meet(self) -> None:
+        """Waits for every warp of the block."""
+        if interpreting():
+            plgpu.barrier_arrive(self._meeting)
+            plgpu.barrier_wait(self._meeting)
+        else:
+            ptx.inlined(lambda: lanes.run(["bar.sync 0"]))
+
+    def hand_over(self) -> None:
+        """Lets the other warpgroup past `take_over`, without waiting for it."""
+        if interpreting():
+            plgpu.barrier_arrive(self._handover)
+        else:
+            ptx.inlined(lambda: lanes.run([f"bar.arrive {_HANDOVER}, {2 * WARPGROUP}"]))
+
+    def take_over(self) -> None:
+        if interpreting():
+            plgpu.barrier_wait(self._handover)
+        else:
+            ptx.inlined(lambda: lanes.run([f"bar.sync {_HANDOVER}, {2 * WARPGROUP}"]))
+
+    def store(self, values: Array, via: Ref, array: Ref, head: Index, tile: Index) -> None:
+        """Registers to global memory, through a tile that is no longer needed."""
+        self.meet()
+        matmul.write_tile(via, values)
+        self.send(via, array, head, tile)
+
+    def reader(self, *sources: Source) -> Callable[[Index, Index, Ref, Ref], None]:
+        """`fetch(head, tile, into, barrier)`, with the tiles numbered through all the `sources`."""
+        # Read once, since a kernel's loop would wait for it in every step.
+        ends = [
+            jnp.int32(x.array.shape[1]) if x.real_rows is None else x.real_rows[self._sample] for x in sources
+        ]
+        return functools.partial(self._fetch_joined, list(zip(sources, ends, strict=True)))
+
+    def _fetch_joined(
+        self, sources: Sequence[tuple[Source, Index]], head: Index, tile: Index, into: Ref, barrier: Ref
+    ) -> None:
+        (first, end), *others = sources
+        own = functools.partial(self._fetch, first, end, head, tile, into, barrier)
+        if not others:
+            return own()
+        tiles = count_tiles(first.array.shape[1], into.shape[1])
+        return lax.cond(
+            tile < tiles, own, lambda: self._fetch_joined(others, head, tile - tiles, into, barrier)
+        )
+
+
+class ByCpAsync(Copies):
+    """Each thread copies 16 bytes of every few rows. There are no barriers: a wait is for all copies."""
+
+    def _walk(self, instruction: str, array: Ref, end: Index, head: Index, tile: Index, shared: Ref) -> None:
+        """Runs `instruction` for each of the thread's chunks, with `past` set if its row is from `end` on."""
+        (_, length, heads, dim), (slabs, rows, _) = array.shape, shared.shape
+        rows_at_once = self._warpgroups * WARPGROUP * CHUNK_BYTES // ROW_BYTES
+
+        def lowered(
+            array: ir.Value, shared: ir.Value, sample: Lane, head: Lane, first: Lane, left: Lane
+        ) -> None:
+            row, chunk = lanes.thread() // 8, lanes.thread() % 8
+            start = (
+                (lanes.wide(sample) * length + lanes.wide(first) + lanes.wide(row)) * heads + lanes.wide(head)
+            ) * (2 * dim)
+            lines = [
+                ".reg .pred past; .reg .b32 x<4>; .reg .b32 left; .reg .b64 far",
+                "sub.s32 left, $2, $3",
+            ]
+            for down, slab in itertools.product(range(0, rows, rows_at_once), range(slabs)):
+                lines += [
+                    f"setp.le.s32 past, left, {down}",
+                    f"add.s64 far, $1, {(down * heads * dim + slab * SLAB) * 2}",
+                    instruction.format(near=f"$0+{(slab * rows + down) * ROW_BYTES}"),
+                ]
+            far = lanes.address(array) + start + lanes.wide(chunk * CHUNK_BYTES)
+            lanes.run(lines, [lanes.swizzled(shared, row, chunk), far, left, row])
+
+        ptx.inlined(lowered, array, shared, self._sample, head, tile * rows, end - tile * rows)
+
+    def _fetch(self, source: Source, end: Index, head: Index, tile: Index, into: Ref, barrier: Ref) -> None:
+        self._walk(
+            "cp.async.cg.shared.global.L2::128B [{near}], [far], 16, past",
+            source.array,
+            end,
+            head,
+            tile,
+            into,
+        )
+
+    def fetch_floats(self, floats: Ref, into: Ref, barrier: Ref) -> None:
+        chunks = into.shape[0] * 4 // CHUNK_BYTES
+
+        def lowered(floats: ir.Value, into: ir.Value) -> None:
+            offset = lanes.thread() * CHUNK_BYTES
+            lines = [
+                f".reg .pred p; setp.lt.u32 p, $2, {chunks}",
+                "@p cp.async.cg.shared.global [$0], [$1], 16",
+            ]
+            lanes.run(
+                lines,
+                [lanes.address(into) + offset, lanes.address(floats) + lanes.wide(offset), lanes.thread()],
+            )
+
+        ptx.inlined(lowered, floats, into)
+
+    def wait(self, barrier: Ref) -> None:
+        ptx.inlined(lambda: lanes.run(["cp.async.wait_all"]))
+        self.meet()
+
+    def send(self, via: Ref, array: Ref, head: Index, tile: Index) -> None:
+        self.meet()
+        move = "ld.shared.v4.b32 {{x0,x1,x2,x3}}, [{near}]; @!past st.global.v4.b32 [far], {{x0,x1,x2,x3}}"
+        self._walk(move, array, jnp.int32(array.shape[1]), head, tile, via)
+
+
+class ByTma(Copies):
+    """The first warpgroup starts each copy. A barrier gets one arrival for each slab."""
+
+    def _once(self, action: Callable[[], None]) -> None:
+        pl.when(self._warpgroups == 1 or lax.axis_index("warpgroup") == 0)(action)
+
+    def _slab(self, array: Ref, head: Index, row: Index | int, tile: Ref, slab: int) -> Ref:
+        return array.at[self._sample, pl.ds(row, tile.shape[1]), head, pl.ds(slab * SLAB, SLAB)]
+
+    def _fetch(self, source: Source, end: Index, head: Index, tile: Index, into: Ref, barrier: Ref) -> None:
+        def copy(array: Ref, row: Index | int) -> None:
+            for slab in range(into.shape[0]):
+                plgpu.copy_gmem_to_smem(self._slab(array, head, row, into, slab), into.at[slab], barrier)
+
+        rows = into.shape[1]
+        whole, edge = (
+            functools.partial(copy, source.array, tile * rows),
+            functools.partial(copy, source.edge, 0),
+        )
+        self._once(whole if source.edge is None else lambda: lax.cond((tile + 1) * rows <= end, whole, edge))
+
+    def fetch_floats(self, floats: Ref, into: Ref, barrier: Ref) -> None:
+        self._once(lambda: plgpu.copy_gmem_to_smem(floats, into, barrier))
+
+    def wait(self, barrier: Ref) -> None:
+        plgpu.barrier_wait(barrier)
+        self.meet()
+
+    def send(self, via: Ref, array: Ref, head: Index, tile: Index) -> None:
+        plgpu.commit_smem()
+        self.meet()
+
+        @self._once
+        def _() -> None:
+            for slab in range(via.shape[0]):
+                plgpu.copy_smem_to_gmem(via.at[slab], self._slab(array, head, tile * via.shape[1], via, slab))
+            plgpu.wait_smem_to_gmem(0)

@@ -1,0 +1,1 @@
+"""What the Hopper and the Ampere kernels share."""
