@@ -83,11 +83,46 @@ def test_every_mask_and_cache_can_be_an_argument_and_a_result():
     things = jax.eval_shape(one_of_each, np.ones((2, 10, 1, 8), np.float32), np.ones(2, np.int32))
     exported = export.export(jax.jit(lambda things: things))(things)
     read = stored_and_read(exported)
-    assert (read.in_tree, read.out_tree) == (exported.in_tree, exported.out_tree)
+    assert (read.in_tree, repr(read.out_tree)) == (exported.in_tree, repr(exported.out_tree))
 
     masks = {name for name, kind in export_names._kinds.items() if issubclass(kind, rj.Mask)}
     missing = masks - {kind.__name__ for kind in classes_in(read.in_tree)}
     assert missing == {"FirstKeys", "SeenFrames"}, "add the new mask to tests/kinds.py"  # caches make these
+
+
+# Stored exports hold these names and rely on this order. A class that changes must still read its old form.
+VERSION_1 = """
+BlockSelection keep block_q block_kv seq_q seq_kv
+Combination _operands _sign
+DenseDF head_rows duv_rows audio_rows n_chunks static_sees_first first_chunk geometry
+FrameMask _frame_rows _chunks _window _sink _forced
+Geometry frame_rows chunk_frames span_chunks positions
+KVCache static_k static_v static_rows _proxy _video geometry
+PackedSpan x mask positions _proxy_rows _placer
+PackedSpanMask _span capacity geometry _room _proxy_chunks
+PaddedDocuments _lengths _capacity
+PaddedRunMask _q_lengths _kv_lengths _allows _capacities _labels _staircase _most_patterns
+PaddedSpanMask _span capacity geometry
+Parts head duv audio video
+Placer geometry video_grid proxy_grid picture_grid
+Ring k v pushed places unit_rows
+RollingCache sink_k sink_v _recent
+RuleMask _choice _tables
+SegmentDocuments _opens
+ShortConditionsMask head_rows duv_rows audio_rows n_chunks static_sees_first first_chunk geometry
+    _proxy_chunks
+Span head_rows duv_rows audio_rows n_chunks first_chunk static_sees_first
+StaticDocuments _lengths
+StaticRuleMask _shape _slots _patterns
+StaticRunMask _q_lengths _kv_lengths _allows _labels
+StaticSpanMask head_rows duv_rows audio_rows n_chunks static_sees_first first_chunk geometry
+Window _q_rows _kv_rows _left _right
+"""
+
+
+def test_the_names_of_version_1_stay():
+    for name, *fields in map(str.split, VERSION_1.replace("\n    ", " ").strip().splitlines()):
+        assert list(export_names.field_names(export_names._kinds[name])) == fields
 
 
 def test_a_later_format_is_refused(monkeypatch):

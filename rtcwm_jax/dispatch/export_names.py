@@ -20,11 +20,18 @@ _PACKAGES = ("rtcwm_jax.masks.", "rtcwm_jax.span.", "rtcwm_jax.streaming.")
 _kinds: dict[str, Any] = {"Geometry": Geometry}
 
 
+def field_names(kind: Any) -> tuple[str, ...]:
+    """Those of a dataclass or a named tuple; none for any other type."""
+    if dataclasses.is_dataclass(kind):
+        return tuple(field.name for field in dataclasses.fields(kind))
+    return getattr(kind, "_fields", ())
+
+
 def _to_json(value: Any) -> Any:
     if isinstance(value, bytes):
         return {"bytes": base64.b64encode(value).decode()}
-    if dataclasses.is_dataclass(value):
-        fields = {field.name: _to_json(getattr(value, field.name)) for field in dataclasses.fields(value)}
+    if names := field_names(type(value)):
+        fields = {name: _to_json(getattr(value, name)) for name in names}
         return {"kind": type(value).__name__, "fields": fields}
     if isinstance(value, tuple):
         return [_to_json(item) for item in value]
@@ -38,8 +45,11 @@ def _from_json(value: Any) -> Any:
         return value
     if "bytes" in value:
         return base64.b64decode(value["bytes"])
-    instance = object.__new__(_kinds[value["kind"]])
-    vars(instance).update({name: _from_json(field) for name, field in value["fields"].items()})
+    kind, fields = _kinds[value["kind"]], {name: _from_json(x) for name, x in value["fields"].items()}
+    if issubclass(kind, tuple):
+        return kind(**fields)
+    instance = object.__new__(kind)  # as it was, whatever its constructor takes
+    vars(instance).update(fields)
     return instance
 
 
