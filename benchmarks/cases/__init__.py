@@ -40,7 +40,10 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
         "from-function": masks.from_function,
     },
     "backends": {
+        "ampere-span": backends.ampere_span,
+        "ampere-selection": backends.ampere_selection,
         "prefix-capacity": backends.prefix_capacity,
+        "ampere-streaming": backends.ampere_streaming,
         "prefix-cache": backends.prefix_cache,
         "xla-span": backends.xla_span,
         "xla-selection": backends.xla_selection,

@@ -20,6 +20,16 @@ def _flash2(peers: bool) -> list[libraries.Library]:
     return [libraries.flash2()] if peers else []
 
 
+def _ampere_forms() -> dict[str, str]:
+    """Contenders' names and their backends. A GPU that has TMA also runs the instructions of an A100."""
+    from rtcwm_jax.backends import ampere, choice, devices
+
+    if (devices.gpu_generation() or 0) < devices.HOPPER:
+        return {"rtcwm_jax, ampere": "ampere"}
+    choice.BACKENDS["ampere_sm80"] = ampere.As((8, 0))
+    return {"rtcwm_jax, ampere with cp.async": "ampere_sm80", "rtcwm_jax, ampere with TMA": "ampere"}
+
+
 class _CapacityRace(RunRace):
     """The real span. Our contenders get it in the next whole number of tiles, with traced lengths."""
 
@@ -32,6 +42,30 @@ class _CapacityRace(RunRace):
 
     def on(self, backend: str, name: str) -> None:
         self.ours(self._mask, name, self._padded, backend=backend)
+
+
+def ampere_span(sizes: Sizes, peers: bool) -> Case:
+    race = _CapacityRace(sizes)
+    for name, backend in _ampere_forms().items():
+        race.on(backend, name)
+    race.add_prefix_calls(_flash2(peers))
+    return race.case("Span on ampere", race.shape)
+
+
+def ampere_streaming(sizes: Sizes, peers: bool) -> Case:
+    race = StepRace(sizes)
+    for name, backend in _ampere_forms().items():
+        race.from_the_cache(name, backend=backend)
+    race.add_libraries(_flash2(peers))
+    return race.case("Streaming step on ampere", race.shape)
+
+
+def ampere_selection(sizes: Sizes, peers: bool) -> Case:
+    race = SelectionRace(selection_arrays(sizes))
+    for name, backend in _ampere_forms().items():
+        race.ours(race.selection, name, backend=backend)
+    race.add_unmasked(" on every tile", race.arrays[0].shape[1], _flash2(peers))
+    return race.case(f"{TITLE} on ampere", race.shape)
 
 
 def prefix_capacity(sizes: Sizes, _peers: bool) -> Case:
