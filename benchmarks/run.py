@@ -34,7 +34,8 @@ def _parser() -> argparse.ArgumentParser:
         nargs="+",
         choices=[*CASES, *FAMILIES],
         metavar="CASE",
-        help="by default all. " + "; ".join(f"{name}: {', '.join(each)}" for name, each in FAMILIES.items()),
+        help="by default all, and backends only on a GPU. "
+        + "; ".join(f"{name}: {', '.join(each)}" for name, each in FAMILIES.items()),
     )
     parser.add_argument("--out", type=Path, help="default: a new file in benchmarks/results, unless --small")
     parser.add_argument(
@@ -83,6 +84,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.error(
             "the real sizes need a GPU or TPU, and JAX found a CPU: use --small or --cases patches-cpu"
         )
+    if run["platform"] != "gpu" and not options.cases:
+        names = [name for name in names if name not in FAMILIES["backends"]]
     run["workers"] = options.workers or run["workers"]
     peers = "torch" in run["versions"]
     device = re.sub(r"\W+", "-", run["device"]).lower()
