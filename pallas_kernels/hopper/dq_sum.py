@@ -113,7 +113,7 @@ def rounded(total: Sum, scale: Float32[Array, " batch"], like: Queries, block_q:
         functools.partial(_round, block_q),
         blocks=batch * heads * tiles,
         warpgroups=PIECES,
-        inputs=(total, scale),
+        inputs=(jax.new_ref(total), scale),  # from jax 0.12 on, inlined code counts as writing what it reads
         outputs=(jax.ShapeDtypeStruct(like.shape, like.dtype),),
         scratch=tile_type(PIECES, rows=queries, columns=SLAB, dtype=like.dtype),
     )
