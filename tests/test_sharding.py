@@ -332,3 +332,12 @@ def test_grad_of_a_stopped_jvp_under_scan_and_checkpoint(types, name):
     )
     np.testing.assert_allclose(tangent, (above[0] - below[0]) / 2e-6, atol=1e-4)
     np.testing.assert_allclose(gradients, above[1:4], atol=2e-4)
+
+
+@pytest.mark.parametrize("types", [AUTO, EXPLICIT])
+def test_no_keys_give_zeros_on_many_devices(types):
+    sharding = on("a", "b", types=types)
+    q, k, v, dout = inputs_of(heads=3)
+    with jax.set_mesh(sharding.mesh):
+        results = both_passes(*jax.device_put((q, k[:, :0], v[:, :0], dout), sharding), sharding=sharding)
+    np.testing.assert_array_equal(results[:2], np.zeros((2, *q.shape)))

@@ -24,7 +24,10 @@ def _attend(call: Call, backend: str, sharding: NamedSharding | None) -> Any:
 
     attend = functools.partial(shapes.with_any_shapes, run)
     call = refuse_gathers(call, sharding)
-    outputs = attend(call) if sharding is None else on_many_devices(attend, call, sharding)
+    if sharding is None or shapes.has_no_pairs(call):
+        outputs = attend(call)
+    else:
+        outputs = on_many_devices(attend, call, sharding)
     return tuple(outputs) if call.options.return_lse else outputs.out
 
 
