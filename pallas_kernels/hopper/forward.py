@@ -7,6 +7,8 @@ the warpgroup fails, and follows the maximum throughout its retry.
 A backward pass needs more. Where one key dominates a row, its weight must be exactly 1: rounded, it shifts
 the output, and dq there is a small difference of terms that hold the output. So under `grad`, a step that
 adds much to a row's total moves the offset to its largest score after all.
+
+Barriers that make the warpgroups take turns are no faster.
 """
 
 import enum

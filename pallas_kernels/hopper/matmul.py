@@ -3,7 +3,8 @@
 Pallas's own `wgmma` wants shared memory in an order that TMA can only produce from arrays whose rows
 are a multiple of 8, which would cost a padded copy of q, k, v and the output. A tile is kept instead as
 [slabs, rows, 64 columns], which TMA fills from any array, and wgmma is given that order's strides.
-Issuing it ourselves also allows a depth of 80, and a product that needs no zeroed accumulator.
+Products of one slab each, which Pallas could do, are 2% to 3% slower. Issuing them ourselves also
+allows a depth of 80, and a product that needs no zeroed accumulator.
 """
 
 import functools
