@@ -16,7 +16,8 @@ KEYS = 1300  # ten steps of 128 and a ragged one
 def _with_logits(added, allowed=True, dtype=jnp.bfloat16, value_size=1.0):
     """Random inputs in which each key adds its own amount to the logits of two rows in three."""
     q, k, v, dout = random_inputs(70, KEYS, heads=1, dtype=np.float32)
-    q[..., 0], k[0, :, 0, 0] = np.where(np.arange(70) % 3, 8, 0)[:, None], added
+    # The size is in the queries, since keys with a large common offset are outside the accuracy bound.
+    q[..., 0], k[0, :, 0, 0] = np.where(np.arange(70) % 3, 8 * 256, 0)[:, None], added / 256
     inputs = tuple(x.astype(dtype) for x in (q, k, v * value_size, dout))
     return Case(inputs, None if allowed is True else allowed[None, None], allowed, {})
 

@@ -5,7 +5,7 @@ import argparse
 import numpy as np
 
 from rtcwm_jax.backends import ampere, choice
-from tests import cases
+from tests import cases, hard_cases
 from tests.oracle import both_passes, exact
 
 if __name__ == "__main__":
@@ -15,7 +15,7 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", default=["two_captions_causal", "boolean_per_head_causal"])
     arguments = parser.parse_args()
     for name in arguments.cases:
-        case = getattr(cases, name)()
+        case = (vars(cases) | vars(hard_cases))[name]()
         wanted = exact(*case.inputs, case.allowed, case.options.get("scale"))
         for reproducible in (False, True):
             options = case.options | {"backend": arguments.backend, "reproducible": reproducible}

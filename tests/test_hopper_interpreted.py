@@ -72,10 +72,13 @@ def test_few_queries(make):
         hard_cases.check_forward(make(), "hopper")
 
 
-def test_the_offset_catches_up_with_a_dominant_key(monkeypatch):
+@pytest.mark.parametrize(
+    "make", [hard_cases.one_key_dominates_each_long_row, hard_cases.a_leap_near_the_end_of_float32]
+)
+def test_the_offset_catches_up_with_a_dominant_key(make, monkeypatch):
     monkeypatch.setattr(order, "CORES", 1)  # so that the row is not split
     with interpreted(detect_races=False):
-        hard_cases.one_key_dominates_each_long_row().check("hopper")
+        make().check("hopper")
 
 
 def test_the_tangent_pass_is_right_and_free_of_races():

@@ -66,9 +66,9 @@ class _Weighed(NamedTuple):
 
 def _catch_up(softmax: Softmax, weighted: Product, weights: Product) -> tuple[Softmax, Product, Product]:
     largest = weights.max(1)
-    # A larger leap could make the decay underflow, and lose the step. This makes the warpgroup fail.
-    leap = jnp.where(largest < _LARGEST_TOTAL, jnp.log2(largest), jnp.inf)
-    softmax, decay = softmax.raise_to(softmax.offset + leap)
+    softmax, decay = softmax.raise_to(softmax.offset + jnp.log2(largest))
+    # After a larger leap the decay could underflow, and lose the step. NaN makes the warpgroup fail.
+    decay = jnp.where(largest < _LARGEST_TOTAL, decay, jnp.nan)
     return softmax, scale_rows(weighted, decay), scale_rows(weights, decay)
 
 

@@ -3,6 +3,8 @@
 There is one block for each core. Its loader draws a ticket, posts the job beside the job's queries, and
 streams the keys, so it is loading the next job while the compute warpgroups finish the last.
 A warpgroup may report that it failed. The loader then posts the same job to it again, as a retry.
+
+Blocks do not share their keys in clusters: a pair would have to keep in step, and to draw and retry together.
 """
 
 import dataclasses

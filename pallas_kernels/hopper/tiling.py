@@ -61,7 +61,7 @@ class KeyTiling:
 
 def forward_tiling(sizes: Sizes) -> QueryTiling:
     # With few keys most of the time goes to starting and ending a tile, and a third warpgroup covers that
-    # better: 7% at 512 keys. It lacks the registers to overlap or to hold its queries.
+    # better: 8% at 512 keys. It lacks the registers to overlap or to hold its queries.
     if sizes.kv_rows <= 1024 and sizes.q_rows >= 4 * sizes.kv_rows and not sizes.selective:
         return QueryTiling(3, 128, loader_registers=32)
     # Steps of 160 or 192 keys leave no registers for the queries, and are 3% to 8% slower.
