@@ -66,12 +66,15 @@ def test_one_compilation_serves_every_span_in_a_capacity(monkeypatch):
     assert_accurate([x[:1] for x in results], *(x[:1] for x in inputs), allowed[:1])
 
 
-def test_a_few_traced_runs_with_blind_rows():
-    inputs = random_inputs(20, 31, batch=2, dim=20)
-    runs = [[5, 12], [20, 0]], [[3, 0, 9], [10, 11, 10]], [[[0, 1, 0], [1, 0, 1]], [[0, 1, 1], [1, 0, 0]]]
-    mask = rj.run_mask(runs[0], runs[2], kv_lengths=runs[1], capacity=20, kv_capacity=31)
-    allowed = np.stack([dense_runs(*sample, 20, 31) for sample in zip(*runs, strict=True)])[:, None]
-    assert_accurate(both_passes(*inputs, mask, backend="prefix"), *inputs, allowed)
+def test_a_few_traced_runs_with_blind_rows_in_each_size_of_buffer(monkeypatch):
+    monkeypatch.setattr(prefix, "_SMALLEST_ROOM", 2)  # so there are buffers of 2, 8 and 32 queries
+    inputs = random_inputs(32, 31, batch=2, dim=20)
+    kv_lengths, allows = [[3, 0, 9], [10, 11, 10]], [[[0, 1, 0], [1, 0, 1]], [[0, 1, 1], [1, 0, 0]]]
+    for q_lengths in ([[5, 12], [32, 0]], [[1, 2], [2, 1]], [[0, 3], [8, 0]], [[0, 9], [1, 1]]):
+        mask = rj.run_mask(q_lengths, allows, kv_lengths=kv_lengths, capacity=32, kv_capacity=31)
+        samples = zip(q_lengths, kv_lengths, allows, strict=True)
+        allowed = np.stack([dense_runs(*sample, 32, 31) for sample in samples])[:, None]
+        assert_accurate(both_passes(*inputs, mask, backend="prefix"), *inputs, allowed)
 
 
 def test_static_runs_with_blind_rows_and_wide_heads():

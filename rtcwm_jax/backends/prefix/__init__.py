@@ -1,8 +1,12 @@
 """`backend="prefix"`: one unmasked cuDNN call for each set of visible keys."""
 
-import jax.numpy as jnp
+import functools
 
-from pallas_kernels.operands import Gradients, Kept, Outputs, split_rows
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from pallas_kernels.operands import Gradients, Kept, Outputs, pad_rows, split_rows
 from rtcwm_jax.backends import devices
 from rtcwm_jax.backends.call import Call, Segment, with_options
 from rtcwm_jax.backends.prefix import static, traced
@@ -14,6 +18,7 @@ from rtcwm_jax.masks.windows import Window, causal
 
 # cuDNN aligns a causal call's first query with the first key, so missing queries are made up and computed.
 _MAX_CAUSAL_KEYS_A_QUERY = 16
+_SMALLEST_ROOM = 128  # one tile of queries
 
 
 def _with_causal_as_option(call: Call) -> Call:
@@ -71,9 +76,23 @@ def _spoiled(call: Call, x: Rows) -> Rows:
     return x if static.takes(call) else x * jnp.sign(call.scale).astype(x.dtype)[:, None, None, None]
 
 
+def _forward_in_least_room(each: Cudnn | InBlocks) -> Outputs:
+    """cuDNN's forward takes the time of its whole buffer of queries, so it gets the least that fits."""
+    room = each.q.shape[1]
+    rooms = [room // part for part in (16, 4) if room // part >= _SMALLEST_ROOM] + [room]
+
+    def forward(rows: int) -> Outputs:
+        return jax.tree.map(lambda x: pad_rows(x, room), each._replace(q=each.q[:, :rows]).forward())
+
+    assert each.lengths is not None
+    choice = (each.lengths.queries.max() > jnp.array(rooms[:-1], jnp.int32)).sum()
+    return lax.switch(choice, [functools.partial(forward, rows) for rows in rooms])
+
+
 def _forward(call: Call) -> Kept:
     plan, calls = _planned(call)
-    outs, lses = zip(*(each.forward() for each in calls), strict=True)
+    results = (_forward_in_least_room(x) if i in plan.loose else x.forward() for i, x in enumerate(calls))
+    outs, lses = zip(*results, strict=True)
     lse = plan.queries.collect([lse[..., None] for lse in lses])[..., 0]
     return Kept(_spoiled(call, plan.queries.collect(list(outs))), lse)
 

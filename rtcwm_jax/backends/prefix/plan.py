@@ -32,6 +32,7 @@ class Plan(NamedTuple):
     queries: Routes
     keys: Routes
     lengths: list[Lengths] | None  # for each call, unless all its rows count
+    loose: frozenset[int] = frozenset()  # the calls whose queries may fill only a part of their buffer
 
 
 def _sum(parts: list[Rows]) -> Rows:

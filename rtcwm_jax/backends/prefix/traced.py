@@ -3,6 +3,7 @@
 Calls whose keys are prefixes of one order share one buffer of keys. Those calls are a *chain*.
 """
 
+import itertools
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -29,17 +30,18 @@ class _Askers(NamedTuple):
 
     runs: list[int]
     room: int
+    is_loose: bool = False  # they may be far fewer, and still some
 
 
 def _span_chains(mask: PaddedSpanMask) -> list[list[_Askers]]:
     rows, geometry = mask.capacity, mask.geometry
     roles = np.array(span_labels(rows // geometry.chunk_rows, geometry))[:, 0]
     static, proxy, video = (np.flatnonzero(roles == role).tolist() for role in (STATIC, DUV, VIDEO))
-    proxies = [_Askers([run], max(rows // geometry.span_chunks, 1)) for run in proxy]
+    proxies = [_Askers([run], max(rows // geometry.span_chunks, 1), True) for run in proxy]
     videos = [_Askers([run], geometry.chunk_rows) for run in video]
     # Later video chunks have lost sight of the first, so each needs an order of its own.
     growing, sliding = videos[: geometry.span_chunks], videos[geometry.span_chunks :]
-    return [proxies, [_Askers(static, rows), *growing], *([chunk] for chunk in sliding)]
+    return [proxies, [_Askers(static, rows, True), *growing], *([chunk] for chunk in sliding)]
 
 
 def _count_query_runs(mask: Mask) -> int | None:
@@ -56,12 +58,16 @@ def _count_query_runs(mask: Mask) -> int | None:
 
 
 def _chains(call: Call) -> list[list[_Askers]] | None:
-    """A cache's masks have one run of queries, or all the same runs."""
+    """A cache's masks have one run of queries, or all the same runs of equal length."""
     masks = [segment.mask for segment in call.segments]
     if isinstance(masks[0], PaddedSpanMask):
         return _span_chains(masks[0])
     counts = [_count_query_runs(mask) or 0 for mask in masks]
-    return [[_Askers([run], call.q.shape[1])] for run in range(max(counts))] if all(counts) else None
+    if not all(counts):
+        return None
+    is_loose = len(masks) == 1
+    room = call.q.shape[1] if is_loose else call.q.shape[1] // max(counts)
+    return [[_Askers([run], room, is_loose)] for run in range(max(counts))]
 
 
 def refusal(call: Call) -> str | None:
@@ -108,10 +114,11 @@ def plan(call: Call) -> Plan:
     runs = finest.sees.shape[:2]
     sees = jnp.concatenate([jnp.broadcast_to(x, (*runs, x.shape[2])) for _, x in views], 2)
     query_orders, key_orders = [], []
-    for chain in _chains(call) or []:
+    chains = _chains(call) or []
+    for chain in chains:
         seen = jnp.stack([sees[:, askers.runs[0]] for askers in chain], 1)
         queries = []
-        for (own_runs, room), sees_any in zip(chain, seen.any(2).T, strict=True):
+        for (own_runs, room, _), sees_any in zip(chain, seen.any(2).T, strict=True):
             asks = jnp.isin(finest.run_of_query, np.array(own_runs, np.int32)) & sees_any[:, None]
             queries.append(Order.of(asks[:, None], room))
         keys = Order.of(seen, sees.shape[2])
@@ -121,4 +128,5 @@ def plan(call: Call) -> Plan:
     counts = (jnp.concatenate([order.lengths for order in each]) for each in (query_orders, key_orders))
     # A call that nobody asks for gets one query of zeros, whose result is not read.
     lengths = list(map(Lengths, *(jnp.maximum(count, 1) for count in counts)))
-    return Plan(Gathers(query_orders), Gathers(key_orders), lengths)
+    loose = frozenset(index for index, askers in enumerate(itertools.chain(*chains)) if askers.is_loose)
+    return Plan(Gathers(query_orders), Gathers(key_orders), lengths, loose)
