@@ -24,7 +24,8 @@ demo: $(STAMP)-library
 # tests stay in one worker, since they share compilations.
 test: $(STAMP)-test
 	XLA_PYTHON_CLIENT_PREALLOCATE=false $(RUN) -m pytest -n auto --maxprocesses 8 \
-		--dist $(if $(CUDA_EXTRA),loadgroup,worksteal) -m 'not (slow or notebooks or tpu_compiler)' tests parity $(ARGS)
+		--dist $(if $(CUDA_EXTRA),loadgroup,worksteal) \
+		-m 'not (slow or notebooks or gpu_compiler or gpu_interpreter or tpu_compiler)' tests parity $(ARGS)
 
 docs: $(STAMP)-docs
 	$(RUN) -m sphinx --quiet --fail-on-warning --fresh-env docs site
