@@ -1,5 +1,6 @@
 """Which backend `auto` takes on each class of device, and what it says when that is the slow one."""
 
+import re
 import types
 
 import jax
@@ -40,9 +41,9 @@ def host(monkeypatch):
     ("kinds", "unmasked", "selection"),
     [
         (["H100 80GB HBM3", "H200", "GH200 480GB"], "hopper", "hopper"),
-        (["A100-SXM4-80GB", "A10G", "L4", "L40S", "RTX 6000 Ada Generation"], "prefix", "xla"),
-        (["GeForce RTX 3090", "GeForce RTX 4090", "GeForce RTX 5090"], "prefix", "xla"),
-        (["B200", "GB300"], "prefix", "xla"),
+        (["A100-SXM4-80GB", "A10G", "L4", "L40S", "RTX 6000 Ada Generation"], "ampere", "ampere"),
+        (["GeForce RTX 3090", "GeForce RTX 4090", "GeForce RTX 5090"], "ampere", "ampere"),
+        (["B200", "GB300"], "prefix", "ampere"),
         (["Tesla T4", "Tesla V100-SXM2-16GB", "AMD Instinct MI300X"], "xla", "xla"),
     ],
 )
@@ -76,6 +77,21 @@ def test_hopper_refuses_another_gpu():
         rj.backend_for(*[shaped("NVIDIA L4")] * 3, backend="hopper")
 
 
+@has_kernels
+def test_ampere_takes_an_h100_when_named_and_refuses_what_is_older():
+    assert rj.backend_for(*[shaped("NVIDIA H100 PCIe")] * 3, backend="ampere") == "ampere"
+    with pytest.raises(NotImplementedError, match=r"from Ampere on .* this GPU's is 7"):
+        rj.backend_for(*[shaped("Tesla T4")] * 3, backend="ampere")
+
+
+@has_kernels
+@on_cpu
+@pytest.mark.parametrize("call", [rj.backend_for, rj.attention])
+def test_ampere_refuses_a_cpu(call):
+    with pytest.raises(NotImplementedError, match="runs only on an NVIDIA GPU"):
+        call(*[jnp.ones((1, 8, 1, 64), jnp.bfloat16)] * 3, backend="ampere")
+
+
 @pytest.fixture
 def warnings_from(recwarn):
     choice._warn_once.cache_clear()
@@ -94,6 +110,14 @@ def test_auto_warns_once_with_each_refusal_and_only_on_an_accelerator(warnings_f
     assert "'hopper' cannot take this call: it " in message
     assert "'prefix' cannot take this call: cuDNN takes bfloat16 or float16, got float32" in message
     assert warnings_from(shaped("NVIDIA H200", 12, jnp.float32), "cuda") == []
+
+
+@pytest.mark.parametrize(
+    ("kind", "refused"), [("NVIDIA L4", ["ampere", "prefix"]), ("NVIDIA B200", ["prefix", "ampere"])]
+)
+def test_the_warning_lists_the_refusals_in_the_devices_order(warnings_from, kind, refused):
+    (message,) = warnings_from(shaped(kind, 11, jnp.float32), "cuda")
+    assert re.findall(r"'(\w+)' cannot take this call", message) == refused
 
 
 @pytest.mark.parametrize(("kind", "platform"), [("AMD Instinct MI300X", "rocm"), ("Tesla T4", "cuda")])

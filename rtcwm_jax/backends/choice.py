@@ -10,7 +10,7 @@ from jax import lax
 from pallas_kernels.operands import Outputs
 from rtcwm_jax.backends import ampere, devices, hopper, prefix, splash, xla
 from rtcwm_jax.backends.call import Call, with_options
-from rtcwm_jax.backends.devices import AMPERE, HOPPER, Target
+from rtcwm_jax.backends.devices import AMPERE, HOPPER, SMALL_BLACKWELL, Target
 
 
 class Backend(Protocol):
@@ -34,8 +34,9 @@ class Rank(NamedTuple):
 RANKED = (
     Rank("hopper", hopper, "cuda", [HOPPER]),
     Rank("splash", splash, "tpu"),
+    Rank("ampere", ampere, "cuda", [AMPERE, SMALL_BLACKWELL]),  # cuDNN has no better instructions there
     Rank("prefix", prefix, "cuda", range(AMPERE, 100), slow=prefix.cudnn_refusal),
-    Rank("ampere", ampere, "cuda", []),  # only by name
+    Rank("ampere", ampere, "cuda", set(range(HOPPER + 1, 100)) - {SMALL_BLACKWELL}),
 )
 BACKENDS: dict[str, Backend] = {**{rank.name: rank.backend for rank in RANKED}, "xla": xla}
 _ACCELERATORS = ("cuda", "rocm", "tpu")
