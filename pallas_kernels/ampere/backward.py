@@ -63,8 +63,11 @@ def backward(
     tiling = backward_kv.choose_tiling(chip, blocks)
     # XLA's sum behind delta is slow if it is fused into a transposition.
     lse, delta = lax.optimization_barrier(softmax_terms(kept, cotangents))
-    by_head = row_terms(lse, delta, BLOCK_Q)
-    terms = jnp.concatenate([x.reshape(batch, heads, -1, BLOCK_Q) for x in by_head], axis=3)
+    minus_lse, minus_delta = row_terms(lse, delta, BLOCK_Q)
+    gain = backward_kv.log2_gain(q.dtype)
+    terms = jnp.concatenate(
+        [x.reshape(batch, heads, -1, BLOCK_Q) for x in (minus_lse + gain, minus_delta)], axis=3
+    )
     queries, dout = (Source.of(x, operands.q_rows, BLOCK_Q, chip.tma) for x in (q, cotangents.out))
     dq_sum = None if reproducible else jax.new_ref(jnp.zeros((*terms.shape[:3], BLOCK_Q, dim), jnp.float32))
 
@@ -88,9 +91,9 @@ def backward(
             block_kv=_DQ_KEYS,
             resident=(q, cotangents.out),
             outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype),),
-            extra=tuple(by_head),
+            extra=(minus_lse, minus_delta),
         )
     else:
         dq = matmul.read_sum(jax.freeze(dq_sum)).reshape(batch, heads, -1, dim)
-        dq = (dq[:, :, :rows] * scale[:, None, None, None]).astype(q.dtype).swapaxes(1, 2)
+        dq = (dq[:, :, :rows] * (scale * 2.0**-gain)[:, None, None, None]).astype(q.dtype).swapaxes(1, 2)
     return Gradients(dq, *zip(*gradients, strict=True))

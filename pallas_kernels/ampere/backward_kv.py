@@ -14,7 +14,7 @@ Per thread, at head dim 128: 128 registers of dv or dk, and 64 of scores or dP.
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -49,10 +49,19 @@ def choose_tiling(chip: Chip, blocks: tuple[int, int] | None) -> Tiling:
     return Tiling(64 if blocks and blocks[1] % 128 else 128, stages=2)
 
 
+def log2_gain(dtype: Any) -> int:
+    """P, and so every sum, is made larger by this power of two.
+
+    P crosses over as float16, since a second rounding to bfloat16 would double dq's worst errors. The gain
+    keeps weights down to 4e-9 in float16's normal range. A float16 dS has no room for it.
+    """
+    return 14 if dtype == jnp.bfloat16 else 0
+
+
 class Inputs(NamedTuple):
     q: Source
     dout: Source
-    # What each query of a tile adds to its scaled scores, in base 2, and then what each adds to its dP.
+    # What each query of a tile adds to its scaled scores (base 2, with the gain), and then to its dP.
     terms: Float32[Array, "batch heads q_tiles 128"]
     k: Source
     v: Source
@@ -100,10 +109,10 @@ class _Block:
         stage = self.stage(step)
         scores = matmul.add_product(matmul.zeros(self.keys, BLOCK_Q), self.tiles.k, stage.q, flip_b=True)
         scores = route.masked(step, scores) * (self.scale * LOG2_E)
-        p = jnp.exp2(scores + self.along_columns(stage.terms.at[:BLOCK_Q])).astype(stage.q.dtype)
-        matmul.write_tile(stage.ds, p)
+        p = jnp.exp2(scores + self.along_columns(stage.terms.at[:BLOCK_Q]))
+        matmul.write_tile(stage.ds, p, jnp.float16)
         self.copies.hand_over()
-        return matmul.add_product(dv, p, stage.dout)
+        return matmul.add_product(dv, p.astype(stage.q.dtype), stage.dout)
 
     def add_dk(self, route: Route, step: Index, dk: Product) -> Product:
         stage = self.stage(step)
@@ -174,7 +183,7 @@ def _kernel(
     tiles: _Tiles,
     barriers: list[Ref],
 ) -> None:
-    loaded, arrived = barriers
+    (loaded, arrived), shrink = barriers, 2.0 ** -log2_gain(tiles.k.dtype)
     block, warpgroup = _Block(dq_sum, place, copies, inputs, tiles, arrived), lax.axis_index("warpgroup")
     copies.reader(inputs.k)(block.kv_head, block.row, tiles.k, loaded)
     copies.reader(inputs.v)(block.kv_head, block.row, tiles.v, loaded)
@@ -182,18 +191,18 @@ def _kernel(
 
     @pl.when(warpgroup == 0)
     def _values() -> None:
-        matmul.write_tile(tiles.v, block.sweep(block.add_dv, dq_first=False))
+        matmul.write_tile(tiles.v, block.sweep(block.add_dv, dq_first=False) * shrink)
 
     @pl.when(warpgroup == 1)
     def _keys() -> None:
-        matmul.write_tile(tiles.k, block.sweep(block.add_dk, dq_first=True) * block.scale)
+        matmul.write_tile(tiles.k, block.sweep(block.add_dk, dq_first=True) * (block.scale * shrink))
 
     for tile, array in zip((tiles.k, tiles.v), outputs, strict=True):
         copies.send(tile, array, block.kv_head, block.row)
 
 
 def key_gradients(inputs: Inputs, dq_sum: Ref | None, chip: Chip, tiling: Tiling) -> tuple[Keys, ...]:
-    """(dk, dv). Adds dq / scale to `dq_sum`, a float32 [batch, heads, q tiles, 64, dim], if given."""
+    """(dk, dv). Adds dq * gain / scale to `dq_sum`, a float32 [batch, heads, q tiles, 64, dim], if any."""
     k = inputs.k.array
     batch, _, kv_heads, dim = k.shape
     resident = tile_type(rows=tiling.block_kv, columns=dim, dtype=k.dtype)

@@ -133,10 +133,11 @@ def add_product(
     return ptx.inlined(lowered, acc, a, b, returns=acc)
 
 
-def write_tile(tile: Ref, values: Float[Array, "rows columns"]) -> None:
-    """Registers to shared memory."""
-    values, (rows, columns) = values.astype(tile.dtype), values.shape
+def write_tile(tile: Ref, values: Float[Array, "rows columns"], dtype: Any = None) -> None:
+    """Rounds registers to `dtype`, which by default is the tile's, and writes their bits there."""
+    values, (rows, columns) = values.astype(dtype or tile.dtype), values.shape
     if interpreting():
+        values = lax.bitcast_convert_type(values, tile.dtype)
         for slab in range(tile.shape[0]):
             tile[slab] = values[:, slab * SLAB : (slab + 1) * SLAB]
         return
@@ -156,14 +157,10 @@ def write_tile(tile: Ref, values: Float[Array, "rows columns"]) -> None:
 
 
 def times_tile(values: Product, tile: Ref) -> Product:
-    """The elementwise product."""
+    """The elementwise product with the float16 bits that `tile` holds, whatever its type."""
     if interpreting():
-        return values * _read(tile)
+        return values * lax.bitcast_convert_type(_read(tile), jnp.float16)
     rows, columns = values.shape
-    if tile.dtype == jnp.bfloat16:  # Ampere has no instruction that widens it
-        widen = "shl.b32 x, {0}, 16; and.b32 y, {0}, 0xffff0000"
-    else:
-        widen = "mov.b32 {{low, high}}, {0}; cvt.f32.f16 x, low; cvt.f32.f16 y, high"
 
     def lowered(values: Any, tile: ir.Value) -> Any:
         squares = _Squares(tile, is_left=True, outer_is_columns=False)
@@ -174,7 +171,8 @@ def times_tile(values: Product, tile: Ref) -> Product:
             lines.append(squares.load(_names("a", 0), f"${rows * columns // WARPGROUP}", band, column))
             for pair in range(4):
                 left, right = _names("$", 8 * n + 2 * pair, 2)
-                lines += widen.format(f"a{pair}"), f"mul.f32 {left}, {left}, x; mul.f32 {right}, {right}, y"
+                lines.append(f"mov.b32 {{low, high}}, a{pair}; cvt.f32.f16 x, low; cvt.f32.f16 y, high")
+                lines.append(f"mul.f32 {left}, {left}, x; mul.f32 {right}, {right}, y")
         return lanes.run(lines, [squares.address(_warps_first_row())], updates=values)
 
     return ptx.inlined(lowered, values, tile, returns=values)
