@@ -1,7 +1,7 @@
 """The forward pass: online softmax in base 2, with P passed to the second product in registers.
 
-A block is one warpgroup. Per thread, at head dim 128: 128 registers of output and 64 of scores.
-Shared memory: 32 KiB of Q and 16 each of K and V, so that two blocks share an A100's multiprocessor.
+A block is one warpgroup. Per thread, at head dim 128: 128 registers of output and up to 64 of scores.
+Shared memory: 32 KiB of Q and up to 16 each of K and V, so that two blocks share a multiprocessor.
 """
 
 from typing import Any
@@ -25,8 +25,13 @@ from pallas_kernels.tables import count_tiles
 _Carry = tuple[PerRow, PerRow, Product]  # the largest scaled score so far, the weights' sum, the values'
 
 BLOCK_Q = 128  # 32 for each warp, so that what one ldmatrix reads of K or V feeds four products
-_BLOCK_KV = 64  # all that the registers hold; 32 is 6% slower
 _ONE = "0f3F800000"  # as PTX spells it
+
+
+def _block_kv(chip: Chip) -> int:
+    # 64 is all that the registers hold, and 6% faster than 32 on an H200. But only with 32 do two blocks
+    # fit in 100 KiB, so that one's softmax hides under the other's products.
+    return 64 if chip.roomy else 32
 
 
 def _shrink(weighted: Product, decay: PerRow) -> Product:
@@ -85,7 +90,7 @@ def forward(operands: Operands, tiles: TileSource, chip: Chip, *, keep_remainder
         tiles,
         chip,
         block_q=BLOCK_Q,
-        block_kv=_BLOCK_KV,
+        block_kv=_block_kv(chip),
         resident=(q,),
         outputs=(lse_type, *[jax.ShapeDtypeStruct(q.shape, q.dtype)] * (1 + keep_remainder)),
     )

@@ -27,6 +27,9 @@ from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
 
 _HANDOVER = 4  # a named barrier that Pallas does not use: it has 0, and one for each warpgroup
+# One chunk's way between `near`, in shared memory, and `far`.
+_FETCH = "cp.async.cg.shared.global.L2::128B [{near}], [far], 16, past"
+_SEND = "ld.shared.v4.b32 {{x0,x1,x2,x3}}, [{near}]; @!past st.global.v4.b32 [far], {{x0,x1,x2,x3}}"
 
 
 class Source(NamedTuple):
@@ -145,17 +148,11 @@ class ByCpAsync(Copies):
             far = lanes.address(array) + start + lanes.wide(chunk * CHUNK_BYTES)
             lanes.run(lines, [lanes.swizzled(shared, row, chunk), far, left, row])
 
-        ptx.inlined(lowered, array, shared, self._sample, head, tile * rows, end - tile * rows)
+        place = self._sample, head, tile * rows, end - tile * rows
+        ptx.inlined(lowered, array, shared, *place, read_only=array if instruction is _FETCH else None)
 
     def _fetch(self, source: Source, end: Index, head: Index, tile: Index, into: Ref, barrier: Ref) -> None:
-        self._walk(
-            "cp.async.cg.shared.global.L2::128B [{near}], [far], 16, past",
-            source.array,
-            end,
-            head,
-            tile,
-            into,
-        )
+        self._walk(_FETCH, source.array, end, head, tile, into)
 
     def fetch_floats(self, floats: Ref, into: Ref, barrier: Ref) -> None:
         chunks = into.shape[0] * 4 // CHUNK_BYTES
@@ -171,7 +168,7 @@ class ByCpAsync(Copies):
                 [lanes.address(into) + offset, lanes.address(floats) + lanes.wide(offset), lanes.thread()],
             )
 
-        ptx.inlined(lowered, floats, into)
+        ptx.inlined(lowered, floats, into, read_only=floats)
 
     def wait(self, barrier: Ref) -> None:
         ptx.inlined(lambda: lanes.run(["cp.async.wait_all"]))
@@ -179,8 +176,7 @@ class ByCpAsync(Copies):
 
     def send(self, via: Ref, array: Ref, head: Index, tile: Index) -> None:
         self.meet()
-        move = "ld.shared.v4.b32 {{x0,x1,x2,x3}}, [{near}]; @!past st.global.v4.b32 [far], {{x0,x1,x2,x3}}"
-        self._walk(move, array, jnp.int32(array.shape[1]), head, tile, via)
+        self._walk(_SEND, array, jnp.int32(array.shape[1]), head, tile, via)
 
 
 class ByTma(Copies):

@@ -23,6 +23,8 @@ Ref = Any
 SWIZZLED = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
 # How a warpgroup's registers hold a product, one value for each of its rows, and one for each column.
 TILE, PER_ROW, PER_COLUMN = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+# jax 0.11 has no such field, and does not need it.
+_READ_ONLY = plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})  # type: ignore[arg-type]
 
 
 def in_registers(x: Array | Ref) -> bool:
@@ -30,13 +32,21 @@ def in_registers(x: Array | Ref) -> bool:
 
 
 def inlined(
-    emit: Callable[..., Any], *arguments: Array | Ref, returns: Array | jax.ShapeDtypeStruct | None = None
+    emit: Callable[..., Any],
+    *arguments: Array | Ref,
+    returns: Array | jax.ShapeDtypeStruct | None = None,
+    read_only: Ref = None,
 ) -> Any:
-    """`emit(*arguments)` in MLIR. Arrays are scalars, `PER_ROW` or `TILE`; 16-bit tiles are swizzled."""
+    """`emit(*arguments)` in MLIR. Arrays are scalars, `PER_ROW` or `TILE`; 16-bit tiles are swizzled.
+
+    If one of them is a ref to a kernel's input, it must also be given as `read_only`.
+    """
 
     def kind(x: Array | Ref) -> Any:
         if in_registers(x):
             return PER_ROW if x.ndim == 1 else TILE
+        if x is read_only:
+            return _READ_ONLY
         is_tile = x.dtype.itemsize == 2 and jax.typeof(getattr(x, "ref", x)).memory_space == plgpu.SMEM
         return plgpu.RefType(SWIZZLED if is_tile else ())
 

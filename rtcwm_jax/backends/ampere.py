@@ -47,6 +47,7 @@ _FAMILY = Family(
     range(AMPERE, 100),
     _forward,
     _backward,
+    max_tiles=2**30 - 1,  # its own are half that size
 )
 refusal, attend, check_platform = _FAMILY.refusal, _FAMILY.attend, _FAMILY.check_platform
 

@@ -18,7 +18,6 @@ from rtcwm_jax.backends.sealed import Backward, Forward, Tangent
 
 _OLDEST_JAX = (0, 11, 2)
 _DIMS = (64, 128)  # others are padded to the next
-_MAX_TABLE_ENTRIES = 2**31 - 1
 _FINEST_TILE = 64
 
 
@@ -33,7 +32,9 @@ class Family:
         forward: Forward,
         backward: Backward,
         tangent: Tangent | None = None,
+        max_tiles: int = 2**31 - 1,  # of 128 x 64, in all of a mask's tables
     ) -> None:
+        self._max_tiles = max_tiles
         self._name, self._gpus, self._generations = name, gpus, generations
         passes = self._guarded(forward), self._guarded(backward)
         tangent = tangent and self._guarded(tangent)
@@ -54,8 +55,8 @@ class Family:
         tables = math.prod(map(max, zip(*(segment.mask.shape[:2] for segment in call.segments), strict=True)))
         kv_tiles = sum(count_tiles(segment.k.shape[1], _FINEST_TILE) for segment in call.segments)
         entries = tables * count_tiles(rows, 2 * _FINEST_TILE) * kv_tiles
-        if entries > _MAX_TABLE_ENTRIES:
-            return f"its tables hold up to {_MAX_TABLE_ENTRIES} tiles, and this mask has {entries}"
+        if entries > self._max_tiles:
+            return f"its tables hold up to {self._max_tiles} tiles, and this mask has {entries}"
         return None
 
     def _refuse(self, reason: str | None) -> None:
