@@ -170,3 +170,12 @@ def test_it_refuses_a_traced_scale():
 def test_auto_gives_wide_heads_to_cudnn_where_it_has_them(kind, backend):
     x = shaped(kind).update(shape=(2, 8, 4, 256))
     assert rj.backend_for(x, x, x) == backend
+
+
+def test_one_frame_over_the_cache_of_one_sample_does_not_abort_the_compiler():
+    @jax.jit
+    def step(cache, x):
+        return cache.attend(x, x, x, backend="prefix")
+
+    cache = rj.RollingCache.create(1, 1, 4, jnp.float32, frame_rows=6, window=9, sink=3)
+    np.testing.assert_allclose(step(cache, np.full((1, 6, 1, 4), 3, np.float32)), 3, rtol=1e-6)

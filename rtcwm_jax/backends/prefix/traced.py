@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.bits import AnyArray
@@ -113,6 +114,8 @@ def plan(call: Call) -> Plan:
     finest = max(views, key=lambda view: view.sees.shape[1])
     runs = finest.sees.shape[:2]
     sees = jnp.concatenate([jnp.broadcast_to(x, (*runs, x.shape[2])) for _, x in views], 2)
+    # XLA's CPU compiler aborts on counting an array that it can tell ends in a constant, as a step's does.
+    sees = lax.optimization_barrier(sees)
     query_orders, key_orders = [], []
     chains = _chains(call) or []
     for chain in chains:
