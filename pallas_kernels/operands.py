@@ -91,7 +91,7 @@ def trusted(lse: PerQuery) -> PerQuery:
 def softmax_terms(outputs: Kept, cotangents: Outputs) -> tuple[PerQuery, PerQuery]:
     """(lse, delta), for which p = exp(s - lse) and ds = p * (dp - delta).
 
-    A row that saw no key gets lse = +inf and delta = 0, which silences it whatever its cotangents are.
+    A row that saw no key gets lse = +inf and delta = 0, which silences it whatever finite cotangents it has.
     """
     out = outputs.out.astype(jnp.float32)
     if outputs.remainder is not None:

@@ -69,8 +69,13 @@ def few_queries_with_few_real_keys():
 
 
 def few_causal_queries_in_grouped_heads():
-    inputs = random_inputs(21, 300, heads=8, kv_heads=2)
-    return Case(inputs, None, dense_causal(21, 300), {"is_causal": True})
+    inputs = random_inputs(17, 300, heads=14, kv_heads=2)
+    return Case(inputs, None, dense_causal(17, 300), {"is_causal": True})
+
+
+def short_rows_in_many_heads_of_one_kv_head():
+    inputs = random_inputs(130, heads=16, kv_heads=1, dim=128)
+    return Case(inputs, None, dense_causal(130, 130), {"is_causal": True})
 
 
 def few_keys():
@@ -92,7 +97,13 @@ LONG_ROWS = [
     hidden_ends,
     one_key_dominates_each_long_row,
 ]
-ODD_SHAPES = [few_queries_with_few_real_keys, few_causal_queries_in_grouped_heads, few_keys, long_causal_rows]
+ODD_SHAPES = [
+    few_queries_with_few_real_keys,
+    few_causal_queries_in_grouped_heads,
+    short_rows_in_many_heads_of_one_kv_head,
+    few_keys,
+    long_causal_rows,
+]
 
 
 def check_forward(case, backend):

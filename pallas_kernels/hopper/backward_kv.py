@@ -103,7 +103,7 @@ class _Block:
         def one_head(member: Index, carry: Any) -> Any:
             head = self.kv_head * members + member
             visits = Visits(self.inputs.schedule, self.sample, head, self.row)
-            first, end, _ = map(ptx.uniform, self.order.share(self.place, visits.steps()))
+            first, end, _ = map(ptx.uniform, self.order.share(self.place, visits.steps(), member))
             return lax.fori_loop(
                 first, end, functools.partial(step, visits, ptx.uniform(visits.full_steps()), head), carry
             )
@@ -293,7 +293,7 @@ def key_gradients(inputs: Inputs, tiling: KeyTiling, dq_total: Ref | None) -> tu
     order = Order.of(
         batch, kv_heads, inputs.schedule.longest_first.shape[1], 8 * q.size // (batch * kv_heads)
     )
-    order = order.splitting_all(inputs.terms.shape[2], _PART_COST)
+    order = order.splitting_all(inputs.terms.shape[2] * q.shape[2] // kv_heads, _PART_COST)
     parts = jax.ShapeDtypeStruct(
         (order.parts, batch, order.rows * tiling.block_kv, kv_heads, dim), jnp.float32
     )

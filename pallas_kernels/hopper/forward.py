@@ -229,7 +229,9 @@ def _attend(operands: Operands, tiles: TileMap, tiling: QueryTiling, for_backwar
 def forward(operands: Operands, tiles: TileSource, sizes: Sizes, *, keep_remainder: bool) -> Kept:
     tiling = forward_tiling(sizes)
     heads = packed_heads(sizes, tiling)
-    table = head_packing.pack_tiles(join_keys(tiles(tiling.block_q // heads, tiling.block_kv)), heads)
+    table = head_packing.pack_tiles(
+        join_keys(tiles(tiling.block_q // heads, tiling.block_kv)), heads, tiling.block_q
+    )
     packed = operands._replace(q=head_packing.pack(operands.q, heads))
     kept = _attend(packed, table, tiling, keep_remainder)
     return jax.tree.map(lambda x: head_packing.unpack(x, heads), kept)

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 from jaxtyping import Array, Float
 
 from pallas_kernels.tables import TileMap
@@ -22,5 +23,9 @@ def unpack(
     return x.reshape(batch, rows // count, heads * count, *dim)
 
 
-def pack_tiles(tiles: TileMap, count: int) -> TileMap:
-    return tiles if count == 1 else dataclasses.replace(tiles, patterns=tiles.patterns.repeat(count, axis=2))
+def pack_tiles(tiles: TileMap, count: int, block_q: int) -> TileMap:
+    """From tiles of `block_q // count` queries."""
+    if count == 1:
+        return tiles
+    rows = np.minimum(np.arange(block_q) // count, tiles.block_q - 1)
+    return dataclasses.replace(tiles, patterns=tiles.patterns[:, :, rows])

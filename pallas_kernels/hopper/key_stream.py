@@ -220,6 +220,7 @@ class Warpgroup:
 
     def _release(self, job_number: Index) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        ptx.fence()  # the threads may have read the queries, and stored nothing since
         self._work.scratch.resident.release(job_number)
 
     def release_last_job(self) -> None:

@@ -90,13 +90,18 @@ class Order:
         rank, member = _divide(rest, self.bundle)
         return Place(*_divide(bundle * self.bundle + member, self.heads), rank, part, item - whole)
 
-    def share(self, place: Place, steps: Index) -> tuple[Index, Index, Index]:
-        """The (first, end) of a ticket's steps, and how many parts of its item have any."""
+    def share(self, place: Place, steps: Index, earlier: Index | int = 0) -> tuple[Index, Index, Index]:
+        """The (first, end) of a ticket's steps in a list, and how many parts of its item have any.
+
+        An item may have several lists. One that follows `earlier` others starts where they would end.
+        """
         if not self.split:
             return jnp.int32(0), steps, jnp.int32(1)
         # A mask may leave an item far fewer steps than its shape allows.
         parts = jnp.where(place.split_item < 0, 1, jnp.clip(lax.div(steps, _SHORTEST_PART), 1, self.parts))
-        first, end = (lax.div(steps * jnp.minimum(place.part + i, parts), parts) for i in range(2))
+        _, taken = _divide(earlier * parts, self.parts)
+        _, own = _divide(place.part + self.parts - taken, self.parts)
+        first, end = (lax.div(steps * jnp.minimum(own + i, parts), parts) for i in range(2))
         return first, end, parts
 
 

@@ -71,7 +71,9 @@ def forward_tiling(sizes: Sizes) -> QueryTiling:
 
 def packed_heads(sizes: Sizes, tiling: QueryTiling) -> int:
     """How many query heads of one kv head share a tile."""
-    heads = 1 if sizes.mask_per_head else math.gcd(sizes.heads // sizes.kv_heads, tiling.block_q)
+    heads = 1 if sizes.mask_per_head else sizes.heads // sizes.kv_heads
+    if sizes.q_rows * heads > tiling.block_q:  # then each tile must start at a query's first head
+        heads = math.gcd(heads, tiling.block_q)
     apart, packed = (count_tiles(sizes.q_rows * n, tiling.block_q) for n in (1, heads))
     # Packing copies q and the output, which pays only if it saves a good share of the tiles.
     return heads if packed <= 0.8 * apart * heads else 1
@@ -92,7 +94,7 @@ def tangent_tiling(sizes: Sizes) -> QueryTiling:
 def backward_tiling(sizes: Sizes, reproducible: bool) -> KeyTiling:
     # 128 keys would visit the queries of either half: 1.7 times the work if 30% of the blocks are kept.
     # With 64, each product would add twice as much to dq's sum, more than L2 takes, so dq has its own pass.
-    if sizes.blocks and sizes.blocks[1] < 128:
+    if sizes.blocks and sizes.blocks[1] % 128:
         return KeyTiling(64, 128, adds_dq=False)
     # Shared memory's bandwidth is the limit, and K and V are read once a step, so steps are as long as the
     # registers allow. But 80 queries straddle a mask's blocks and diagonal, which costs short rows more.
