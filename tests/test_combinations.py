@@ -29,7 +29,8 @@ _compiled_views = jax.jit(_views, static_argnums=1)
 
 
 def assert_exact(mask, dense, tile):
-    pairs, table, (full, partial) = (_compiled_views if jax.tree.leaves(mask) else _views)(mask, tile)
+    views = _compiled_views if jax.tree.leaves(mask) else _views
+    pairs, table, (full, partial) = views(mask._examined(), tile)
     np.testing.assert_array_equal(pairs, dense, strict=True)
     np.testing.assert_array_equal(drawn(table)[..., : dense.shape[2], : dense.shape[3]], dense)
     inside = as_tiles(dense, *tile, mode="edge")
@@ -82,7 +83,7 @@ def test_both_passes_whatever_padding_holds(table_backend, seed):
     inputs = random_inputs(ROWS, batch=BATCH, heads=HEADS)
     padding = (np.arange(ROWS) >= np.reshape(spelled.real, (-1, 1)))[:, :, None, None]
     spoiled = (np.where(padding, np.nan, x).astype(x.dtype) for x in inputs)
-    results = both_passes(*spoiled, spelled.mask, backend=table_backend)
+    results = both_passes(*spoiled, spelled.mask._examined(), backend=table_backend)
     assert_accurate(results, *inputs, spelled.dense, backend=table_backend)
 
 

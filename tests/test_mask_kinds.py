@@ -9,6 +9,7 @@ import rtcwm_jax as rj
 from rtcwm_jax import masks
 from rtcwm_jax.masks import tabulate
 from rtcwm_jax.masks.base import layout_of
+from rtcwm_jax.masks.blocks import checked_mask
 from tests.expressions import dense_frames
 from tests.test_combinations import TILES, assert_exact
 
@@ -176,9 +177,24 @@ def test_a_rule_too_irregular_to_store_is_refused(monkeypatch):
         masks.from_function(lambda b, h, q, kv: q * kv % 11 == 1, ROWS)
 
 
+def test_a_mask_of_no_samples_gives_empty_results():
+    none, x = np.zeros((0, 8), int), np.zeros((0, 8, 1, 4), np.float32)
+    for mask in (masks.documents(segment_ids=none), ~masks.documents(none, capacity=8)):
+        assert mask.to_dense().shape == (0, 1, 8, 8)
+        assert [flags.shape for flags in mask.tiles(4, 3)] == [(0, 1, 2, 3)] * 2
+        assert rj.attention(x, x, x, mask).shape == x.shape
+
+
+def test_tiles_may_be_far_larger_than_the_mask():
+    full, partial = masks.causal(8).tiles(2**20, 2**20)
+    assert (full.tolist(), partial.tolist()) == ([[[[False]]]], [[[[True]]]])
+
+
 def _table_bytes(build, documents, tile):
-    lengths = jax.ShapeDtypeStruct((documents,), np.int32)
-    tiles = jax.eval_shape(lambda lengths: layout_of(build(lengths)).tile_map(*tile), lengths)
+    def table(lengths):
+        return layout_of(checked_mask("mask", build(lengths), (1, 36_000, 1), 36_000)).tile_map(*tile)
+
+    tiles = jax.eval_shape(table, jax.ShapeDtypeStruct((documents,), np.int32))
     return 4 * (tiles.slots.size + tiles.patterns.size)
 
 
@@ -188,6 +204,7 @@ def _table_bytes(build, documents, tile):
         lambda lengths: masks.documents(lengths, capacity=36_000),
         lambda lengths: masks.documents(lengths, capacity=36_000) & masks.window(36_000, 500),
         lambda lengths: rj.run_mask(lengths, np.eye(100, dtype=bool), capacity=36_000),
+        lambda lengths: rj.run_mask(lengths, np.tri(100, dtype=bool), capacity=36_000) & masks.causal(36_000),
         lambda lengths: rj.run_mask(
             lengths, np.eye(100, dtype=bool) | (np.arange(100) == 0), capacity=36_000
         ),
@@ -212,6 +229,19 @@ def test_a_thousand_traced_documents_take_little_memory(build):
     )
     attend = jax.jit(lambda x, lengths: rj.attention(x, x, x, build(lengths), backend="xla"))
     assert attend.lower(x, lengths).compile().memory_analysis().temp_size_in_bytes < 1e9
+
+
+def test_masks_of_many_runs_have_one_structure_whatever_they_allow():
+    """So they stack, share a compilation, and take each other's leaves, as from a checkpoint."""
+    own = np.eye(20, dtype=bool)
+    forms = np.stack([own, own[::-1], own & (np.arange(20) == 3), np.indices(own.shape).sum(0) % 2 == 0])
+    each = [rj.run_mask([2] * 20, allows, capacity=40) for allows in forms]
+    dense = forms.repeat(2, 1).repeat(2, 2)[:, None]
+    stacked = jax.tree.map(lambda *leaves: np.concatenate(leaves), *each)
+    np.testing.assert_array_equal(stacked.to_dense(), dense)
+    restored = jax.tree.unflatten(jax.tree.structure(each[0]), jax.tree.leaves(each[3]))
+    np.testing.assert_array_equal(restored.to_dense(), dense[3:])
+    assert len({jax.tree.structure(~mask) for mask in each}) == 1
 
 
 def test_tables_that_cannot_fit_are_refused():
@@ -268,6 +298,16 @@ def _closing_over_a_tracer(rule):
             "in place of and",
         ),
         (lambda: masks.from_function(lambda b, h, q, kv: q > 1 and kv > 1, 8), TypeError, "in place of and"),
+        (
+            lambda: masks.from_function(lambda b, h, q, kv: DOCUMENT[q] > 1 and kv > 1, 8),
+            TypeError,
+            "in place of and",
+        ),
+        (
+            lambda: masks.from_function(lambda b, h, q, kv: q < [1, 2][h], 8),
+            TypeError,
+            "arrays and not lists",
+        ),
         (lambda: masks.from_function(np.ones((8, 8), bool), 8), TypeError, "rule must be a function"),
         (lambda: masks.from_function(print, 2**20, heads=8), ValueError, "stores up to 134,217,728 tiles"),
         (_closing_over_a_tracer(lambda q, n: q < n), ValueError, "traced value.* masks.documents"),

@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from pallas_kernels.bits import AnyArray
+from pallas_kernels.tables import count_tiles
 from rtcwm_jax.checks import is_traced, static_int, usual_modes
 from rtcwm_jax.masks.any_mesh import on_any_mesh, split_of
 from rtcwm_jax.masks.layout import Layout
@@ -58,6 +59,13 @@ class Mask(abc.ABC):
 
     def _with_batch_axis(self) -> "Mask":
         """Restores the axis that `vmap` or `scan` over a mask takes off its leaves."""
+        return self
+
+    def _examined(self) -> "Mask":
+        """The same mask, with what its known values allow for its tables written into its structure.
+
+        It lasts for one call. Users never hold one: they may stack masks, or put new leaves into a structure.
+        """
         return self
 
     def to_dense(self) -> Bool[Array, "batch heads q_rows kv_rows"]:
@@ -142,18 +150,25 @@ def _where_sound(layout: Layout, flags: Any) -> Any:
 
 
 def _dense(mask: Mask) -> Any:
+    if 0 in mask.shape:
+        return np.zeros(mask.shape, bool)
     layout = layout_of(mask)
     return _where_sound(layout, layout.allowed(*(np.arange(rows, dtype=np.int32) for rows in mask.shape[2:])))
 
 
 def _tiles(mask: Mask, block_q: int, block_kv: int) -> Any:
+    batch, heads, q_rows, kv_rows = mask.shape
+    if 0 in (batch, heads):
+        grid = count_tiles(q_rows, block_q), count_tiles(kv_rows, block_kv)
+        return (np.zeros((batch, heads, *grid), bool),) * 2
     layout = layout_of(mask)
-    return _where_sound(layout, layout.tiles(block_q, block_kv))
+    # A tile larger than the array is as full as one that just fits, whose patterns are smaller.
+    return _where_sound(layout, layout.tiles(min(block_q, q_rows), min(block_kv, kv_rows)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))
 def _compiled(function: Any, mask: Mask, sizes: tuple[int, ...]) -> Any:
-    leaves = jax.tree.leaves(mask._with_batch_axis())
+    leaves = jax.tree.leaves(mask)
     batch = next(filter(None, (split_of(leaf, 0) for leaf in leaves)), None)
     heads = next(filter(None, (split_of(leaf, 1) for leaf in leaves if leaf.ndim == 4)), None)
     return on_any_mesh(lambda mask: function(mask, *sizes), batch, heads, mask)
@@ -162,7 +177,7 @@ def _compiled(function: Any, mask: Mask, sizes: tuple[int, ...]) -> Any:
 @usual_modes()
 def _evaluate(function: Any, mask: Mask, *sizes: int) -> Any:
     if jax.tree.leaves(mask):
-        return _compiled(function, mask, sizes)
+        return _compiled(function, mask._with_batch_axis()._examined(), sizes)
     return jax.tree.map(jnp.asarray, function(mask, *sizes))  # static masks need no compiler
 
 

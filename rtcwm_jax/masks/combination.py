@@ -86,6 +86,9 @@ class Combination(Mask):
     def _with_batch_axis(self) -> "Combination":
         return Combination(tuple(operand._with_batch_axis() for operand in self._operands), self._sign)
 
+    def _examined(self) -> "Combination":
+        return Combination(tuple(operand._examined() for operand in self._operands), self._sign)
+
     def _plain_masks(self) -> Iterator[tuple[Mask, int]]:
         return ((mask, depth + 1) for operand in self._operands for mask, depth in operand._plain_masks())
 

@@ -101,9 +101,9 @@ class PaddedRunMask(Mask):
     _allows: Bool[AnyArray, "batch q_runs kv_runs"]
     _capacities: tuple[int, int] = dataclasses.field(metadata={"static": True})
     _labels: tuple[Labels, Labels] = dataclasses.field(metadata={"static": True})
-    # What a concrete `allows` of many runs showed, which keeps the tables small.
-    _staircase: bool = dataclasses.field(metadata={"static": True})
-    _most_patterns: int | None = dataclasses.field(metadata={"static": True})
+    # What a concrete `allows` of many runs showed, which keeps the tables small. Only `_examined` sets these.
+    _staircase: bool = dataclasses.field(default=False, metadata={"static": True})
+    _most_patterns: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -114,6 +114,14 @@ class PaddedRunMask(Mask):
         q_lengths, kv_lengths = (x.reshape(-1, x.shape[-1]) for x in (self._q_lengths, self._kv_lengths))
         allows = self._allows.reshape(-1, *self._allows.shape[-2:])
         return dataclasses.replace(self, _q_lengths=q_lengths, _kv_lengths=kv_lengths, _allows=allows)
+
+    def _examined(self) -> "PaddedRunMask":
+        allows = self._allows
+        if not isinstance(allows, np.ndarray) or min(allows.shape[1:]) <= _FEW_RUNS or not len(allows):
+            return self
+        if all(map(_is_staircase, allows)):
+            return dataclasses.replace(self, _staircase=True)
+        return dataclasses.replace(self, _most_patterns=_most_patterns(allows))
 
     def _layout(self) -> Layout:
         q_lengths, kv_lengths, allows = map(jnp.asarray, jax.tree.leaves(self))
@@ -201,14 +209,10 @@ def run_mask(
     allows = checks.flags("allows", allows).astype(bool).reshape(-1, *runs)
     kv_labels = labels if kv_labels is None and kv_lengths is None else kv_labels
     names = _checked_labels("labels", labels, runs[0]), _checked_labels("kv_labels", kv_labels, runs[1])
-    given_allows = allows
     q_leaf, kv_leaf, allows = checks.with_common_batch(lengths=q_leaf, kv_lengths=kv_leaf, allows=allows)
 
     if capacity is not None or kv_capacity is not None:
-        examined = min(runs) > _FEW_RUNS and not checks.is_traced(given_allows)
-        staircase = examined and all(map(_is_staircase, given_allows))
-        most_patterns = _most_patterns(given_allows) if examined and not staircase else None
-        return PaddedRunMask(q_leaf, kv_leaf, allows, (q_rows, kv_rows), names, staircase, most_patterns)
+        return PaddedRunMask(q_leaf, kv_leaf, allows, (q_rows, kv_rows), names)
     if checks.is_traced(allows) or len(allows) > 1:
         came = "a traced value" if len(allows) == 1 else f"a batch of {len(allows)}"
         raise ValueError(f"allows must be concrete and [q runs, kv runs], got {came}{_NEEDS_CAPACITY}")

@@ -44,6 +44,22 @@ def tile_grid(shape: Shape) -> Shape:
     return *shape[:2], count_tiles(shape[2], TILE), count_tiles(shape[3], TILE)
 
 
+def _ask(rule: Rule, *numbers: AnyArray) -> Any:
+    """Explains the failures of a rule that was written for single numbers."""
+    try:
+        return rule(*numbers)
+    except Exception as error:
+        if isinstance(error, jax.errors.TracerBoolConversionError) or "truth value" in str(error):
+            raise TypeError(
+                "rule gets arrays: use &, |, ~ and jnp.where in place of and, or, not, if and a < b < c"
+            ) from error
+        error.add_note(
+            "from_function calls rule(sample, head, query, key) with int32 arrays that broadcast, not with "
+            "single numbers: index arrays and not lists, and choose with jnp.where"
+        )
+        raise
+
+
 def _allowed(rule: Rule, shape: Shape, stripe: Stripe) -> Bool[AnyArray, "#tiles #keys #queries"]:
     """The rule's checked answer. It is never asked about a row past the end."""
     xp = namespace(stripe)
@@ -53,7 +69,7 @@ def _allowed(rule: Rule, shape: Shape, stripe: Stripe) -> Bool[AnyArray, "#tiles
     )
     queries = xp.minimum(q_tile * TILE + inside[None, None, :], shape[2] - 1)
     keys = xp.minimum(kv_tile * TILE + inside[None, :, None], shape[3] - 1)
-    answer = rule(sample, head, queries, keys)
+    answer = _ask(rule, sample, head, queries, keys)
     dtype = getattr(answer, "dtype", type(answer).__name__)
     if dtype != "bool":
         raise TypeError(f"rule must return booleans, got {dtype}; compare, as in `x != 0` or `bias == 0`")
@@ -120,12 +136,6 @@ def _evaluator(rule: Rule, shape: Shape, tiles: int) -> Callable[[Stripe], Evalu
         traced = jax.make_jaxpr(evaluate)(example)
     except jax.errors.TracerArrayConversionError:  # it indexes a NumPy array, which takes no tracer
         return in_numpy
-    except (jax.errors.TracerBoolConversionError, ValueError) as error:
-        if isinstance(error, ValueError) and "truth value" not in str(error):
-            raise
-        raise TypeError(
-            "rule gets arrays: use &, |, ~ and jnp.where in place of and, or, not, if and a < b < c"
-        ) from error
     if checks.is_traced(traced.consts):
         raise ValueError(_TRACED)
     # As arguments, the arrays that it closes over may be new without a new compilation.
