@@ -117,6 +117,13 @@ def test_a_selection_within_split_documents_is_one_devices():
     np.testing.assert_array_equal(jax.jit(select)(*placed), jax.jit(select)(q, k, lengths))
 
 
+def test_segment_ids_may_be_split_by_rows_like_their_tokens():
+    ids = np.arange(8) // np.array([[3], [4]])
+    dense = jax.jit(lambda ids: rj.masks.documents(segment_ids=ids).to_dense()[:, 0])
+    placed = jax.device_put(ids, on("a", "b", types=EXPLICIT))
+    np.testing.assert_array_equal(dense(placed), ids[:, :, None] == ids[:, None])
+
+
 @pytest.mark.parametrize(("heads", "kv_heads"), [(8, 1), slow(3, 3)])
 def test_a_head_split_takes_arguments_that_are_not_split_and_a_whole_cotangent(heads, kv_heads):
     inputs = inputs_of(heads, kv_heads)

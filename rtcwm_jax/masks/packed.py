@@ -7,10 +7,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Bool, Int32
+from jaxtyping import Bool, Int32, Shaped
 
 from pallas_kernels.bits import AnyArray, namespace
 from rtcwm_jax import checks
+from rtcwm_jax.masks.any_mesh import on_any_mesh, split_of
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.intervals import Edges, Intervals, run_intervals
 from rtcwm_jax.masks.layout import unfolded
@@ -101,15 +102,20 @@ class SegmentDocuments(Mask):
         return f"documents(segment_ids of shape {list(np.shape(self._opens))})"
 
 
+def _opens(ids: Shaped[AnyArray, "batch rows"]) -> Bool[AnyArray, "batch rows"]:
+    return namespace(ids).pad(ids[:, 1:] != ids[:, :-1], [(0, 0), (1, 0)], constant_values=True)
+
+
 def _from_segment_ids(segment_ids: Any) -> SegmentDocuments:
     ids = checks.as_array("segment_ids", segment_ids)
     if ids.ndim not in (1, 2) or ids.shape[-1] == 0:
         raise ValueError(f"segment_ids must be [rows] or [batch, rows], and not empty, got shape {ids.shape}")
     if ids.dtype.kind not in "iub":
         raise TypeError(f"segment_ids must hold integers, got {ids.dtype}")
-    ids = ids.reshape(-1, checks.static_int("the rows of segment_ids", ids.shape[-1], 1))
-    changes = ids[:, 1:] != ids[:, :-1]
-    return SegmentDocuments(namespace(ids).pad(changes, [(0, 0), (1, 0)], constant_values=True))
+    checks.static_int("the rows of segment_ids", ids.shape[-1], 1)
+    ids = ids if ids.ndim == 2 else ids[None]
+    opens = on_any_mesh(_opens, split_of(ids, 0), None, ids) if checks.is_traced(ids) else _opens(ids)
+    return SegmentDocuments(opens)
 
 
 def documents(lengths: Any = None, *, segment_ids: Any = None, capacity: int | None = None) -> Mask:
