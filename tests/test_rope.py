@@ -51,6 +51,7 @@ def test_frame_positions_count_frame_y_and_x():
         (lambda rope: rj.nn.Rope((2,), base=0), ValueError, "base must be a positive"),
         (lambda rope: rj.nn.Rope((2,), frequencies=[1, 2]), ValueError, "one sequence for each axis"),
         (lambda rope: rj.nn.Rope((1,), frequencies=[[np.nan]]), ValueError, "must be finite"),
+        (lambda rope: rj.nn.Rope((1,), frequencies=5), TypeError, "a sequence of numbers for each axis"),
         (lambda rope: rope(X[..., :16], POSITIONS), ValueError, "two channels for each of 9 pairs"),
         (lambda rope: rope(X, POSITIONS[..., :2]), ValueError, r"positions must be \[2 or 1, 12, 3\]"),
         (lambda rope: rope(X, POSITIONS.astype(jnp.bfloat16)), TypeError, "positions must be float32"),

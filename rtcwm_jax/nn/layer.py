@@ -167,6 +167,7 @@ class AttentionLayer(nnx.Module):
     def lora_state_dict(self, prefix: str = "", *, name: str = "default") -> dict[str, np.ndarray]:
         """An adapter under the keys that `load_lora` reads, ready for `safetensors.numpy.save_file`."""
         self._refuse_stack()
+        torch_weights.check_prefix(prefix)
         adapter, state_dict = self._adapter(name), dict[str, np.ndarray]()
         for torch_name, key in self._PROJECTIONS.items():
             if key in adapter:
@@ -175,8 +176,11 @@ class AttentionLayer(nnx.Module):
 
     @staticmethod
     def _check_name(name: Any) -> None:
-        if not isinstance(name, str) or not name or name.startswith("_") or hasattr(nnx.Dict, name):
-            raise ValueError(f"name must be a string that nnx.Dict can take as a key, got {name!r}")
+        # Flax reads a key such as "1" back from a checkpoint as an integer, and then cannot find it.
+        if not isinstance(name, str) or not name[:1].isalpha():
+            raise ValueError(f"name must be a string that starts with a letter, got {name!r}")
+        if hasattr(nnx.Dict, name):
+            raise ValueError(f"name must be another than {name!r}, which is an attribute of nnx.Dict")
 
     def _adapter(self, name: str) -> nnx.Dict:
         if name not in list(self.lora):
@@ -225,9 +229,9 @@ class AttentionLayer(nnx.Module):
             raise ValueError(f"x must be [batch, rows, {self.features}], got shape {x.shape}")
         check_positions(positions, *x.shape[:2], AXES)
 
-    def _project(self, key: str, x: Array, out_sharding: NamedSharding | None = None) -> Array:
+    def _project(self, key: str, x: Array, **options: Any) -> Array:
         with jax.numpy_dtype_promotion("standard"):  # which is what `dtype=None` asks for
-            y = getattr(self, key)(x, out_sharding=out_sharding)
+            y = getattr(self, key)(x, **options)
         for name, multiplier in self._multipliers:
             if key in self.lora[name]:
                 y = self.lora[name][key].added(x, y, multiplier)
@@ -246,7 +250,7 @@ class AttentionLayer(nnx.Module):
         return q, k, v
 
     def _output(self, attended: Queries, x: Activations) -> Activations:
-        return self._project("out", attended, explicit_sharding(x))
+        return self._project("out", attended, out_sharding=explicit_sharding(x))
 
     def _whole(self, x: Activations, mask: Any, positions: Positions) -> tuple[Activations, Keys, Keys]:
         self._check(x, positions)

@@ -56,7 +56,12 @@ def _checked_start(start: Any, batch: int) -> Int32[Array, " #batch"]:
 
 
 def _checked_frequencies(frequencies: Any, pairs: tuple[int, ...]) -> tuple[tuple[float, ...], ...]:
-    axes = [np.asarray(axis, np.float64) for axis in frequencies]
+    try:
+        axes = [np.asarray(axis, np.float64) for axis in frequencies]
+    except (TypeError, ValueError):
+        raise TypeError(
+            f"frequencies must be a sequence of numbers for each axis, got {frequencies!r}"
+        ) from None
     if [axis.shape for axis in axes] != [(count,) for count in pairs]:
         raise ValueError(
             f"frequencies must be one sequence for each axis, of the lengths {pairs}, "
@@ -83,7 +88,7 @@ class Rope:
 
     pairs: tuple[int, ...]
     interleaved: bool
-    frequencies: tuple[tuple[float, ...], ...]
+    _radians: tuple[tuple[float, ...], ...]
 
     def __init__(
         self,
@@ -102,7 +107,12 @@ class Rope:
             frequencies = [[float(base) ** -(pair / count) for pair in range(count)] for count in pairs]
         object.__setattr__(self, "pairs", pairs)
         object.__setattr__(self, "interleaved", bool(interleaved))
-        object.__setattr__(self, "frequencies", _checked_frequencies(frequencies, pairs))
+        object.__setattr__(self, "_radians", _checked_frequencies(frequencies, pairs))
+
+    @property
+    def frequencies(self) -> tuple[Any, ...]:
+        """The frequencies, in the form that the constructor or the layer takes them in."""
+        return self._radians
 
     def __call__(self, x: Heads, positions: Real[Array, "#batch rows axes"], *, start: Any = 0) -> Heads:
         """`x`, turned in float32 and rounded once.
@@ -120,20 +130,20 @@ class Rope:
 
     @functools.partial(jax.jit, static_argnums=0)
     def _apply(self, x: Heads, positions: Array, start: Array) -> Heads:
-        return self._turn(x, self.angles(positions) + self._delay(start))
+        return self._turn(x, self.angles(positions) + self.delay(start))
 
     def angles(self, positions: Real[Array, "batch rows axes"]) -> Angles:
         """Each pair's angle. The whole part of a position turns exactly, however large it is."""
         by_axis = zip(jnp.unstack(jnp.asarray(positions)[..., None], axis=2), self.pairs, strict=True)
         place = jnp.concatenate([jnp.repeat(axis, count, axis=2) for axis, count in by_axis], axis=2)
-        radians, whole = np.concatenate(self.frequencies), jnp.round(place).astype(jnp.int32)
+        radians, whole = np.concatenate(self._radians), jnp.round(place).astype(jnp.int32)
         fraction = (place - whole.astype(place.dtype)).astype(jnp.float32)
         return _turned(whole, radians) + fraction * radians.astype(np.float32)[None, None]
 
-    def _delay(self, steps: Int32[Array, " *batch"], step_time: float = 1.0) -> Angles:
-        """The angles that `steps` steps along the first axis add."""
-        radians = np.pad(np.array(self.frequencies[0]) * step_time, (0, sum(self.pairs[1:])))
-        return _turned(jnp.reshape(steps, (-1, 1, 1)), radians)
+    def delay(self, chunks: Int32[Array, " *batch"], chunk_time: float = 1.0) -> Angles:
+        """The angles that `chunks` steps of `chunk_time` along the first axis add."""
+        radians = np.pad(np.array(self._radians[0]) * chunk_time, (0, sum(self.pairs[1:])))
+        return _turned(jnp.reshape(chunks, (-1, 1, 1)), radians)
 
     def _turn(self, x: Heads, angles: Angles) -> Heads:
         return self._joined(self._widened(x), jnp.cos(angles), jnp.sin(angles), x.dtype)
@@ -168,6 +178,16 @@ class Rope:
 
     def __repr__(self) -> str:
         return f"Rope({self.pairs}, interleaved={self.interleaved})"
+
+
+@jax.tree_util.register_static
+class SharedRope(Rope):
+    """A `Rope` whose axes all have the same frequencies, as `SpanAttention`'s do."""
+
+    @property
+    def frequencies(self) -> tuple[float, ...]:
+        """One axis's, which is what `rope_frequencies` takes."""
+        return self._radians[0]
 
 
 def frame_positions(frames: int, grid: tuple[int, int]) -> Float32[Array, "1 rows 3"]:

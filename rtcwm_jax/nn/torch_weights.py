@@ -9,7 +9,13 @@ import numpy as np
 from flax import nnx
 
 
+def check_prefix(prefix: Any) -> None:
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, got {prefix!r}")
+
+
 def keys_under(state_dict: Any, prefix: str) -> set[Any]:
+    check_prefix(prefix)
     if not isinstance(state_dict, Mapping):
         raise TypeError(f"state_dict must map names to arrays, got {type(state_dict).__name__}")
     return {key for key in state_dict if str(key).startswith(prefix)}
@@ -36,8 +42,8 @@ def assign(parameter: nnx.Variable, values: Any) -> None:
 
 def load(state_dict: Any, prefix: str, places: Mapping[str, tuple[nnx.Variable, tuple[int, ...]]]) -> None:
     """Fills every parameter of `places`, which has each one's torch name and shape, or else none."""
-    targets = {prefix + name: place for name, place in places.items()}
     found = keys_under(state_dict, prefix)
+    targets = {prefix + name: place for name, place in places.items()}
     if found != set(targets):
         missing, unused = sorted(set(targets) - found), sorted(map(str, found - set(targets)))
         hint = ". An adapter goes to load_lora" if any("lora_" in str(key) for key in state_dict) else ""

@@ -141,7 +141,7 @@ def _checked_prompt_rows(head_rows: Any, given: int, picture_rows: int) -> Any:
 
 def _static_mask(sizes: ByPart, proxy_chunks: int, sees_first: Any, geometry: Geometry) -> Mask:
     lengths = (*sizes[:3], sizes.video // geometry.chunk_rows)
-    if sizes.video or proxy_chunks == geometry.span_chunks:
+    if proxy_chunks == geometry.span_chunks:
         return df_mask(*lengths, static_sees_first=sees_first, geometry=geometry)
     return ShortConditionsMask(*lengths, sees_first, geometry=geometry, _proxy_chunks=proxy_chunks)
 
@@ -206,6 +206,8 @@ def pack_span(
     prompt_rows = _checked_prompt_rows(head_rows, sizes.prompt, placer.picture_rows)
 
     per_sample = checks.is_traced(static_sees_first) or np.ndim(static_sees_first) > 0
+    if n_chunks or (not per_sample and static_sees_first):
+        proxy_chunks = geometry.span_chunks  # `refresh` refuses such a span, so its mask need not tell
     if head_rows is None and capacity is None and not per_sample:
         mask = _static_mask(sizes, proxy_chunks, static_sees_first, geometry)
     else:
