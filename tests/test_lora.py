@@ -160,6 +160,7 @@ OUT = PREFIX + "out_proj"
         ({OUT + DOWN: np.zeros((3, 16))}, ValueError, rf"{OUT + DOWN} must have shape \(rank, 32\)"),
         ({OUT + UP: np.zeros((16, 3), np.int8)}, TypeError, f"{OUT + UP} must hold floats"),
         ({OUT + ".dora_scale": np.zeros(1)}, ValueError, f"no part of an adapter: .*{OUT}.dora_scale"),
+        ({OUT + ".lora_A.weight": np.zeros((3, 32))}, ValueError, "PEFT's.*rename lora_A to lora_down"),
         ({OUT + ".alpha": np.array(np.nan)}, ValueError, f"{OUT}.alpha must be one finite number"),
         (dict.fromkeys(adapter_file("span")), ValueError, f"no key under prefix='{PREFIX}'"),
     ],
@@ -183,6 +184,7 @@ def test_a_file_that_does_not_fit_is_named_and_changes_nothing(change, error, me
         (lambda layer: layer.use_lora({"default": np.nan}), "the multiplier of 'default' must be a finite"),
         (lambda layer: layer.add_lora(rank=1, rngs=nnx.Rngs(0)), "already has an adapter"),
         (lambda layer: layer.add_lora("keys", rank=1, rngs=nnx.Rngs(0)), "name must be"),
+        (lambda layer: layer.load_lora(adapter_file("wan"), PREFIX, name="1"), "starts with a letter"),
         (lambda layer: layer.add_lora("b", rank=0, rngs=nnx.Rngs(0)), "rank must be between 1"),
         (lambda layer: layer.load_torch(adapter_file("wan"), PREFIX), "goes to load_lora"),
     ],
@@ -192,3 +194,10 @@ def test_bad_arguments_are_named(call, message):
     layer.load_lora(adapter_file("wan"), PREFIX)
     with pytest.raises(ValueError, match=message):
         call(layer)
+
+
+def test_a_prefix_that_is_no_string_is_named():
+    layer = new_layer("wan")
+    for call in (layer.load_lora, layer.load_torch, lambda _, prefix: layer.lora_state_dict(prefix)):
+        with pytest.raises(TypeError, match="prefix must be a string, got None"):
+            call(adapter_file("wan"), None)

@@ -50,6 +50,14 @@ def test_a_stored_stream_resumes_with_the_same_bits(make):
     assert all(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(resumed))
 
 
+@both_caches
+def test_a_resumed_stream_is_placed_as_its_abstract_target_is(make):
+    cache, place = jax.jit(make)(), jax.sharding.SingleDeviceSharding(jax.devices("cpu")[1])
+    target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), cache)
+    resumed = serialization.from_bytes(target, serialization.to_bytes(cache))
+    assert {leaf.sharding for leaf in jax.tree.leaves(resumed)} == {place}
+
+
 def test_version_1_of_the_stored_format():
     def stored(make):
         state = serialization.to_state_dict(jax.eval_shape(make))
@@ -85,12 +93,16 @@ def test_version_1_of_the_stored_format():
 @both_caches
 def test_bytes_of_another_size_kind_or_version_are_refused_with_both(make):
     state = serialization.to_state_dict(jax.jit(make)())
-    other = chunked if make is rolling else rolling
+    other, count = (chunked, "frames") if make is rolling else (rolling, "chunk")
     for target, change, message in [
         (lambda: make(window=4), {}, r"(window=3|span_chunks=2), .*, against (window=4|span_chunks=3)"),
         (lambda: make(K[:1], V[:1]), {}, r"float32\[2, 2, 1, 8\].*against .*float32\[1, 2, 1, 8\]"),
         (lambda: make(K.astype("f2"), V.astype("f2")), {}, "float32.*against .*float16"),
         (make, {"version": 2}, "has version 2, and this release reads 1"),
+        (make, {"version": "1"}, "has version '1', and this release reads 1"),
+        (make, {"sizes": 3}, "damaged: its sizes must be a dict, got int"),
+        (make, {"arrays": state["arrays"] | {count: 3}}, f"{count}=int, against {count}=int32"),
+        (make, {"arrays": state["arrays"] | {count: -state["arrays"][count]}}, "must not be negative"),
         (other, {}, r"the target is a \w+Cache, but what is stored is a \w+Cache"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -16,6 +16,10 @@ from rtcwm_jax.dispatch.move_arrays import explicit_sharding, placed_as
 from rtcwm_jax.nn.torch_weights import float_weight, keys_under
 
 _DOWN, _UP, _ALPHA = ".lora_down.weight", ".lora_up.weight", ".alpha"
+_PEFT_HINT = (
+    ". This looks like PEFT's, whose files lack the alpha: rename lora_A to lora_down and lora_B to lora_up, "
+    "and add the lora_alpha of its config as each .alpha"
+)
 
 Weights = tuple[np.ndarray, np.ndarray, float]  # down [in, rank], up [rank, out], and alpha
 
@@ -84,16 +88,18 @@ def _read_one(state_dict: Mapping[str, Any], name: str, inputs: int, outputs: in
 
 def read_adapter(state_dict: Any, prefix: str, sizes: Mapping[str, tuple[int, int]]) -> dict[str, Weights]:
     """The weights for those projections that have some. `sizes` has each one's inputs and outputs."""
-    known = {prefix + name + suffix: name for name in sizes for suffix in (_DOWN, _UP, _ALPHA)}
     found = keys_under(state_dict, prefix)
+    known = {prefix + name + suffix: name for name in sizes for suffix in (_DOWN, _UP, _ALPHA)}
     if not found:
         raise ValueError(
             f"state_dict has no key under prefix={prefix!r}; its first are {list(state_dict)[:3]}"
         )
     if unknown := sorted(map(str, found - known.keys())):
+        hint = _PEFT_HINT if any(".lora_A." in key for key in unknown) else ""
         raise ValueError(
             f"state_dict has {len(unknown)} keys under prefix={prefix!r} that are no part of an adapter: "
             f"{unknown[:8]}. After the prefix come one of {list(sizes)} and one of {[_DOWN, _UP, _ALPHA]}"
+            + hint
         )
     adapted = {known[key] for key in found}
     return {name: _read_one(state_dict, prefix + name, *sizes[name]) for name in sizes if name in adapted}

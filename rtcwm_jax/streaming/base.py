@@ -12,6 +12,7 @@ from rtcwm_jax.checks import is_traced
 from rtcwm_jax.pictures.chart import Lane
 
 VERSION = 1
+_COUNTS = {"frames", "chunk", "proxy_chunk"}  # the leaves that count what was pushed
 
 
 class Cache(abc.ABC):
@@ -45,7 +46,20 @@ def _to_state(cache: Cache) -> dict[str, Any]:
 
 
 def _types(arrays: Mapping[str, Any]) -> dict[str, str]:
-    return {name: f"{np.result_type(x.dtype)}{list(x.shape)}" for name, x in arrays.items()}
+    return {
+        name: f"{np.result_type(x.dtype)}{list(x.shape)}" if hasattr(x, "shape") else type(x).__name__
+        for name, x in arrays.items()
+    }
+
+
+def _place(like: Any) -> Any:
+    """Where a leaf of a target, concrete or not, was put; None if JAX is free to choose."""
+    place = (
+        getattr(like, "sharding", None) if not is_traced(like) and getattr(like, "committed", True) else None
+    )
+    if place is not None and isinstance(getattr(place, "mesh", None), jax.sharding.AbstractMesh):
+        return None if jax.sharding.get_abstract_mesh().empty else place.spec
+    return place
 
 
 def _from_state(target: Cache, state: Any) -> Cache:
@@ -54,20 +68,29 @@ def _from_state(target: Cache, state: Any) -> Cache:
     if not isinstance(state, Mapping) or "version" not in state:
         came = f"the keys {list(state)[:5]}" if isinstance(state, Mapping) else type(state).__name__
         raise ValueError(f"a stored {kind} must have the keys {list(own)}, got {came}")
-    if state["version"] != VERSION:
-        raise ValueError(f"the stored cache has version {state['version']}, and this release reads {VERSION}")
+    if not np.array_equal(state["version"], VERSION):
+        raise ValueError(
+            f"the stored cache has version {state['version']!r}, and this release reads {VERSION}"
+        )
     if state.get("kind") != kind or state.keys() != own.keys():
         raise ValueError(
             f"the target is a {kind}, but what is stored is a {state.get('kind')}: {list(state)}"
         )
+    for part in ("sizes", "arrays"):
+        if not isinstance(state[part], Mapping):
+            raise ValueError(
+                f"the stored {kind} is damaged: its {part} must be a dict, got {type(state[part]).__name__}"
+            )
     stored, wanted = ({**x["sizes"], **_types(x["arrays"])} for x in (state, own))
-    if differing := [name for name in wanted | stored if stored.get(name) != wanted.get(name)]:
+    if differing := [
+        name for name in wanted | stored if not np.array_equal(stored.get(name), wanted.get(name))
+    ]:
         theirs, ours = (", ".join(f"{name}={x.get(name)}" for name in differing) for x in (stored, wanted))
         raise ValueError(f"the stored {kind} has other sizes than the target: {theirs}, against {ours}")
-    leaves = (
-        jax.device_put(state["arrays"][name], like.sharding if getattr(like, "committed", False) else None)
-        for name, like in own["arrays"].items()
-    )
+    for name in _COUNTS & own["arrays"].keys():
+        if isinstance(count := state["arrays"][name], np.ndarray) and (count < 0).any():
+            raise ValueError(f"the stored {kind} is damaged: {name} must not be negative, got {count}")
+    leaves = (jax.device_put(state["arrays"][name], _place(like)) for name, like in own["arrays"].items())
     return jax.tree.unflatten(jax.tree.structure(target), leaves)
 
 
