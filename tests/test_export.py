@@ -70,7 +70,7 @@ def one_of_each(k, n):
         **{name: make(k) for name, make in kinds.caches(2).items()},
         "span": span,
         "parts": span.unpack(span.x),
-        "conditions": rj.pack_span(x, x, None, None, **sizes),
+        "conditions": rj.pack_span(x, x, None, None, static_sees_first=False, **sizes),
     }
 
 

@@ -52,7 +52,7 @@ def test_a_stored_stream_resumes_with_the_same_bits(make):
 
 @both_caches
 def test_a_resumed_stream_is_placed_as_its_abstract_target_is(make):
-    cache, place = jax.jit(make)(), jax.sharding.SingleDeviceSharding(jax.devices("cpu")[1])
+    cache, place = jax.jit(make)(), jax.device_put(0, jax.devices("cpu")[1]).sharding
     target = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=place), cache)
     resumed = serialization.from_bytes(target, serialization.to_bytes(cache))
     assert {leaf.sharding for leaf in jax.tree.leaves(resumed)} == {place}

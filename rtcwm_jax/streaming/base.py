@@ -83,7 +83,7 @@ def _from_state(target: Cache, state: Any) -> Cache:
             )
     stored, wanted = ({**x["sizes"], **_types(x["arrays"])} for x in (state, own))
     if differing := [
-        name for name in wanted | stored if not np.array_equal(stored.get(name), wanted.get(name))
+        name for name in wanted | stored if not np.array_equal(stored.get(name, ()), wanted.get(name, ()))
     ]:
         theirs, ours = (", ".join(f"{name}={x.get(name)}" for name in differing) for x in (stored, wanted))
         raise ValueError(f"the stored {kind} has other sizes than the target: {theirs}, against {ours}")
