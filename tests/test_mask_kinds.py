@@ -10,6 +10,7 @@ from rtcwm_jax import masks
 from rtcwm_jax.masks import tabulate
 from rtcwm_jax.masks.base import layout_of
 from rtcwm_jax.masks.blocks import checked_mask
+from rtcwm_jax.masks.layout import rank
 from tests.expressions import dense_frames
 from tests.test_combinations import TILES, assert_exact
 
@@ -190,6 +191,13 @@ def test_tiles_may_be_far_larger_than_the_mask():
     assert (full.tolist(), partial.tolist()) == ([[[[False]]]], [[[[True]]]])
 
 
+def test_long_searches_for_known_values_are_right():
+    ascending = np.sort(np.random.default_rng(0).integers(3000, size=(2, 2100), dtype=np.int32))
+    values = np.arange(-1, 3001, dtype=np.int32)
+    found = jax.jit(jax.vmap(lambda ascending: rank(ascending, values)))(ascending)
+    np.testing.assert_array_equal(found, (ascending[..., None] <= values).sum(1))
+
+
 def _table_bytes(build, documents, tile):
     def table(lengths):
         return layout_of(checked_mask("mask", build(lengths), (1, 36_000, 1), 36_000)).tile_map(*tile)
@@ -220,6 +228,9 @@ def test_a_hundred_traced_documents_take_small_tables(build):
     [
         lambda lengths: masks.documents(lengths, capacity=362_000),
         lambda lengths: rj.run_mask(lengths, np.eye(1000, dtype=bool), capacity=362_000),
+        lambda lengths: rj.run_mask(
+            lengths, np.eye(1000, dtype=bool) | (np.arange(1000) == 0), capacity=362_000
+        ),
     ],
 )
 def test_a_thousand_traced_documents_take_little_memory(build):

@@ -85,8 +85,9 @@ def rank(ascending: Int32[AnyArray, " items"], values: AnyArray) -> AnyArray:
     """How many of `ascending` are at most each value."""
     if isinstance(ascending, np.ndarray):
         return np.searchsorted(ascending, values, side="right")
-    method = "compare_all" if ascending.size * values.size <= _FEW_COMPARISONS else "scan_unrolled"
-    return jnp.searchsorted(ascending, values, side="right", method=method)
+    if ascending.size * values.size <= _FEW_COMPARISONS:
+        return jnp.searchsorted(ascending, values, side="right", method="compare_all")
+    return jnp.searchsorted(ascending, unfolded(jnp.asarray(values)), side="right", method="scan_unrolled")
 
 
 def each_sample(function: Callable[..., Any], *arrays: AnyArray) -> Any:
