@@ -1,4 +1,4 @@
-"""Every private JAX name that the project uses.
+"""Every private JAX name that the project uses, but for the three kernels in `splash/kernels.py`.
 
 Each is imported when it is needed, so that one that moves breaks its backend and not `import rtcwm_jax`.
 """

@@ -1,4 +1,4 @@
-"""How each pass cuts a call into work. Every choice follows from the call's sizes."""
+"""How each pass cuts a call into work. Every choice follows from the call's sizes. Times are an H200's."""
 
 import dataclasses
 import math
