@@ -192,3 +192,14 @@ def test_hessian_vector_products(name, backend, fused):
     at_rest, moving = slopes(dout=exact(*POINT, DOUT, ALLOWED)[0]), exact(*POINT, slopes()[0], ALLOWED)
     got = jax.jit(functools.partial(HESSIAN_PRODUCTS[name], loss))(POINT, DIRECTION)
     assert_close(got, [at_rest[i] + moving[i] for i in (1, 2, 3)], 3e-5)
+
+
+def test_attention_is_transposed_in_v_alone():
+    q, k, v = POINT
+
+    def transposed(function, x):
+        return jax.jit(lambda dout: jax.linear_transpose(function, x)(dout))(DOUT)
+
+    assert_close(transposed(lambda v: rj.attention(q, k, v, MASK), v), exact(*POINT, DOUT, ALLOWED)[3:4])
+    with pytest.raises(TypeError, match="linear only in v"):
+        transposed(lambda k: rj.attention(q, k, v), k)

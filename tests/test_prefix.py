@@ -179,3 +179,9 @@ def test_one_frame_over_the_cache_of_one_sample_does_not_abort_the_compiler():
 
     cache = rj.RollingCache.create(1, 1, 4, jnp.float32, frame_rows=6, window=9, sink=3)
     np.testing.assert_allclose(step(cache, np.full((1, 6, 1, 4), 3, np.float32)), 3, rtol=1e-6)
+
+
+def test_a_scale_too_small_for_float32_gives_the_mean_of_the_values():
+    q, k, v, _ = random_inputs(6, dim=8, dtype=np.float32)
+    out = rj.attention(q, k, v, rj.run_mask([6], [[True]], capacity=6), scale=1e-50, backend="prefix")
+    np.testing.assert_allclose(out, np.broadcast_to(v.mean(1, keepdims=True), v.shape), atol=1e-6)

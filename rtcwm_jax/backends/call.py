@@ -75,6 +75,8 @@ def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: 
     known_scale = None if checks.is_traced(scale) else float(scale)
     if known_scale is not None and not abs(known_scale) <= float(np.finfo(np.float32).max):
         raise ValueError(f"scale must be finite, got {known_scale}")
+    if known_scale is not None and abs(known_scale) < float(np.finfo(np.float32).tiny):
+        known_scale, scale = 0.0, np.zeros((), np.float32)  # as a device would read it
     checked: dict[str, Any] = {name: _flag(name, value) for name, value in flags.items()}
     options = Options(known_scale, finite_lse=jax.debug_infs.value, **checked)
     return Call(

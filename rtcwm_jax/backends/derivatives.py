@@ -101,6 +101,17 @@ def _jvp(leaves: Sequence[Array], tangents: Sequence[Any], *, passes: Passes, tr
     return values, _no_tangents(values[: len(values) - len(sums)]) + sums
 
 
+def _transpose_values(passes: Passes, tree: Any, leaves: Sequence[Any], cotangents: Outputs) -> list[Any]:
+    """Attention itself is linear in v, and dv is the same whatever v holds."""
+    is_open = [ad.is_undefined_primal(x) for x in leaves]
+    places = arrays_of(tree.unflatten(range(len(leaves))).call).dv
+    if cotangents.lse is not None or any(x and i not in places for i, x in enumerate(is_open)):
+        raise TypeError("attention is linear only in v, so only its output can be transposed, and only in v")
+    call = tree.unflatten(ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x for x in leaves).call
+    gradients = dict(zip(places, run(passes, Job(call, run(passes, Job(call)), cotangents)).dv, strict=True))
+    return [gradients[i] if x else None for i, x in enumerate(is_open)]
+
+
 def _transpose(cotangents: Sequence[Any], *leaves: Any, passes: Passes, tree: Any) -> list[Any]:
     def entries(part: Any) -> list[Any]:
         return jax.tree.leaves(part, is_leaf=lambda x: x is None or ad.is_undefined_primal(x))
@@ -108,6 +119,8 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, passes: Passes, tree: An
     job, given = tree.unflatten(leaves), _without_zeros(cotangents)
     if all(x is None for x in given):
         return [None] * len(leaves)
+    if job.order == 0:
+        return _transpose_values(passes, tree, leaves, Outputs(*given[:2]))
     parts = (*job.directions, job.cotangents)
     (index,) = (i for i, part in enumerate(parts) if any(map(ad.is_undefined_primal, entries(part))))
     if job.cotangents is None:
