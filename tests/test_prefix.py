@@ -185,3 +185,9 @@ def test_a_scale_too_small_for_float32_gives_the_mean_of_the_values():
     q, k, v, _ = random_inputs(6, dim=8, dtype=np.float32)
     out = rj.attention(q, k, v, rj.run_mask([6], [[True]], capacity=6), scale=1e-50, backend="prefix")
     np.testing.assert_allclose(out, np.broadcast_to(v.mean(1, keepdims=True), v.shape), atol=1e-6)
+
+
+def test_it_takes_a_whole_span_of_any_number_of_chunks():
+    mask = rj.DenseDF(40, 80, 0, 40, geometry=rj.Geometry(1, 2, 40))
+    x = shaped(rows=200)
+    assert rj.backend_for(x, x, x, mask, backend="prefix") == "prefix"

@@ -46,13 +46,15 @@ def _cuts(starts: Starts, rows: int, taken: np.ndarray) -> Cuts:
 def _plan(mask: Mask) -> Plan | str:
     """Or why there is none."""
     layout, (q_starts, kv_starts) = layout_of(mask), _starts(mask)
+    # A whole span has a prefix form in any geometry: a call for each chunk, and one for the static rows.
+    most = max(MAX_CALLS, 2 * mask.geometry.span_chunks + 1 if isinstance(mask, StaticSpanMask) else 0)
     askers: dict[bytes, list[int]] = {}
     for first in range(0, len(q_starts), MAX_CALLS):
         allows = np.asarray(layout.allowed(q_starts[first : first + MAX_CALLS], kv_starts))[0, 0]
         for run in np.flatnonzero(allows.any(1)).tolist():
             askers.setdefault(allows[run].tobytes(), []).append(first + run)
-        if len(askers) > MAX_CALLS:
-            return f"the mask's prefix form would need more than {MAX_CALLS} calls"
+        if len(askers) > most:
+            return f"the mask's prefix form would need more than {most} calls"
     if not askers:
         return "a mask that allows no pair has no prefix form"
     asking = np.array([np.isin(np.arange(len(q_starts)), runs) for runs in askers.values()])
