@@ -62,7 +62,9 @@ class Visibility(NamedTuple):
     def pairs(self) -> int:
         """The number of allowed (query, key) pairs."""
         if self.rule is not None:
-            return int(np.asarray(_keys_seen(self)).sum(dtype=np.int64))
+            # Counted on the host, since XLA takes minutes to compile a sum over a rule for a GPU.
+            stripes = np.array_split(np.arange(len(self.query_group)), -(-len(self.query_group) // 4096))
+            return sum(np.count_nonzero(np.asarray(_jit_untuned(Visibility.sees)(self, x))) for x in stripes)
         queries = np.bincount(self.query_group, minlength=self.allows.shape[0])
         keys = np.bincount(self.key_group, minlength=self.allows.shape[1])
         return int(queries @ (self.allows @ keys))
@@ -174,12 +176,6 @@ def sample_attention(
 
 # The oracle runs once, so tuning it would cost more than it saves.
 _jit_untuned = partial(jax.jit, compiler_options={"xla_gpu_autotune_level": 0})
-
-
-@_jit_untuned
-def _keys_seen(seen: Visibility) -> Int[Array, "q_rows 1"]:
-    queries = jnp.arange(len(seen.query_group))
-    return lax.map(lambda query: seen.sees(query[None]).sum(1), queries, batch_size=4096)
 
 
 @_jit_untuned

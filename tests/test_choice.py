@@ -1,6 +1,8 @@
 """Which backend `auto` takes on each class of device, and what it says when that is the slow one."""
 
 import re
+import subprocess
+import sys
 import types
 
 import jax
@@ -134,3 +136,19 @@ def test_a_private_name_that_moves_breaks_only_its_backend(monkeypatch):
     np.testing.assert_array_equal(rj.attention(x, x, x), x)
     with pytest.raises(ImportError, match="pallas_tpu_interpret_mode"):
         jax.jit(rj.attention).trace(x, x, x).lower(lowering_platforms=("cuda",))
+
+
+@pytest.mark.slow
+def test_loading_a_backend_late_does_not_make_the_caller_compile_again():
+    program = """
+import jax, numpy, rtcwm_jax as rj
+traces = []
+attend = jax.jit(lambda x: traces.append(1) or rj.attention(x, x, x))
+x = numpy.ones((1, 5, 1, 8), jax.numpy.bfloat16)
+for _ in range(2):
+    attend(x)
+    for platform in ("tpu", "cuda"):
+        attend.trace(x).lower(lowering_platforms=(platform,))
+assert len(traces) == 1
+"""
+    subprocess.run([sys.executable, "-c", program], check=True)

@@ -4,9 +4,14 @@ import dataclasses
 import math
 from typing import NamedTuple
 
+import jax
+
 from pallas_kernels.tables import count_tiles
 
 WARPGROUP_ROWS = 64  # rows of a product that one warpgroup holds
+# A backward step of 80 queries leaves no register spare. With the code that jax 0.12 writes, ptxas gives up
+# and runs its products one at a time.
+_TUNED_JAX = (0, 11)
 
 
 class Sizes(NamedTuple):
@@ -98,5 +103,6 @@ def backward_tiling(sizes: Sizes, reproducible: bool) -> KeyTiling:
         return KeyTiling(64, 128, adds_dq=False)
     # Shared memory's bandwidth is the limit, and K and V are read once a step, so steps are as long as the
     # registers allow. But 80 queries straddle a mask's blocks and diagonal, which costs short rows more.
-    block_q = 128 if sizes.dim == 64 else 64 if sizes.selective or sizes.q_rows <= 2048 else 80
+    fits_80 = jax.__version_info__[:2] == _TUNED_JAX and not sizes.selective and sizes.q_rows > 2048
+    block_q = 128 if sizes.dim == 64 else 80 if fits_80 else 64
     return KeyTiling(128, block_q, adds_dq=not reproducible)

@@ -2,6 +2,9 @@
 
 import math
 
+# Importing it adds to the key of every trace. Imported during a call, it would recompile the caller once.
+import jax.experimental.pallas.tpu  # noqa: F401
+
 from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.splash.plan import LANES, MAX_DIM, MAX_STEPS, Plan, Tile, fit_rows, largest_tile
 from rtcwm_jax.backends import devices, tabled
