@@ -1,4 +1,4 @@
-"""Every private JAX name that the project uses, but for the three kernels in `splash/kernels.py`.
+"""Every private JAX name that the project uses.
 
 Each is imported when it is needed, so that one that moves breaks its backend and not `import rtcwm_jax`.
 """
@@ -6,7 +6,7 @@ Each is imported when it is needed, so that one that moves breaks its backend an
 import inspect
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -17,6 +17,26 @@ def interpreting() -> bool:
     from jax._src.config import pallas_tpu_interpret_mode_context_manager as mode
 
     return mode.value is not None
+
+
+class SplashInsides(NamedTuple):
+    mask_info: Any
+    forward: Any
+    dq: Any
+    dkv: Any
+
+
+def splash_insides() -> SplashInsides:
+    """The table type and the three kernels behind JAX's splash attention."""
+    from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as kernels
+    from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
+
+    return SplashInsides(
+        MaskInfo,
+        kernels._splash_attention_forward,
+        kernels._splash_attention_bwd_dq,
+        kernels._splash_attention_bwd_dkv,
+    )
 
 
 def check_varying_axes(enabled: bool) -> AbstractContextManager[None]:

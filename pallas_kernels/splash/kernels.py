@@ -1,4 +1,4 @@
-"""Splash's three kernels. This is the only file that uses its private names.
+"""Splash's three kernels.
 
 They take one sample, head-major, in whole tiles, with q already scaled. Calling them directly, and not
 through splash's own gradient rule, is what makes the LSE differentiable and rows with no key silent.
@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
-from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 from jaxtyping import Array, Bool, Float, Float32, Int
+
+from pallas_kernels.private_jax import splash_insides
 
 QueryRows = Float[Array, "heads q_rows dim"]
 KeyRows = Float[Array, "kv_heads kv_rows dim"]
@@ -42,8 +43,8 @@ class BackwardInputs(NamedTuple):
     delta: PerRow
 
 
-def _mask_info(steps: Steps) -> MaskInfo:
-    info: Any = MaskInfo  # its annotations admit only NumPy arrays
+def _mask_info(steps: Steps) -> Any:
+    info = splash_insides().mask_info
     return info(
         data_next=steps.tile,
         mask_next=steps.pattern,
@@ -78,7 +79,7 @@ class Kernels:
 
     def forward(self, q: QueryRows, k: KeyRows, v: KeyRows, steps: Steps) -> tuple[QueryRows, PerRow]:
         """(out, lse)"""
-        out, (lse,) = splash._splash_attention_forward(
+        out, (lse,) = splash_insides().forward(
             _mask_info(steps),
             q,
             k,
@@ -93,13 +94,13 @@ class Kernels:
         return jnp.where(blind[..., None], 0, out), jnp.where(blind, -jnp.inf, lse)
 
     def dq(self, inputs: BackwardInputs, steps: Steps) -> tuple[QueryRows]:
-        return (splash._splash_attention_bwd_dq(mask_info=_mask_info(steps), **self._backward(inputs)),)
+        return (splash_insides().dq(mask_info=_mask_info(steps), **self._backward(inputs)),)
 
     def dkv(self, inputs: BackwardInputs, steps: Steps) -> tuple[KeyRows, KeyRows]:
         """(dk, dv). The fused kernel would save two matmuls, but stores a dq for every tile of keys."""
         *tables, bank = steps
         by_column: list[Any] = [table if table is None else table.swapaxes(1, 2) for table in tables]
-        _, dk, dv = splash._splash_attention_bwd_dkv(
+        _, dk, dv = splash_insides().dkv(
             mask_info=_mask_info(Steps._make([*by_column, bank])),
             bkv_compute=self._block_compute,
             use_fused_bwd_kernel=False,
