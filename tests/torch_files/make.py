@@ -105,6 +105,8 @@ def unknown_objects():
 
 torch.save(unknown_objects(), HERE / "unknown_zip_2.pt")
 torch.save(unknown_objects(), HERE / "unknown_zip_5.pt", pickle_protocol=5)
+# This format stores a module's source and its path, which would be torch's code and the maker's folders.
+torch.serialization.get_source_lines_and_file = lambda _: (["class Linear: ..."], 1, "linear.py")
 torch.save(unknown_objects(), HERE / "unknown_legacy_2.pt", _use_new_zipfile_serialization=False)
 
 # A user's own dumps, as docs/parity.md describes them, from a bfloat16 kernel. One has its rows out of place.
