@@ -20,7 +20,7 @@ RUNS = ("stream", "block_causal", "teacher_forcing")
 
 _HALF_ONLY = ("hopper", "ampere")
 _QUICK_ANYWHERE = ("*/window_7_sink_2-xla-float32-*", "*/history_gradient-xla-float32-*")
-_QUICK_ON = {"cpu": (), "gpu": ("*-hopper-*",), "tpu": ("*-splash-*",)}
+_QUICK_ON = {"cpu": (), "gpu": ("*-hopper-*", "*-ampere-*"), "tpu": ("*-splash-*",)}
 
 
 class LayerCheck(NamedTuple):

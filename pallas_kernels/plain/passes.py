@@ -13,12 +13,6 @@ from pallas_kernels.tables import TileMap
 Scores = Float32[Array, "samples kv_heads group block_q keys"]
 
 
-def _matmul(subscripts: str, left: Array, right: Array) -> Array:
-    """In float32. `right` is an input; if it has 16 bits, an accelerator's fast float32 mode is enough."""
-    precision = "highest" if right.dtype == jnp.float32 else "high"
-    return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
-
-
 def _weights(walk: Walk, p: Scores) -> Array:
     """Wide steps wait for memory, so they round bfloat16's weights for a product, as `jax.nn` does."""
     return p.astype(jnp.bfloat16) if walk.wide and walk.v.dtype == jnp.bfloat16 else p
@@ -29,7 +23,9 @@ def _each_score(queries: QueryTile, visit: Callable[[KeyTiles, Scores, Any], Any
     q = queries.read(queries.walk.q)
 
     def step(tiles: KeyTiles, allowed: Allowed, carry: Any) -> Any:
-        scores = queries.scaled(_matmul("shgqd,shkd->shgqk", q, queries.read_keys(queries.walk.k, tiles)))
+        scores = queries.scaled(
+            queries.matmul("shgqd,shkd->shgqk", q, queries.read_keys(queries.walk.k, tiles))
+        )
         return visit(tiles, jnp.where(allowed, scores, -jnp.inf), carry)
 
     return queries.each_step(step, carry)
@@ -43,7 +39,7 @@ def forward(operands: Operands, maps: tuple[TileMap, ...], wide: bool) -> Kept:
             old_peak, total, weighted = carry
             peak = jnp.maximum(old_peak, scores.max(-1))
             p, decay = jnp.exp(scores - peak[..., None]), jnp.exp(old_peak - peak)
-            values = _matmul("shgqk,shkd->shgqd", _weights(walk, p), queries.read_keys(walk.v, tiles))
+            values = queries.matmul("shgqk,shkd->shgqd", _weights(walk, p), queries.read_keys(walk.v, tiles))
             return peak, total * decay + p.sum(-1), weighted * decay[..., None] + values
 
         zeros = jnp.zeros(queries.read(walk.q).shape, jnp.float32)
@@ -75,7 +71,7 @@ def backward(
         q, dout, lse, dlse = map(queries.read, per_query)
 
         def p_and_dp(tiles: KeyTiles, scores: Scores) -> tuple[Scores, Scores]:
-            dp = _matmul("shgqd,shkd->shgqk", dout, queries.read_keys(walk.v, tiles))
+            dp = queries.matmul("shgqd,shkd->shgqk", dout, queries.read_keys(walk.v, tiles))
             return jnp.exp(scores - lse[..., None]), dp
 
         def weigh(tiles: KeyTiles, scores: Scores, carry: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -93,9 +89,9 @@ def backward(
             p *= share[..., None]
             ds = p * (dp - delta[..., None])
             return (
-                dq + _matmul("shgqk,shkd->shgqd", ds, queries.read_keys(walk.k, tiles)),
-                queries.add_to_keys(dk, tiles, queries.scaled(_matmul("shgqk,shgqd->shkd", ds, q))),
-                queries.add_to_keys(dv, tiles, _matmul("shgqk,shgqd->shkd", _weights(walk, p), dout)),
+                dq + queries.matmul("shgqk,shkd->shgqd", ds, queries.read_keys(walk.k, tiles)),
+                queries.add_to_keys(dk, tiles, queries.scaled(queries.matmul("shgqk,shgqd->shkd", ds, q))),
+                queries.add_to_keys(dv, tiles, queries.matmul("shgqk,shgqd->shkd", _weights(walk, p), dout)),
             )
 
         dq, dk, dv = _each_score(queries, absorb, (jnp.zeros(q.shape, jnp.float32), *sums[1:]))

@@ -99,6 +99,11 @@ class QueryTile(abc.ABC):
         scale = lax.dynamic_slice_in_dim(self.walk.scale, self.sample, len(x))
         return x * lax.expand_dims(scale, range(1, x.ndim))
 
+    def matmul(self, subscripts: str, left: Array, right: Array) -> Array:
+        """In float32. `right` is an input; if it has 16 bits, an accelerator's fast float32 will do."""
+        precision = "highest" if right.dtype == jnp.float32 else "high"
+        return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
+
     @abc.abstractmethod
     def read_keys(self, x: Array, tiles: KeyTiles) -> KeyRows: ...
 
@@ -111,6 +116,10 @@ class QueryTile(abc.ABC):
 
 
 class _Narrow(QueryTile):
+    def matmul(self, subscripts: str, left: Array, right: Array) -> Array:
+        # With the axis "s" of its one sample, XLA's CPU code would transpose the keys in every step.
+        return super().matmul(subscripts.replace("s", ""), left[0], right[0])[None]
+
     def _key_start(self, tile: KeyTiles) -> list[Any]:
         return [self.sample, self.kv_head, tile * self.walk.block_kv, 0]
 
