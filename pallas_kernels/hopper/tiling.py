@@ -15,7 +15,6 @@ _TUNED_JAX = (0, 11)
 
 
 class Sizes(NamedTuple):
-    batch: int
     q_rows: int
     kv_rows: int  # of all the key arrays
     heads: int
@@ -98,7 +97,7 @@ def tangent_tiling(sizes: Sizes) -> QueryTiling:
 
 def backward_tiling(sizes: Sizes, reproducible: bool) -> KeyTiling:
     # 128 keys would visit the queries of either half: 1.7 times the work if 30% of the blocks are kept.
-    # With 64, each product would add twice as much to dq's sum, more than L2 takes, so dq has its own pass.
+    # With 64, each product would add twice as much to dq's sum, which is costly, so dq has its own pass.
     if sizes.blocks and sizes.blocks[1] % 128:
         return KeyTiling(64, 128, adds_dq=False)
     # Shared memory's bandwidth is the limit, and K and V are read once a step, so steps are as long as the

@@ -11,10 +11,10 @@ from rtcwm_jax.backends.mosaic import Family
 
 
 def _sizes(call: Call) -> Sizes:
-    batch, q_rows, heads, dim = call.q.shape
+    _, q_rows, heads, dim = call.q.shape
     keys, _, masks = zip(*call.segments, strict=True)
     kv_rows, mask_per_head = sum(k.shape[1] for k in keys), any(mask.shape[1] > 1 for mask in masks)
-    return Sizes(batch, q_rows, kv_rows, heads, keys[0].shape[2], dim, mask_per_head, masks[-1]._blocks)
+    return Sizes(q_rows, kv_rows, heads, keys[0].shape[2], dim, mask_per_head, masks[-1]._blocks)
 
 
 def _forward(call: Call) -> Kept:
