@@ -3,6 +3,8 @@
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
+from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int32
 
@@ -24,6 +26,7 @@ def clean_edge(
     Padding may hold NaN, which a weight of zero does not stop. Only one tile of each sample can have both
     real rows and padding, so a cleaned copy of that *edge* tile stands in for it, and for any after it.
     """
-    rows = (real_rows // block * block)[:, None] + jnp.arange(block)[None]
-    edge = array.at[jnp.arange(len(array))[:, None], rows].get(mode="clip")
-    return jnp.where((rows < real_rows[:, None])[..., None, None], edge, 0)
+    real_in_edge = lax.rem(real_rows, np.int32(block))[:, None]
+    rows = real_rows[:, None] - real_in_edge + jnp.arange(block, dtype=jnp.int32)[None]
+    edge = jnp.take_along_axis(array, rows[..., None, None], axis=1, mode="clip")
+    return jnp.where((jnp.arange(block, dtype=jnp.int32)[None] < real_in_edge)[..., None, None], edge, 0)

@@ -10,12 +10,11 @@ import numpy as np
 from pallas_kernels.operands import Gradients, Kept, Operands, Outputs
 from pallas_kernels.plain import passes as plain
 from pallas_kernels.private_jax import outside_effects
-from pallas_kernels.tables import TileMap, limit_keys
+from pallas_kernels.tables import TileMap
 from rtcwm_jax.backends import derivatives
 from rtcwm_jax.backends.call import Call
 from rtcwm_jax.backends.sealed import Backward, Forward, Passes, Tangent
 from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.masks.intervals import Intervals, with_limited_keys
 
 # Large enough to hide the loop's overhead, small enough for a tile of scores to stay in a CPU's cache.
 _BLOCK = 256
@@ -33,9 +32,7 @@ def tile_map(mask: Mask, block_q: int, block_kv: int, is_causal: bool = False) -
     if is_causal:
         q_rows, kv_rows = layout.real_rows() or np.array(mask.shape[2:], np.int32)[:, None]
         diagonal = kv_rows - q_rows
-    if isinstance(layout, Intervals) and not layout.static:
-        return with_limited_keys(layout, diagonal).tile_map(block_q, block_kv)
-    return limit_keys(layout.tile_map(block_q, block_kv), mask.shape[3], diagonal)
+    return layout.exact_map(block_q, block_kv, mask.shape[3], diagonal)
 
 
 def tile_maps(call: Call, block_q: int, block_kv: int) -> tuple[TileMap, ...]:

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int32
 from pallas_kernels import bits
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles
 from rtcwm_jax.masks.base import Mask
-from rtcwm_jax.masks.layout import Layout
+from rtcwm_jax.masks.layout import Diagonal, Layout
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +36,18 @@ class KeyCount(Layout):
         return seen.repeat(len(queries), axis=2)
 
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
+        return self._map(block_q, block_kv, last_end=self.kv_rows)
+
+    def exact_map(self, block_q: int, block_kv: int, kv_rows: int, diagonal: Diagonal) -> TileMap:
+        if diagonal is not None:
+            return super().exact_map(block_q, block_kv, kv_rows, diagonal)
+        return self._map(block_q, block_kv, last_end=kv_rows + -kv_rows % block_kv)
+
+    def _map(self, block_q: int, block_kv: int, last_end: int) -> TileMap:
+        """The last tile is full if the count reaches `last_end`."""
         count = self.real_rows()[1][:, None, None, None]
         starts = np.arange(0, self.kv_rows, block_kv, dtype=np.int32)[None, None, None]
-        full = np.minimum(starts + block_kv, self.kv_rows) <= count
+        full = np.minimum(starts + block_kv, last_end) <= count
         slots = jnp.where(full, FULL, jnp.where(starts < count, FIRST_PARTIAL, EMPTY))
         pattern = bits.leading_ones(count[..., 0] % block_kv, count_tiles(block_kv, bits.WORD))
         q_tiles = count_tiles(self.q_rows, block_q)

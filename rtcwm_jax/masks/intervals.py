@@ -18,7 +18,16 @@ from pallas_kernels import bits
 from pallas_kernels.bits import AnyArray, namespace
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles, number_tiles
 from rtcwm_jax.masks.bank import tidy
-from rtcwm_jax.masks.layout import Layout, RealRows, built_once, each_sample, lengths_fit, rank, unfolded
+from rtcwm_jax.masks.layout import (
+    Diagonal,
+    Layout,
+    RealRows,
+    built_once,
+    each_sample,
+    lengths_fit,
+    rank,
+    unfolded,
+)
 
 # For each query, the first key that it sees and the one after the last. They may lie outside the array.
 Edges = tuple[Int32[AnyArray, "batch q_rows"], Int32[AnyArray, "batch q_rows"]]
@@ -107,6 +116,18 @@ class Intervals(Layout):
         slots, patterns = jax.vmap(lambda edges: _along_staircases(edges, kv_tiles, block_kv))(edges)
         return TileMap.of(slots, patterns, block_kv)
 
+    def exact_map(self, block_q: int, block_kv: int, kv_rows: int, diagonal: Diagonal) -> TileMap:
+        if self.static:
+            return super().exact_map(block_q, block_kv, kv_rows, diagonal)
+
+        def edges() -> Edges:
+            first, end = self.edges()
+            if diagonal is not None:
+                end = jnp.minimum(end, jnp.arange(1, self.q_rows + 1, dtype=jnp.int32) + diagonal[:, None])
+            return first, end
+
+        return dataclasses.replace(self, edges=edges, repeats_last_key=False).tile_map(block_q, block_kv)
+
 
 def overlap(layouts: Sequence[Intervals]) -> Intervals:
     """The pairs that all allow. Padding and soundness stay with the caller."""
@@ -118,18 +139,6 @@ def overlap(layouts: Sequence[Intervals]) -> Intervals:
         return functools.reduce(xp.maximum, firsts), functools.reduce(xp.minimum, ends)
 
     return Intervals(edges, layouts[0].q_rows, layouts[0].kv_rows, static)
-
-
-def with_limited_keys(layout: Intervals, diagonal: Int32[AnyArray, " batch"] | None) -> Intervals:
-    """Traced intervals whose tables are what `limit_keys` would make of `layout`'s, at no further cost."""
-
-    def edges() -> Edges:
-        first, end = layout.edges()
-        if diagonal is None:
-            return first, end
-        return first, jnp.minimum(end, jnp.arange(1, layout.q_rows + 1, dtype=jnp.int32) + diagonal[:, None])
-
-    return dataclasses.replace(layout, edges=edges, is_static=False, repeats_last_key=False)
 
 
 def run_intervals(

@@ -12,11 +12,12 @@ from jax import lax
 from jaxtyping import Bool, Int32
 
 from pallas_kernels.bits import AnyArray, namespace
-from pallas_kernels.tables import FULL, TileMap, count_tiles
+from pallas_kernels.tables import FULL, TileMap, count_tiles, limit_keys
 from rtcwm_jax.checks import MAX_ROWS
 
 TileFlags = Bool[AnyArray, "batch heads q_tiles kv_tiles"]
 RealRows = tuple[Int32[AnyArray, " batch"], Int32[AnyArray, " batch"]] | None
+Diagonal = Int32[AnyArray, " batch"] | None  # query i sees no key after i + diagonal
 
 # Up to this many comparisons, making them all is one short kernel, and quicker than bisecting.
 _FEW_COMPARISONS = 2**22
@@ -33,6 +34,10 @@ class Layout(abc.ABC):
 
     @abc.abstractmethod
     def tile_map(self, block_q: int, block_kv: int) -> TileMap: ...
+
+    def exact_map(self, block_q: int, block_kv: int, kv_rows: int, diagonal: Diagonal) -> TileMap:
+        """The map that kernels read: its keys are limited. Traced layouts may know a shorter way to it."""
+        return limit_keys(self.tile_map(block_q, block_kv), kv_rows, diagonal)
 
     def tiles(self, block_q: int, block_kv: int) -> tuple[TileFlags, TileFlags]:
         """(full, partial)"""

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Bool, Int32, UInt32
 
 from pallas_kernels import bits
@@ -197,5 +198,7 @@ class Runs(Layout):
             return _on_grid(queries, keys, slots), patterns
 
         slots, patterns = self._each_grid(block_q, block_kv, slots_and_patterns)
-        tiles = TileMap.of(slots, patterns, block_kv)
-        return tidy(tiles) if self.static else tiles
+        if self.static:
+            return tidy(TileMap.of(slots, patterns, block_kv))
+        # XLA would repeat all that makes the slots in each of their uses, and take seconds longer to compile.
+        return TileMap.of(lax.optimization_barrier(slots), patterns, block_kv)
