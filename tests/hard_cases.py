@@ -87,6 +87,24 @@ def long_causal_rows():
     return Case(inputs, None, dense_causal(2100, 2100), {"is_causal": True})
 
 
+def long_causal_documents_at_head_dim_64():
+    lengths = np.array([[700, 390], [1, 520]])
+    allowed = np.stack([dense_runs(each, each, np.eye(2, dtype=bool), 1100, 1100) for each in lengths])
+    inputs, mask = (
+        random_inputs(1100, batch=2, heads=4, kv_heads=1),
+        rj.masks.documents(lengths, capacity=1100),
+    )
+    return Case(inputs, mask, allowed[:, None] & dense_causal(1100, 1100), {"is_causal": True})
+
+
+def more_tiles_than_cores():
+    """Most tiles of keys are padding, which no query visits."""
+    lengths = np.array([[70, 200], [3, 0], [500, 130]])
+    allowed = np.stack([dense_runs(each, each, np.eye(2, dtype=bool), 1100, 1100) for each in lengths])
+    inputs = random_inputs(1100, batch=3, heads=6, dim=128)
+    return Case(inputs, rj.masks.documents(lengths, capacity=1100), allowed[:, None], {})
+
+
 LONG_ROWS = [
     logits_that_climb,
     logits_that_fall,
@@ -103,7 +121,18 @@ ODD_SHAPES = [
     short_rows_in_many_heads_of_one_kv_head,
     few_keys,
     long_causal_rows,
+    long_causal_documents_at_head_dim_64,
 ]
+
+
+def with_more_queries(case):
+    """One of `LONG_ROWS` with its queries four times over, which gives hopper's forward a third warpgroup."""
+    q, k, v, dout = case.inputs
+    q, dout = (np.tile(x, (1, 4, 1, 1)) for x in (q, dout))
+    if case.mask is None:
+        return Case((q, k, v, dout), None, True, {})
+    allowed = np.tile(case.allowed, (4, 1))
+    return Case((q, k, v, dout), allowed[None, None], allowed, {})
 
 
 def check_forward(case, backend):

@@ -29,13 +29,27 @@ def test_tangents(make, table_backend):
 
 
 @needs_hopper
-def test_rows_that_one_block_takes_whole(monkeypatch):
-    """So few rows are otherwise split into parts, which are too short to keep an offset under `grad`."""
-    monkeypatch.setattr(order, "CORES", 1)
+@pytest.mark.parametrize(("more_queries", "cores"), [(False, 1), (True, 1), (True, order.CORES)])
+def test_long_rows_whole_and_in_three_warpgroups(more_queries, cores, monkeypatch):
+    """One core takes rows whole. More split them, in parts too short to keep an offset under `grad`."""
+    monkeypatch.setattr(order, "CORES", cores)
     jax.clear_caches()
     for make in hard_cases.LONG_ROWS:
-        hard_cases.check_forward(make(), "hopper")
-        make().check("hopper")
+        case = hard_cases.with_more_queries(make()) if more_queries else make()
+        hard_cases.check_forward(case, "hopper")
+        case.check("hopper")
+    jax.clear_caches()
+
+
+@needs_hopper
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.parametrize(
+    "make", [hard_cases.more_tiles_than_cores, hard_cases.few_keys, cases.selection_64x64, cases.span]
+)
+def test_blocks_that_take_job_after_job(make, reproducible, monkeypatch):
+    monkeypatch.setattr(order, "CORES", 2)
+    jax.clear_caches()
+    make().check("hopper", reproducible=reproducible)
     jax.clear_caches()
 
 

@@ -42,9 +42,9 @@ def compile_cleanly(monkeypatch, capfd):
     return run
 
 
-@pytest.mark.parametrize("capacity", [None, 36224])
-def test_the_real_span_needs_no_padded_copy(compile_cleanly, capacity):
-    x = shaped(1, capacity or 36215, 56, 128)
+@pytest.mark.parametrize(("capacity", "dim"), [(None, 128), (36224, 128), (36224, 64)])
+def test_the_real_span_needs_no_padded_copy(compile_cleanly, capacity, dim):
+    x = shaped(1, capacity or 36215, 56, dim)
     assert (
         compile_cleanly(both_passes, x, x, x, x, rj.df_mask(*REAL_SPAN, capacity=capacity), kernels=3) < 1.6
     )

@@ -59,9 +59,11 @@ def test_the_fused_backward_is_free_of_races_within_a_block():
         cases.Case(inputs, None, True, {}).check("hopper")
 
 
-def test_a_retry_and_a_merge_are_right_and_free_of_races():
+@pytest.mark.parametrize("more_queries", [False, True])
+def test_a_retry_and_a_merge_are_right_and_free_of_races(more_queries):
+    case = hard_cases.logits_that_fall()
     with interpreted(detect_races=True):
-        hard_cases.check_forward(hard_cases.logits_that_fall(), "hopper")
+        hard_cases.check_forward(hard_cases.with_more_queries(case) if more_queries else case, "hopper")
 
 
 @pytest.mark.parametrize(
@@ -92,11 +94,13 @@ def test_several_key_arrays_with_nan_padding():
 
 def check_several_key_arrays(backend):
     q, k, v, dout = inputs = random_inputs(70, 370, heads=1, dim=128)
-    written = (np.arange(370) < 150) | (np.arange(370) >= 300)
-    ring = rj.run_mask([70], [[True]], kv_lengths=[150], kv_capacity=300)
+    written = (np.arange(370) < 150) | ((np.arange(370) >= 300) & (np.arange(370) < 350))
+    masks = [
+        rj.run_mask([70], [[True]], kv_lengths=[n], kv_capacity=rows) for n, rows in ((150, 300), (50, 70))
+    ]
 
     def attend(q, k, v):
-        segments = (k[:, :300], v[:, :300], ring), (k[:, 300:], v[:, 300:], None)
+        segments = (k[:, :300], v[:, :300], masks[0]), (k[:, 300:], v[:, 300:], masks[1])
         return attend_segments(q, segments, backend=backend)
 
     with interpreted(detect_races=False):

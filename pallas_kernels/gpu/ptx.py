@@ -202,3 +202,9 @@ def end_block() -> None:
             "@never bra.uni again",
         ]
         inlined(lambda: assemble(lines, [mgpu.utils.warpgroup_barrier_idx(sync=True)]))
+
+
+def keep_apart() -> None:
+    """Ends a branch that is much like another. Merged, they would keep the addresses of both in registers."""
+    if not interpreting():
+        inlined(lambda: assemble([".reg .b32 unused"], []))

@@ -6,7 +6,7 @@ from jax import lax
 
 from pallas_kernels.gpu.rows import row_terms
 from pallas_kernels.gpu.schedule import Schedule
-from pallas_kernels.hopper import backward_kv, backward_q, dq_sum
+from pallas_kernels.hopper import backward_kv, backward_q, dq_sum, query_stream
 from pallas_kernels.hopper.memory import Source
 from pallas_kernels.hopper.tiling import Sizes, backward_tiling, dq_tiling
 from pallas_kernels.operands import (
@@ -32,15 +32,15 @@ def backward(
     # Fused into a transposition, the sum behind delta takes 2.7 ms on the real span instead of 0.4.
     lse, delta = lax.optimization_barrier(softmax_terms(kept, cotangents))
     by_tile = [x.reshape(*x.shape[:2], -1, tiling.block_q) for x in row_terms(lse, delta, tiling.block_q)]
-    queries, dout = (Source.of(x, operands.q_rows, tiling.block_q) for x in (q, cotangents.out))
+    queries, dout = (Source.of([x], [operands.q_rows], tiling.block_q) for x in (q, cotangents.out))
     dq_total = jax.new_ref(dq_sum.zeros(q, tiling.block_q)) if tiling.adds_dq else None
 
     gradients = []
     maps = tiles(tiling.block_q, tiling.block_kv)
     for k, v, real, by_query in zip(operands.k, operands.v, operands.kv_rows, maps, strict=True):
-        keys, values = (Source.of(x, real, tiling.block_kv) for x in (k, v))
+        keys, values = (Source.of([x], [real], tiling.block_kv) for x in (k, v))
         schedule = Schedule.of(by_query.transposed())
-        inputs = backward_kv.Inputs(queries, dout, jnp.stack(by_tile, 3), keys, values, scale, schedule)
+        inputs = query_stream.Inputs(queries, dout, jnp.stack(by_tile, 3), keys, values, scale, schedule)
         gradients.append(backward_kv.key_gradients(inputs, tiling, dq_total))
     if dq_total is None:
         own = dq_tiling(sizes)

@@ -10,7 +10,7 @@ from pallas_kernels.gpu.ptx import PER_ROW, Ref
 from pallas_kernels.gpu.rows import LOG2_E, along_rows
 from pallas_kernels.gpu.schedule import hide
 from pallas_kernels.hopper import key_stream, matmul
-from pallas_kernels.hopper.key_stream import Streams, Warpgroup, key_sources, side_by_side
+from pallas_kernels.hopper.key_stream import Streams, Warpgroup, side_by_side
 from pallas_kernels.hopper.matmul import Product
 from pallas_kernels.hopper.memory import Source
 from pallas_kernels.hopper.order import Index
@@ -54,8 +54,8 @@ def query_gradient(
     """`terms` are what each query adds to its base-2 scores and to its dP, padded to whole tiles."""
     q = operands.q
     streams = Streams(
-        tuple(Source.of(x, operands.q_rows, tiling.block_q) for x in (q, dout)),
-        *((key_sources(arrays, operands.kv_rows, tiling),) for arrays in (operands.k, operands.v)),
+        tuple(Source.of([x], [operands.q_rows], tiling.block_q) for x in (q, dout)),
+        *((Source.of(arrays, operands.kv_rows, tiling.block_kv),) for arrays in (operands.k, operands.v)),
     )
     (dq,) = key_stream.run(
         "attention_backward_q",

@@ -64,9 +64,10 @@ def add(target: Ref, piece: Product, real: Bool[Array, ""]) -> None:
             target[...] += piece
 
         return
-    lines = [*_locate("$0", "$1"), ".reg .pred real", "setp.ne.s32 real, $2, 0"]
+    lines = [*_locate("$0", "$1"), ".reg .pred real", "setp.ne.s32 real, $2, 0", "@!real bra.uni done"]
     for place, four in _places(3, piece.shape[1] // 2):
-        lines.append(f"@real red.relaxed.gpu.global.add.v4.f32 {place}, {four}")
+        lines.append(f"red.relaxed.gpu.global.add.v4.f32 {place}, {four}")
+    lines.append("done: mov.b64 own, 0")  # a label needs an instruction
 
     def emit(target: Any, real: Any, piece: Any) -> None:
         ptx.assemble(lines, [ptx.address(target), ptx.thread(), real.registers.item(), *ptx.registers(piece)])

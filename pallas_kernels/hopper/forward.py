@@ -208,14 +208,11 @@ def _attend(operands: Operands, tiles: TileMap, tiling: QueryTiling, for_backwar
         return ~sound
 
     # Only the values need an edge tile: hiding a pair replaces its score, NaN or not.
-    keys, values = (
-        tuple(map(Source, operands.k)),
-        key_stream.key_sources(operands.v, operands.kv_rows, tiling),
-    )
+    values = Source.of(operands.v, operands.kv_rows, tiling.block_kv)
     lse, *like_q = key_stream.run(
         "attention_forward",
         sweep,
-        Streams((Source(q),), (keys,), (values,)),
+        Streams((Source.of([q]),), (Source.of(operands.k),), (values,)),
         operands.scale,
         tiles,
         tiling,

@@ -4,7 +4,7 @@ There is one block for each core. Its loader draws a ticket, posts the job besid
 streams the keys, so it is loading the next job while the compute warpgroups finish the last.
 A warpgroup may report that it failed. The loader then posts the same job to it again, as a retry.
 
-Blocks do not share their keys in clusters: a pair would have to keep in step, and to draw and retry together.
+Pairs of blocks that share their keys in a cluster are no faster, and would have to draw and retry together.
 """
 
 import dataclasses
@@ -28,7 +28,7 @@ from pallas_kernels.hopper.launch import launch
 from pallas_kernels.hopper.memory import Ring, Source
 from pallas_kernels.hopper.order import Index, Order
 from pallas_kernels.hopper.tiling import WARPGROUP_ROWS, QueryTiling
-from pallas_kernels.operands import Keys, Operands, RealRows
+from pallas_kernels.operands import Operands
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import TileMap, count_tiles
 
@@ -39,12 +39,8 @@ class Streams(NamedTuple):
     """The arrays of a pass. Those of one field lie side by side in one tile."""
 
     resident: tuple[Source, ...]
-    k: tuple[tuple[Source, ...], ...]  # [arrays][key arrays of the call]
-    v: tuple[tuple[Source, ...], ...]
-
-
-def key_sources(arrays: tuple[Keys, ...], rows: tuple[RealRows, ...], tiling: QueryTiling) -> Any:
-    return tuple(Source.of(*pair, tiling.block_kv) for pair in zip(arrays, rows, strict=True))
+    k: tuple[Source, ...]
+    v: tuple[Source, ...]
 
 
 def order_of(operands: Operands, tiling: QueryTiling) -> Order:
@@ -126,7 +122,8 @@ class _Pass:
     def post(self, tickets: Ref, progress: _Progress) -> Job:
         """The loader's work for one job."""
         scratch, tiling, streams = self.scratch, self.tiling, self.inputs.streams
-        tile, filled = scratch.resident.claim(progress.jobs)
+        tile, filled, wait = scratch.resident.claim(progress.jobs)
+        wait()
         stage = scratch.resident.stage(progress.jobs)
         retry = lax.cond(
             progress.jobs < tiling.query_stages,
@@ -150,15 +147,16 @@ class _Pass:
 
     def _stream_keys(self, job: Job, first_turn: Index) -> None:
         tiling, streams, visits = self.tiling, self.inputs.streams, self.visits(job.sample, job.head, job.row)
-        kv_head = lax.div(job.head, self.order.heads // streams.k[0][0].array.shape[2])
+        kv_head = lax.div(job.head, self.order.heads // streams.k[0].shape[2])
 
-        def fill(arrays: tuple[tuple[Source, ...], ...], ring: Ring, step: Index) -> None:
+        def fill(sources: tuple[Source, ...], ring: Ring, step: Index) -> None:
             tiles = [visits.tile(job.last_entry - step, place) for place in range(tiling.per_step)]
-            whole, filled = ring.claim(first_turn + step)
-            for sources, slabs in zip(arrays, side_by_side(whole, len(arrays)), strict=True):
+            whole, filled, wait = ring.claim(first_turn + step)
+            waits = [wait]  # for the first copy
+            for source, slabs in zip(sources, side_by_side(whole, len(sources)), strict=True):
                 for place, tile in enumerate(tiles):
                     into = slabs.at[:, memory.own_rows(place, tiling.block_kv)]
-                    memory.load_joined(sources, job.sample, kv_head, tile, into, filled)
+                    source.load(job.sample, kv_head, tile, into, filled, waits.pop() if waits else None)
 
         ahead = int(tiling.overlap)  # in the order in which the sweep frees them
 
@@ -234,7 +232,7 @@ class Warpgroup:
         plgpu.barrier_wait(scratch.posted.at[stage])
         job = self.job
         pl.when(job.steps > 0)(lambda: plgpu.barrier_wait(scratch.resident.filled.at[stage]))
-        has_rows = self._first_row() < self._work.inputs.streams.resident[0].array.shape[1]
+        has_rows = self._first_row() < self._work.inputs.streams.resident[0].shape[1]
         asked = (job.retry == 0) | ((job.retry >> self.index) & 1 == 1)
 
         def work() -> Index:
@@ -252,7 +250,8 @@ class Warpgroup:
 
             return jnp.int32(0)
 
-        busy = ptx.uniform(((job.steps > 0) & has_rows & asked).astype(jnp.int32))
+        takes_part = (has_rows | self._work.tiling.keeps_pace) & asked
+        busy = ptx.uniform(((job.steps > 0) & takes_part).astype(jnp.int32))
         scratch.jobs[stage, _FIELDS + self.index] = lax.cond(busy == 1, work, stand_by)
         job = self.job
         job = job._replace(ticket=ptx.uniform(job.ticket), steps=ptx.uniform(job.steps))
@@ -278,7 +277,7 @@ def run(
 
     If it asks for `counters`, it gets that many zeros in global memory as its last argument.
     """
-    q, stages = streams.resident[0].array, tiling.query_stages
+    q, stages = streams.resident[0].arrays[0], tiling.query_stages
     zeros = jax.new_ref(jnp.zeros(1 + counters, jnp.int32))  # the first counts the tickets
 
     def load(inputs: _Inputs, scratch: _Scratch) -> None:

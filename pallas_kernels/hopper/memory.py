@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int32
+from jaxtyping import Array, Float
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.ptx import TILE, Ref
@@ -23,6 +23,9 @@ from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
 
 _STMATRIX = "stmatrix.sync.aligned.m8n8.x4.shared"
+
+# Waits until a tile may be overwritten. A load calls it last, when nothing is left to look up.
+Wait = Callable[[], None] | None
 
 
 def own_rows(warpgroup: Index | int, rows: int = WARPGROUP_ROWS) -> Any:
@@ -36,48 +39,81 @@ def _in_array(array: Ref, sample: Index, head: Index, row: Index | int, tile: Re
 
 
 class Source(NamedTuple):
-    """An array that is read in tiles."""
+    """Arrays that are read in tiles, which are numbered through them all as in `tables.join_keys`."""
 
-    array: Float[Array, "batch rows heads dim"]
-    edge: Float[Array, "batch block heads dim"] | None = None
-    edge_tile: Int32[Array, " batch"] | None = None
+    arrays: tuple[Float[Array, "batch rows heads dim"], ...]
+    real_rows: tuple[RealRows, ...]
+    # A cleaned tile for each array that has padding. They are joined because with a dozen TMA descriptors
+    # ptxas stops using uniform registers in the main loop, which costs 2%.
+    edges: Float[Array, "batch edge_rows heads dim"] | None
 
     @classmethod
-    def of(cls, array: Float[Array, "batch rows heads dim"], real_rows: RealRows, block: int) -> "Source":
-        if real_rows is None:
-            return cls(array)
-        real_rows = jnp.broadcast_to(real_rows, array.shape[:1])
-        return cls(array, clean_edge(array, real_rows, block), real_rows // block)
+    def of(
+        cls, arrays: Sequence[Array], real_rows: Sequence[RealRows] | None = None, block: int = 0
+    ) -> "Source":
+        """Without `real_rows`, padding is read as it is."""
+        batch = arrays[0].shape[:1]
+        real = tuple(
+            x if x is None else jnp.broadcast_to(x, batch) for x in real_rows or [None] * len(arrays)
+        )
+        edges = [clean_edge(x, rows, block) for x, rows in zip(arrays, real, strict=True) if rows is not None]
+        return cls(tuple(arrays), real, jnp.concatenate(edges, axis=1) if edges else None)
 
-    def load(self, sample: Index, head: Index, tile: Index, into: Ref, barrier: Ref) -> None:
-        """Starts copying a tile. The barrier gets one arrival for each slab."""
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.arrays[0].shape
+
+    def load(
+        self,
+        sample: Index,
+        head: Index,
+        tile: Index,
+        into: Ref,
+        barrier: Ref,
+        wait: Wait = None,
+        *,
+        lean: bool = False,
+    ) -> None:
+        """Starts copying a tile. The barrier gets one arrival for each slab.
+
+        `lean` is for a kernel with no register to spare. It makes ptxas's main loop for the forward slower.
+        """
+        block = into.shape[1]
 
         def copy(array: Ref, row: Index | int) -> None:
+            if wait:
+                wait()
             for slab in range(into.shape[0]):
-                plgpu.copy_gmem_to_smem(
-                    _in_array(array, sample, head, row, into, slab), into.at[slab], barrier
-                )
+                part = _in_array(array, sample, head, row, into, slab)
+                plgpu.copy_gmem_to_smem(part, into.at[slab], barrier)
+            if lean and array is self.edges:
+                ptx.keep_apart()
 
-        whole = functools.partial(copy, self.array, tile * into.shape[1])
-        if self.edge_tile is None:
-            whole()
-        else:
-            lax.cond(tile < self.edge_tile[sample], whole, functools.partial(copy, self.edge, 0))
+        def copy_from(index: int, tile: Index) -> None:
+            array, real_rows = self.arrays[index], self.real_rows[index]
+            whole = functools.partial(copy, array, tile * block)
+            if real_rows is None:
+                return whole()
+            edge_row = block * sum(rows is not None for rows in self.real_rows[:index])
+            return lax.cond(
+                (tile + 1) * block <= real_rows[sample], whole, lambda: copy(self.edges, edge_row)
+            )
 
+        def search(index: int, tile: Index) -> None:
+            if index == len(self.arrays) - 1:
+                return copy_from(index, tile)
+            tiles = count_tiles(self.arrays[index].shape[1], block)
+            return lax.cond(
+                tile < tiles, lambda: copy_from(index, tile), lambda: search(index + 1, tile - tiles)
+            )
 
-def load_joined(
-    sources: Sequence[Source], sample: Index, head: Index, tile: Index, into: Ref, barrier: Ref
-) -> None:
-    """`Source.load`, with the tiles numbered through all the `sources` as in `tables.join_keys`."""
-    first, *others = sources
-    if not others:
-        return first.load(sample, head, tile, into, barrier)
-    tiles = count_tiles(first.array.shape[1], into.shape[1])
-    return lax.cond(
-        tile < tiles,
-        lambda: first.load(sample, head, tile, into, barrier),
-        lambda: load_joined(others, sample, head, tile - tiles, into, barrier),
-    )
+        search(0, tile)
+
+    def prefetch(self, sample: Index, head: Index, tile: Index, into: Ref) -> None:
+        """Brings a tile of its only array to L2."""
+        (array,) = self.arrays
+        for slab in range(into.shape[0]):
+            plgpu.async_prefetch(_in_array(array, sample, head, tile * into.shape[1], into, slab))
 
 
 def _write_squares(
@@ -174,10 +210,13 @@ class Ring(NamedTuple):
         # Unsigned, the remainder by a power of two is one instruction.
         return lax.rem(turn.astype(jnp.uint32), jnp.uint32(self.stages)).astype(jnp.int32)
 
-    def claim(self, turn: Index) -> tuple[Ref, Ref]:
-        """For the loader: waits for the stage's last readers, and gives its tile and the copies' barrier."""
-        pl.when(turn >= self.stages)(lambda: plgpu.barrier_wait(self.freed.at[self.stage(turn)]))
-        return self.tile(turn), self.filled.at[self.stage(turn)]
+    def claim(self, turn: Index) -> tuple[Ref, Ref, Callable[[], None]]:
+        """For the loader: the stage's tile, the copies' barrier, and the wait for its last readers."""
+
+        def wait() -> None:
+            pl.when(turn >= self.stages)(lambda: plgpu.barrier_wait(self.freed.at[self.stage(turn)]))
+
+        return self.tile(turn), self.filled.at[self.stage(turn)], wait
 
     def tile(self, turn: Index) -> Ref:
         return self.tiles.at[self.stage(turn)]

@@ -35,13 +35,17 @@ def merge(
     job = own.job
     parts = ptx.uniform(job.parts)
 
-    def add(part: Index, sums: tuple[Softmax, Product]) -> tuple[Softmax, Product]:
+    def read(part: Index | int) -> tuple[Softmax, Product]:
         offset, totals, weighted = (
             plgpu.load(store.at[job.split_item, own.index, part], layout=layout, optimized=False)
             for store, layout in zip(stores, (PER_ROW, TILE, TILE), strict=True)
         )
-        softmax, decay = sums[0].raise_to(offset)
-        other, factor = Softmax(offset, totals).raise_to(softmax.offset)
+        return Softmax(offset, totals), weighted
+
+    def add(part: Index, sums: tuple[Softmax, Product]) -> tuple[Softmax, Product]:
+        other, weighted = read(part)
+        softmax, decay = sums[0].raise_to(other.offset)
+        other, factor = other.raise_to(softmax.offset)
         weighted = matmul.scale_rows(sums[1], decay) + matmul.scale_rows(weighted, factor)
         return softmax._replace(totals=softmax.totals + other.totals), weighted
 
@@ -50,8 +54,8 @@ def merge(
             store[job.split_item, own.index, job.part] = values
         counter = job.split_item * stores[0].shape[1] + own.index
         last = ptx.draw(finished, counter, own.cell, publish=True) == parts - 1
-        nothing = Softmax.empty(), matmul.zeros(weighted.shape[1])
-        merged = lax.fori_loop(0, jnp.where(last, parts, 0), add, nothing)
+        # Not from zeros: they would take the uniform registers that the main loop needs.
+        merged = lax.cond(last, lambda: lax.fori_loop(1, parts, add, read(0)), lambda: (softmax, weighted))
         return last, merged[0], merged[1]
 
     return lax.cond(parts > 1, share, lambda: (jnp.bool(True), softmax, weighted))

@@ -14,7 +14,7 @@ from pallas_kernels.gpu.ptx import Ref
 from pallas_kernels.gpu.rows import LOG2_E
 from pallas_kernels.gpu.schedule import hide
 from pallas_kernels.hopper import key_stream, matmul
-from pallas_kernels.hopper.key_stream import Streams, Warpgroup, key_sources, side_by_side
+from pallas_kernels.hopper.key_stream import Streams, Warpgroup, side_by_side
 from pallas_kernels.hopper.matmul import Product, scale_rows
 from pallas_kernels.hopper.memory import Source
 from pallas_kernels.hopper.order import Index
@@ -78,9 +78,9 @@ def tangent(
     q, tiling = operands.q, tangent_tiling(sizes)
     order = key_stream.order_of(operands, tiling)
     streams = Streams(
-        tuple(Source.of(x, operands.q_rows, tiling.block_q) for x in (q, dq)),
-        tuple(key_sources(arrays, operands.kv_rows, tiling) for arrays in (dk, operands.k)),
-        tuple(key_sources(arrays, operands.kv_rows, tiling) for arrays in (operands.v, dv)),
+        tuple(Source.of([x], [operands.q_rows], tiling.block_q) for x in (q, dq)),
+        tuple(Source.of(arrays, operands.kv_rows, tiling.block_kv) for arrays in (dk, operands.k)),
+        tuple(Source.of(arrays, operands.kv_rows, tiling.block_kv) for arrays in (operands.v, dv)),
     )
     per_query = jax.ShapeDtypeStruct((order.batch, order.heads, order.rows * tiling.block_q), jnp.float32)
     out, lse, out_tangent, lse_tangent = key_stream.run(

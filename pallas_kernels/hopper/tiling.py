@@ -39,6 +39,7 @@ class QueryTiling:
     query_stages: int = 2  # with 2, the next queries arrive while the last ones' output leaves
     overlap: bool = False  # a step's softmax runs under the same warpgroup's earlier product
     holds_queries: bool = False  # in registers, so that no step reads them from shared memory
+    keeps_pace: bool = False  # a warpgroup past the last query works on zeros, and does not stand by
     loader_registers: int = 40  # a thread; 24 leaves 240 for the others, and 40 leaves 232
 
     @property
@@ -68,9 +69,16 @@ def forward_tiling(sizes: Sizes) -> QueryTiling:
     # better: 8% at 512 keys. It lacks the registers to overlap or to hold its queries.
     if sizes.kv_rows <= 1024 and sizes.q_rows >= 4 * sizes.kv_rows and not sizes.selective:
         return QueryTiling(3, 128, loader_registers=32)
+    # At head dim 64 the softmax weighs twice as much, and three warpgroups have the registers to overlap it:
+    # 8% to 14% faster on an H100. With few queries or short causal rows, the larger tile wastes as much.
+    if sizes.dim == 64 and sizes.q_rows > 256 and sizes.kv_rows > 1024 and not sizes.selective:
+        return QueryTiling(3, 128, overlap=True, loader_registers=32)
     # Steps of 160 or 192 keys leave no registers for the queries, and are 3% to 8% slower.
     block_kv = 64 if sizes.selective else 128
-    return QueryTiling(2, block_kv, per_step=128 // block_kv, overlap=True, holds_queries=True)
+    # Blocks that stay in step share their keys in L2, and one with a warpgroup less runs ahead, which costs
+    # the streaming step 2%. With few queries, the work on zeros would be too large a share.
+    keeps_pace = sizes.q_rows > 2048
+    return QueryTiling(2, block_kv, 128 // block_kv, overlap=True, holds_queries=True, keeps_pace=keeps_pace)
 
 
 def packed_heads(sizes: Sizes, tiling: QueryTiling) -> int:
