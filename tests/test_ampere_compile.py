@@ -65,7 +65,10 @@ def lower(sm, make):
 
 
 def compile_here(sm, make):
-    compiled = lower(sm, make).compile()
+    # Mosaic GPU learns of an Ampere or Ada from us, and of a Blackwell only as the default device.
+    with jax.default_device(described_gpu(sm, CHIPS[sm]) if sm >= 100 else None):
+        lowered = lower(sm, make)
+    compiled = lowered.compile()
     kernels = compiled.as_text().count('custom_call_target="mosaic_gpu')
     return kernels, compiled.memory_analysis().temp_size_in_bytes / 2**30
 
@@ -107,3 +110,10 @@ def test_a_mesh_of_older_gpus_must_hold_the_default_device():
             traced.lower()
         with jax.default_device(device):
             assert "@mosaic_gpu" in traced.lower().as_text()
+
+
+@pytest.mark.parametrize(("sm", "name"), [(120, CHIPS[120]), (90, "NVIDIA H100 PCIe")])
+def test_a_newer_gpu_beside_an_older_default_one(sm, name):
+    x = placed_on(described_gpu(sm, name), shaped(1, 128, 1, 64))
+    with jax.default_device(described_gpu(86, CHIPS[86])):
+        assert "@mosaic_gpu" in jax.jit(rj.attention).lower(x, x, x).as_text()

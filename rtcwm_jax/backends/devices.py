@@ -100,15 +100,17 @@ class _AbstractGpu(jax.sharding.AbstractDevice):
 
 
 def lowering_for(gpu: Capability | None) -> contextlib.AbstractContextManager[None]:
-    """Tells Mosaic GPU that a kernel is for an Ampere or Ada, if JAX's default device is another kind.
+    """Tells Mosaic GPU which GPU a kernel is for, where that one or JAX's default device has no TMA.
 
-    It would assume a Hopper, whose instructions end the process when they are compiled for an older GPU.
+    It would write for the default device, or else for a Hopper, whose instructions end the process when they
+    are compiled for an older GPU.
     """
     mesh, default = jax.sharding.get_abstract_mesh(), get_default_device()
-    if not gpu or gpu[0] != AMPERE:
+    assumed = _describe(default).capability
+    if not gpu or (gpu[0] >= HOPPER and not (mesh.empty and assumed and assumed[0] < HOPPER)):
         return contextlib.nullcontext()
     if mesh.empty:
-        if _describe(default).capability == gpu and not mesh.abstract_device:
+        if assumed == gpu and not mesh.abstract_device:
             return contextlib.nullcontext()
         device = _AbstractGpu(f"sm_{gpu[0]}{gpu[1]}", None, "gpu", f"{gpu[0]}.{gpu[1]}")
         return jax.sharding.use_abstract_mesh(mesh.update(abstract_device=device))
