@@ -8,6 +8,8 @@ if __name__ == "__main__":
     # JAX must leave memory to torch.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
+    # A cache on disk would hide the time to compile.
+    os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
     # Workers are forked, so no import may start CUDA by asking whether there is a GPU.
     os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
     # Cases compile side by side already, and a pool of compilers takes longer to start than it saves.

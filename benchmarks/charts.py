@@ -8,7 +8,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MultipleLocator, PercentFormatter
 
-from benchmarks.records import FORWARD, TRAINING, Record, passes, speedup, valid
+from benchmarks.records import FORWARD, TRAINING, Record, comparisons, passes, speedup, valid
 
 COLOURS = {"ours": "#1f6fd0", "peer": "#e08a2b", "yardstick": "#b4b9c0"}
 SLOWER = "#c8372d"
@@ -56,12 +56,8 @@ def against_peers(cases: dict[str, Record]) -> dict[str, float]:
     }
 
 
-def _comparisons(cases: dict[str, Record], name: str) -> list[Record]:
-    return cases.get(name, {}).get("comparisons", [])
-
-
 def _real_span(cases: dict[str, Record]) -> Figure | None:
-    both = [each for each in _comparisons(cases, "span") if each["name"] in (FORWARD, TRAINING)]
+    both = [each for each in comparisons(cases.get("span", {})) if each["name"] in (FORWARD, TRAINING)]
     if not both:
         return None
     figure = Figure(figsize=(10, 4.6))
@@ -101,7 +97,7 @@ def _speedups(cases: dict[str, Record]) -> Figure | None:
 
 
 def _density(cases: dict[str, Record]) -> Figure | None:
-    sweep = [each for each in _comparisons(cases, "selection") if each["density"] is not None]
+    sweep = [each for each in comparisons(cases.get("selection", {})) if each["density"] is not None]
     if not sweep:
         return None
     lines: dict[tuple[str, str], dict[float, float]] = {}

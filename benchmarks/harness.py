@@ -4,7 +4,6 @@ import importlib
 import math
 import random
 import statistics
-import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -15,12 +14,16 @@ from typing import Any, Literal
 
 import jax
 
+from benchmarks.idle import gpu_watch
 from benchmarks.oracle import BFLOAT16_TOLERANCE
 from benchmarks.records import Record
 from benchmarks.workers import Line
 
 # A peer or yardstick that is this many times slower than the best of its role takes no more turns.
 OUT_OF_THE_RACE = 1.12
+DISTURBED = "other work ran on the GPU while this case was timed"
+# What a stopped worker has queued takes a tenth of a second or two, unless it waits for that worker.
+_DRAIN_SECONDS = 0.5
 
 Role = Literal["ours", "peer", "yardstick"]
 Check = Callable[[Sequence[Any]], dict[str, float]]
@@ -32,6 +35,7 @@ class Pace:
 
     turn_seconds: float = 0.4
     turns: int = 5
+    tries_for_an_idle_gpu: int = 5
 
 
 class Program:
@@ -125,7 +129,7 @@ class _Entry:
             step(self, *arguments)
             self.runs = True
         if not self.runs and not _device_answers():
-            sys.exit(1)
+            self.line.give_up(self.record["failure"])
         self.line.trying(None)
 
 
@@ -161,13 +165,20 @@ def measure(case: Case, pace: Pace, line: Line) -> Record:
         if entry.label in line.barred:
             entry.record["failure"], entry.runs = line.barred[entry.label], False
         entry.attempt(_prepare)
-    line.take_the_machine()
+    falls_idle, was_idle = gpu_watch(), False
+    for _ in range(pace.tries_for_an_idle_gpu):
+        line.take_the_machine()
+        if was_idle := falls_idle(_DRAIN_SECONDS):
+            break
     start = time.perf_counter()
     print(f"{case.title}: {case.shape}", flush=True)
     for entry in entries:
         entry.attempt(_check)
     comparisons = [_time(*pair, pace) for pair in zip(case.comparisons, races, strict=True)]
-    return {
+    is_sound = was_idle and falls_idle(_DRAIN_SECONDS)
+    if not is_sound:
+        print(f"  FAILED: {DISTURBED}", flush=True)
+    return ({} if is_sound else {"failure": DISTURBED}) | {
         "title": case.title,
         "shape": case.shape,
         "comparisons": comparisons,

@@ -122,6 +122,18 @@ def fastest_known(peers: bool) -> list[Library]:
     return found if not peers or any(each.has_backward for each in found) else [*found, cudnn()]
 
 
+_SPLITS = (0, 2, 3, 4, 5, 7)
+
+
+def _splits_may_pay(q_shape: Sequence[int], kv_rows: int) -> bool:
+    """FA3 splits keys by itself only if its tiles of queries fill under 80% of an H100's 132 multiprocessors.
+
+    With a few times as many tiles, its last wave leaves much of the card idle, which splitting cures too.
+    """
+    batch, rows, heads, _ = q_shape
+    return 0.8 * 132 <= batch * heads * -(-rows // 128) < 8 * 132 and rows >= 128 and kv_rows >= 2048
+
+
 def _in_torch(module: str, build: str, **abilities: bool) -> Library:
     interface = functools.cache(lambda: importlib.import_module(module))
 
@@ -129,9 +141,15 @@ def _in_torch(module: str, build: str, **abilities: bool) -> Library:
     def attend(
         q: Any, k: Any, v: Any, causal: bool = False, left: int = -1, pack_gqa: bool | None = None
     ) -> Any:
-        return interface().flash_attn_func(
-            q, k, v, causal=causal, window_size=(left, -1 if left < 0 else 0), num_splits=0, pack_gqa=pack_gqa
-        )
+        def call(splits: int) -> Any:
+            window = (left, -1 if left < 0 else 0)
+            return interface().flash_attn_func(
+                q, k, v, causal=causal, window_size=window, num_splits=splits, pack_gqa=pack_gqa
+            )
+
+        if causal or not _splits_may_pay(q.shape, k.shape[1]):
+            return call(0)
+        return call(_torch_programs().fastest_choice(call, _SPLITS, (q.shape, k.shape, pack_gqa)))
 
     def documents(q: Any, k: Any, v: Any, bounds: Any, longest: int) -> Any:
         rows = (x.squeeze(0) for x in (q, k, v))

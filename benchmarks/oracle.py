@@ -203,7 +203,8 @@ def _by_stripes(qkv: list, tangents: list, dout: Array | None, seen: Visibility,
     def attend(q: Array, k: Array, v: Array) -> tuple[Array, ...]:
         def stripe(sums: tuple, queries: Array) -> tuple[tuple, tuple]:
             at = jnp.minimum(queries, rows - 1)
-            allowed = seen.sees(at) & (queries < rows)[:, None]
+            # The barrier keeps a rule out of the sums below, for the reason given in `pairs`.
+            allowed = lax.optimization_barrier(seen.sees(at) & (queries < rows)[:, None])
             out, dq, dk, dv, _ = exact(q[:, at], k, v, cotangent[:, at], allowed, scale, xp=jnp)
             return (sums[0] + dk, sums[1] + dv), (out, dq)
 

@@ -8,6 +8,7 @@ from typing import Any
 FORMAT = 1
 RESULTS = Path(__file__).parent / "results"
 FORWARD, TRAINING = "forward", "forward with backward"
+_RUN_KEYS = ("started", "small", "device", "cpu_cores", "versions", "cases")
 
 Record = dict[str, Any]
 
@@ -20,6 +21,8 @@ def load(path: Path) -> Record:
     found = run.get("format") if isinstance(run, dict) else None
     if found != FORMAT:
         raise ValueError(f"{path} must be a benchmark result of format {FORMAT}, got format {found!r}")
+    if missing := [key for key in _RUN_KEYS if key not in run]:
+        raise ValueError(f"{path} must be a benchmark result of format {FORMAT}, but lacks {missing}")
     return run
 
 
@@ -41,9 +44,14 @@ def fastest(comparison: Record, role: str) -> Record | None:
     return min(valid(comparison, role), key=lambda each: each["ms"], default=None)
 
 
+def comparisons(case: Record) -> list[Record]:
+    """None if the case failed. The file keeps the times of a disturbed one, but they are no results."""
+    return [] if "failure" in case else case.get("comparisons", [])
+
+
 def passes(case: Record) -> list[Record]:
     """A case's comparisons, without its sweep over densities."""
-    found = case.get("comparisons", [])
+    found = comparisons(case)
     return [each for each in found if each["name"] in (FORWARD, TRAINING) or each["density"] is None]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks import charts
 from benchmarks.cases import CASES, FAMILIES
-from benchmarks.records import RESULTS, TRAINING, Record, current, fastest, load, passes, speedup
+from benchmarks.records import RESULTS, TRAINING, Record, current, failures, fastest, load, passes, speedup
 
 ROOT = Path(__file__).parents[1]
 START, END = "<!-- figures: start -->", "<!-- figures: end -->"
@@ -57,11 +57,11 @@ def _around_the_figures(path: Path) -> tuple[str, str]:
 
 
 def _summary(device: str, cases: dict[str, Record]) -> list[str]:
-    """The main cases, and every other one in which we are slower than a peer."""
+    """The main cases, and every other one in which we are slower than a peer or something failed."""
     rows = [["Work", "Forward", "With backward"], ["---"] * 3]
     for name, case in cases.items():
         loses = any(charts.is_slower(speedup(each) or 1) for each in passes(case))
-        if loses or name in FAMILIES["main"] + FAMILIES["dense"]:
+        if loses or failures(case) or name in FAMILIES["main"] + FAMILIES["dense"]:
             cells = {each["name"] == TRAINING: _verdict(each) for each in reversed(passes(case))}
             forward = cells.get(False, "" if cells else "failed")
             rows.append([_text(case.get("title", name)), forward, cells.get(True, "")])
@@ -71,10 +71,16 @@ def _summary(device: str, cases: dict[str, Record]) -> list[str]:
         flash3 = "FlashAttention-3 was not among the peers, and is faster than they are."
     elif any("third-party" in name for name in names):
         flash3 = "FA3 is FlashAttention-3, in third-party builds."
+        if any("JAX build" in name for name in names):
+            flash3 += " The only one with a backward has the slower forward, which favours us there."
     else:
         flash3 = "FA3 is FlashAttention-3."
     losses = f"{sum(map(charts.is_slower, ratios))} of {len(ratios)} comparisons"
-    lead = f"On one {_text(device)}, we are slower than the fastest peer in {losses}; each has its row here."
+    days = " and ".join(sorted({case["run"]["started"][:10] for case in cases.values()}))
+    lead = (
+        f"On one {_text(device)} ({days}), we are slower than the fastest peer in {losses}; "
+        "each has its row here."
+    )
     return [f"{lead}\n{flash3}", _table(rows)]
 
 
@@ -95,16 +101,22 @@ def _verdict(comparison: Record) -> str:
 def _provenance(cases: dict[str, Record]) -> str:
     runs = {case["run"]["started"]: case["run"] for case in cases.values()}
     lines = []
-    for started, run in sorted(runs.items()):
+    for _, run in sorted(runs.items()):
         names = " ".join(name for name, case in cases.items() if case["run"] is run)
         versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
-        lines.append(f"- {started[:10]}, {run['cpu_cores']} CPU cores, {_text(versions)}: `--cases {names}`")
+        flags = f"--workers {run['workers']} " if "workers" in run else ""
+        machine = f"{run['cpu_cores']} CPU cores, {_text(versions)}"
+        lines.append(f"- {_when(run)}, {machine}: `{flags}--cases {names}`")
     return "\n".join(lines)
+
+
+def _when(run: Record) -> str:
+    return f"{run['started'][:10]} {run['started'][11:16]} UTC"
 
 
 def _case(name: str, case: Record) -> list[str]:
     if "failure" in case:
-        return [f"### {_text(name)}", "This case failed in its newest run."]
+        return [f"### {_text(name)}", f"This case failed in its newest run, of {_when(case['run'])}."]
     rows = [["Work", "Contender", "ms", "TFLOP/s", "Speed-up", "Temporaries, GiB", "Compile, s", "Error"]]
     rows.append(["---", "---", *["---:"] * 6])
     for comparison in case["comparisons"]:
@@ -114,7 +126,7 @@ def _case(name: str, case: Record) -> list[str]:
     kept = [column for column in zip(*rows, strict=True) if any(column[2:])]
     shape = _text(case["shape"])
     pace = f"{case['turns']} turns of {case['turn_seconds']} s" if "turns" in case else "single calls"
-    about = f"{shape[0].upper()}{shape[1:]}. Case `{name}`, timed in {pace}."
+    about = f"{shape[0].upper()}{shape[1:]}. Case `{name}`, timed in {pace}, {_when(case['run'])}."
     return [f"### {_text(case['title'])}", about, _table(list(zip(*kept, strict=True)))]
 
 

@@ -17,7 +17,8 @@ import jax
 
 from benchmarks import workers
 from benchmarks.cases import CASES, FAMILIES, HEADLINES, LARGE, RUNNING_ORDER
-from benchmarks.harness import Case, Pace, measure, recording_failure
+from benchmarks.harness import DISTURBED, Case, Pace, measure, recording_failure
+from benchmarks.idle import gpu_watch
 from benchmarks.records import FORMAT, RESULTS, Record, failures
 from benchmarks.sizes import REAL, SMALL
 
@@ -52,7 +53,7 @@ def _parser() -> argparse.ArgumentParser:
         "--workers", type=int, help="cases that compile at once; default: what the cores and the GPU allow"
     )
     parser.add_argument(
-        "--patience", type=float, default=300, help="seconds until a silent contender counts as hung"
+        "--patience", type=float, default=200, help="seconds until a silent case counts as hung"
     )
     return parser
 
@@ -63,6 +64,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     sizes = SMALL if options.small else REAL
     if options.workers is not None and options.workers < 1:
         parser.error(f"--workers must be at least 1, got {options.workers}")
+    if not 0 < options.patience < 1e6:
+        parser.error(f"--patience must be between 0 and a million seconds, got {options.patience}")
     if options.originals:
         if not (options.originals / "rtcwm").is_dir():
             parser.error(f"--originals must hold the folders rtcwm and tt_sam3, got {options.originals}")
@@ -92,6 +95,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     default_out = RESULTS / f"{device}-{datetime.fromisoformat(run['started']):%Y%m%d-%H%M%S}.json"
     out = options.out or (None if options.small else default_out)
     print(f"{run['device']}, {run['versions']}{'' if peers else ', without torch peers'}", flush=True)
+    if not run["idle_at_start"]:
+        print("Another program is using the GPU. Cases that it disturbs will count as failed.", flush=True)
     try:
         _save(run, out)
     except OSError as error:
@@ -101,6 +106,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         jobs: dict[str, workers.Job] = {}
         for name in names:
             pace = TOY if options.small else QUICK if options.quick and name not in HEADLINES else Pace()
+            if not run["idle_at_start"]:
+                pace = dataclasses.replace(pace, tries_for_an_idle_gpu=1)
             jobs[name] = partial(_run_case, name, partial(CASES[name], sizes, peers), pace)
         for name, record in workers.run_all(jobs, at_once, options.patience, LARGE):
             done = run["cases"] | {name: record}
@@ -110,10 +117,9 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"[{time.perf_counter() - start:3.0f} s] {name} took {took}", flush=True)
 
     run_cases(names, run["workers"])
-    if run["workers"] > 1:
+    if run["workers"] > 1 and run["idle_at_start"]:
         run_cases(
-            [name for name, case in run["cases"].items() if _ran_out_of_memory(case)],
-            max(1, run["workers"] // 4),
+            [name for name, case in run["cases"].items() if _was_crowded(case)], max(1, run["workers"] // 4)
         )
 
     failed = [f"{name}: {line}" for name, case in run["cases"].items() for line in failures(case)]
@@ -131,8 +137,10 @@ def _run_case(name: str, build: Callable[[], Case], pace: Pace, line: workers.Li
     return record | {"total_seconds": round(line.clock() - start, 1)}
 
 
-def _ran_out_of_memory(case: Record) -> bool:
-    return any(re.search("out.of.memory|alloc_failed", line, re.IGNORECASE) for line in failures(case))
+def _was_crowded(case: Record) -> bool:
+    """Whether it failed for lack of the GPU's memory or time, which other workers may have held."""
+    causes = f"out.of.memory|resource_exhausted|alloc(ation)?_failed|failed to allocate|{DISTURBED}"
+    return any(re.search(causes, line, re.IGNORECASE) for line in failures(case))
 
 
 def _describe_run(small: bool, has_torch: bool, _line: workers.Line) -> Record:
@@ -152,6 +160,7 @@ def _describe_run(small: bool, has_torch: bool, _line: workers.Line) -> Record:
         "runtime": device.client.platform_version,
         "cpu_cores": cores,
         "workers": at_once,
+        "idle_at_start": gpu_watch()(2),
         "xla_flags": os.environ.get("XLA_FLAGS", ""),
         "versions": {"python": sys.version.split()[0]}
         | {

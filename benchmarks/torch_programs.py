@@ -1,6 +1,7 @@
 """torch functions as programs for the harness, reading JAX's arrays in place, and torch's own attention."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,8 @@ from benchmarks.harness import Program
 
 ON_GPU = jax.default_backend() == "gpu"
 DEVICE = "cuda" if ON_GPU else "cpu"
+_MAY_TUNE = ContextVar("may_tune", default=False)
+_CHOSEN: dict[Hashable, Any] = {}
 
 
 def to_torch(array: Array) -> Tensor:
@@ -72,7 +75,34 @@ class TorchProgram(Program):
         _synchronize()
 
     def values(self) -> Sequence[Array]:
-        return self._after([to_jax(tensor) for tensor in self._arrange(self.call())])
+        """The first call with the machine to itself, so `fastest_choice` makes its trials here."""
+        token = _MAY_TUNE.set(True)
+        try:
+            results = self.call()
+        finally:
+            _MAY_TUNE.reset(token)
+        return self._after([to_jax(tensor) for tensor in self._arrange(results)])
+
+
+def fastest_choice(call: Callable[[Any], Any], choices: Sequence[Any], shape: Hashable) -> Any:
+    """What `call` is fastest with at this shape: the first choice, unless another is clearly faster."""
+    if shape not in _CHOSEN and _MAY_TUNE.get():
+        rounds = [[_device_time(partial(call, choice)) for choice in choices] for _ in range(2)]
+        times = [min(pair) for pair in zip(*rounds, strict=True)]
+        _CHOSEN[shape] = choices[times.index(min(times)) if min(times) < 0.97 * times[0] else 0]
+    return _CHOSEN.get(shape, choices[0])
+
+
+def _device_time(call: Callable[[], Any]) -> float:
+    call()
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.cuda._sleep(3_000_000)  # Cycles, in which the host queues the calls.
+    start.record()
+    for _ in range(3):
+        call()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end)
 
 
 def trainable(tensors: Sequence[Tensor]) -> list[Tensor]:

@@ -8,16 +8,17 @@ import multiprocessing
 import os
 import signal
 import time
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
-from typing import Any
+from typing import Any, NoReturn
 
 from benchmarks.records import Record
 
 # Workers are copies of a server that has done the imports and has never touched the device.
 CONTEXT = multiprocessing.get_context("forkserver")
 _STARTED, _TRYING, _READY, _DONE = range(4)
+_BREATHER_SECONDS = 0.3
 
 
 @dataclass
@@ -33,13 +34,25 @@ class Line:
         self._pipe.send((_TRYING, contender))
 
     def take_the_machine(self) -> None:
-        """Returns once every other worker stands still, which they do until this one ends."""
+        """Returns once every other worker stands still, which they do until this one ends.
+
+        Called again, it first lets them go on for a moment: their work on the GPU may be waiting for them.
+        """
         self._pipe.send((_READY, None))
         self._pipe.recv()
 
+    def give_up(self, reason: str) -> NoReturn:
+        """Ends the process as a crash would, but with its cause."""
+        self._pipe.send((_DONE, reason))
+        os._exit(1)
+
     def clock(self) -> float:
-        """Seconds, less those spent standing still."""
-        return time.perf_counter() - self._stood_still.value
+        return _clock(self._stood_still)
+
+
+def _clock(stood_still: Any) -> float:
+    """Seconds, less those that workers spent standing still."""
+    return time.perf_counter() - stood_still.value
 
 
 Job = Callable[[Line], Record]
@@ -64,15 +77,16 @@ class _Worker:
         self.process.start()
         theirs.close()
         self.pipe.recv()
+        self.heard_at = _clock(stood_still)
 
     def send_signal(self, number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.process.pid, number)
 
-    def listen(self, patience: float | None = None) -> tuple[int, Any]:
+    def listen(self, patience: float, silent_for: float = 0) -> tuple[int, Any]:
         """The next message. A worker that has ended, or is silent for too long, is done with a reason."""
         try:
-            if not self.pipe.poll(patience):
+            if not self.pipe.poll(max(0, patience - silent_for)):
                 return _DONE, f"no answer in {patience:g} s"
             kind, content = self.pipe.recv()
         except (EOFError, ConnectionError):
@@ -82,18 +96,21 @@ class _Worker:
             self.suspect = content
         return kind, content
 
-    def take_its_turn(self, others: Iterable["_Worker"], patience: float, stood_still: Any) -> Record | str:
+    def take_its_turn(self, others: Sequence["_Worker"], patience: float, stood_still: Any) -> Record | str:
         start = time.perf_counter()
         for other in others:
             other.send_signal(signal.SIGSTOP)
         with contextlib.suppress(ConnectionError):
             self.pipe.send(None)
-        while (message := self.listen(patience))[0] != _DONE:
+        while (message := self.listen(patience))[0] == _TRYING:
             pass
         stood_still.value += time.perf_counter() - start
         for other in others:
             other.send_signal(signal.SIGCONT)
-        return message[1]
+        if message[0] == _DONE:
+            return message[1]
+        time.sleep(_BREATHER_SECONDS)
+        return self.take_its_turn(others, patience, stood_still)
 
     def end(self) -> None:
         self.send_signal(signal.SIGKILL)
@@ -104,7 +121,7 @@ class _Worker:
 def run_all(
     jobs: dict[str, Job], at_once: int, patience: float, large: Container[str] = ()
 ) -> Iterator[tuple[str, Record]]:
-    """Each job's record, as it finishes. A contender that is timed may be silent for `patience` seconds.
+    """Each job's record, as it finishes. A worker may be silent for `patience` seconds of its own.
 
     Of those that run at once, fewer than half are `large`.
     """
@@ -119,9 +136,12 @@ def run_all(
                     waiting.remove(worker)
                     worker.start(stood_still)
                     alive.append(worker)
-            speaking = wait([each.pipe for each in alive])
-            worker = next(each for each in alive if each.pipe in speaking)
-            kind, outcome = worker.listen()
+            quietest = min(alive, key=lambda each: each.heard_at)
+            time_left = quietest.heard_at + patience - _clock(stood_still)
+            speaking = wait([each.pipe for each in alive], max(0, time_left))
+            worker = next((each for each in alive if each.pipe in speaking), quietest)
+            kind, outcome = worker.listen(patience, silent_for=_clock(stood_still) - worker.heard_at)
+            worker.heard_at = _clock(stood_still)
             if kind == _TRYING:
                 continue
             if kind == _READY:

@@ -1,8 +1,10 @@
 """The benchmark's harness, its stored results and its report. No test here depends on a duration."""
 
 import copy
+import itertools
 import json
 import os
+import sys
 import time
 from functools import partial
 from multiprocessing import forkserver
@@ -13,17 +15,23 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import harness, report, run, workers
+from benchmarks import harness, idle, report, run, workers
 from benchmarks.cases import CASES
 from benchmarks.harness import Case, Comparison, Contender, Pace, Program
 from benchmarks.layouts import training_span
-from benchmarks.records import FORMAT, FORWARD, TRAINING, failures
+from benchmarks.records import FORMAT, FORWARD, TRAINING, failures, passes
 from benchmarks.sizes import REAL, SMALL
 
 # One server of workers for all these tests.
 pytestmark = pytest.mark.xdist_group("benchmarks")
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="here the benchmark itself can run")
 ALONE = SimpleNamespace(barred={}, trying=lambda _: None, take_the_machine=lambda: None, clock=time.time)
+
+
+@pytest.fixture(autouse=True)
+def _idle_gpu(monkeypatch):
+    """Other tests may be using it."""
+    monkeypatch.setattr(harness, "gpu_watch", lambda: lambda _seconds: True)
 
 
 @pytest.fixture
@@ -119,13 +127,70 @@ def test_a_run_saves_after_each_case_and_outlives_failures_and_crashes(server, t
     assert saved["cases"]["peer"]["comparisons"][0]["contenders"][0]["errors"] == {"out": 0}
 
 
-def hanging(line):
-    line.take_the_machine()
+def crowded(mark, cause, _sizes, _peers):
+    is_first = not mark.exists()
+    mark.touch()
+    if cause == "busy":
+        harness.gpu_watch = lambda: lambda _seconds: not is_first
+    elif is_first:
+        harness._device_answers = lambda: cause != "fatal"
+        return case_of(contender("right", lambda: 1.0), contender("peer", out_of_memory, "peer"))
+    return case_of(contender("right", lambda: 1.0), contender("peer", lambda: 1.0, "peer"))
+
+
+def out_of_memory():
+    raise RuntimeError("RESOURCE_EXHAUSTED: Failed to allocate request for 9.00GiB")
+
+
+def test_crowded_cases_get_a_second_pass(server, tmp_path, monkeypatch):
+    cases = {cause: partial(crowded, tmp_path / cause, cause) for cause in ("busy", "memory", "fatal")}
+    monkeypatch.setattr(run, "CASES", cases)
+    flags = ["--small", "--no-torch", "--workers", "3", "--out", str(tmp_path / "out")]
+    assert run.main([*flags, "--cases", *cases]) == 0
+    saved = json.loads((tmp_path / "out").read_text())["cases"]
+    assert [failures(case) for case in saved.values()] == [[], [], []]
+
+
+@pytest.mark.parametrize(
+    ("trips", "is_idle", "most_seconds"),
+    [
+        ([2e-4], True, 0.031),
+        ([2e-4] * 100 + [3e-3], True, 0.035),
+        ([2.2e-3], False, 0.54),
+        ([2e-4] * 10 + [2e-3], False, 0.54),
+        ([2.2e-3] * 100 + [2e-4] * 1000, True, 0.28),
+    ],
+    ids=["idle", "a hiccup", "every trip waits", "half of the time is ours", "a queue that drains"],
+)
+def test_stalled_round_trips_show_a_busy_gpu(trips, is_idle, most_seconds):
+    durations, taken = itertools.cycle(trips), []
+    assert idle.falls_idle(lambda: taken.append(next(durations)), 0.5, lambda: sum(taken)) == is_idle
+    assert sum(taken) < most_seconds
+
+
+@pytest.mark.parametrize(
+    ("answers", "tries", "is_sound"),
+    [([False, True, True], 2, True), ([False] * 5, 5, False), ([True, False], 1, False)],
+)
+def test_timing_waits_for_an_idle_gpu_and_fails_without_one(monkeypatch, answers, tries, is_sound):
+    answers, taken = iter(answers), []
+    monkeypatch.setattr(harness, "gpu_watch", lambda: lambda _seconds: next(answers))
+    monkeypatch.setattr(ALONE, "take_the_machine", lambda: taken.append(1))
+    record = measure(case_of(contender("right", lambda: 1.0)))
+    assert (len(taken), failures(record)) == (tries, [] if is_sound else [harness.DISTURBED])
+    assert len(passes(record)) == is_sound and len(record["comparisons"]) == 1
+
+
+def hanging(is_timed, line):
+    if is_timed:
+        line.take_the_machine()
     time.sleep(1000)
 
 
-def test_a_hung_worker_is_ended(server):
-    assert list(workers.run_all({"hangs": hanging}, 1, 0.1)) == [("hangs", {"failure": "no answer in 0.1 s"})]
+@pytest.mark.parametrize("is_timed", [False, True])
+def test_a_hung_worker_is_ended(server, is_timed):
+    records = workers.run_all({"hangs": partial(hanging, is_timed)}, 1, 0.1)
+    assert list(records) == [("hangs", {"failure": "no answer in 0.1 s"})]
 
 
 def busy(folder, _line):
@@ -140,6 +205,9 @@ def watching(folder, line):
     while not (folder / "work").exists():
         time.sleep(0.001)
     line.take_the_machine()
+    first = (folder / "work").stat().st_size
+    while (folder / "work").stat().st_size < first + 2:
+        line.take_the_machine()  # which lets the other go on
     before = (folder / "work").stat().st_size
     time.sleep(0.2)
     (folder / "done").touch()
@@ -207,6 +275,27 @@ def test_the_flex_peer_has_exact_tiles_and_the_rule():
     np.testing.assert_array_equal(allowed.cpu(), span.allows.repeat(span.lengths, 0).repeat(span.lengths, 1))
 
 
+@pytest.mark.parametrize(("gain", "chosen"), [(0.3, 5), (0.01, 0)])
+def test_flash3_gets_its_fastest_splits_when_its_values_are_checked(monkeypatch, gain, chosen):
+    torch = pytest.importorskip("torch", reason="torch is optional")
+    from benchmarks import libraries, torch_programs
+
+    def flash_attn_func(*_, num_splits, **__):
+        return torch.tensor([num_splits], dtype=torch.int32, device=torch_programs.DEVICE)
+
+    monkeypatch.setitem(sys.modules, "made_up_flash3", SimpleNamespace(flash_attn_func=flash_attn_func))
+    monkeypatch.setattr(torch_programs, "_device_time", lambda call: 1 - gain * (call().item() == 5))
+    monkeypatch.setattr(torch_programs, "_CHOSEN", {})
+    frame = [SimpleNamespace(shape=(1, rows, 12, 128)) for rows in (1560, 32760, 32760)]
+    attend = libraries._in_torch("made_up_flash3", "").attend
+    program = torch_programs.TorchProgram(attend, frame)
+    assert [program.call()[0].item(), program.values()[0].item(), program.call()[0].item()] == [
+        0,
+        chosen,
+        chosen,
+    ]
+
+
 def made_up_run():
     def comparison(name, density=None):
         contenders = [
@@ -272,6 +361,7 @@ def test_the_report_takes_each_case_whole_from_its_newest_run(tmp_path):
     assert "| forward | us | 1.25 | 800 | **2.40x** |" in span
     assert "| forward with backward | us | 2.00 | 500 | **4.00x** |" in span
     assert "| fast peer | failed |" in span
+    assert "2026-01-02 00:00 UTC" in span and "2026-01-01 00:00 UTC" in selection
     assert r"| slow \| peer | 8.00 | 125 |" in span
     assert "| forward | us | 2.00 | 500 | **1.50x** |" in selection
     assert "| limit | 1.00 |  | (0.80x) |" in span
@@ -282,7 +372,18 @@ def test_the_report_takes_each_case_whole_from_its_newest_run(tmp_path):
         assert (tmp_path / "images" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("content", [made_up_run() | {"format": FORMAT + 1}, []])
+def test_the_readme_names_every_failure_and_no_disturbed_time_is_shown(tmp_path):
+    stored = made_up_run()
+    wrong = stored["cases"]["window"] = copy.deepcopy(stored["cases"].pop("selection")) | {"title": "window"}
+    wrong["comparisons"][0]["contenders"][0]["failure"] = "wrong values"
+    stored["cases"]["span"]["failure"] = harness.DISTURBED
+    page = write_report(tmp_path, stored)
+    readme = (tmp_path / "README.md").read_text()
+    assert "| span | failed |" in readme and "| window | failed |" in readme
+    assert "2.00" not in page.split("### ")[1] and "speed.png" not in page
+
+
+@pytest.mark.parametrize("content", [made_up_run() | {"format": FORMAT + 1}, [], {"format": FORMAT}])
 def test_the_report_refuses_other_formats_and_leaves_the_page(tmp_path, capsys, content):
     with pytest.raises(SystemExit, match="2"):
         write_report(tmp_path, content)

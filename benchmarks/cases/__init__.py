@@ -56,9 +56,12 @@ FAMILIES = {name: list(family) for name, family in _FAMILIES.items()}
 # One from each family in turn, so that a run that is cut short has the most important ones.
 *_FIRST, _LAST = FAMILIES.values()
 RUNNING_ORDER = [name for names in zip_longest(*_FIRST) for name in names if name] + _LAST
+# It needs the most memory, so it starts as the other large cases end.
+RUNNING_ORDER.sort(key=lambda name: name == "layer")
 # These hold arrays of the real span, several GB each, while they compile.
 LARGE = {
     *("span", "span-slower-peers", "capacity", "long-caption", "two-captions", "jvp", "selection-in-span"),
     *("ampere-span", "prefix-capacity", "xla-span", "streaming", "ampere-streaming", "prefix-cache"),
+    "layer",
 }
 HEADLINES = ("span", "streaming")

@@ -70,12 +70,13 @@ def _neighbourhood(grid: Sequence[int]) -> Callable[..., Any]:
     """A rule for JAX, NumPy and torch alike. Near an edge the box moves inward, and keeps its size."""
 
     def rule(_sample: Any, _head: Any, query: Any, key: Any) -> Any:
-        near, stride = True, 1
+        near, stride = [], 1
         for size, width in zip(grid[::-1], NEIGHBOURS[::-1], strict=True):
             reach = min(width, size) // 2
             centre = (query // stride % size).clip(reach, size - 1 - reach)
-            near, stride = (abs(key // stride % size - centre) <= reach) & near, stride * size
-        return near
+            near.append(abs(key // stride % size - centre) <= reach)
+            stride *= size
+        return near[0] & near[1] & near[2]
 
     return rule
 
