@@ -60,6 +60,13 @@ def one_key_dominates_each_long_row():
     return Case(tuple(x.astype(jnp.bfloat16) for x in inputs), None, True, {})
 
 
+def leaps_in_some_heads():
+    """Hopper's forward retries the first two heads and the last, while others wait their turn."""
+    q, k, v, dout = random_inputs(70, 500, heads=5, dtype=np.float32)
+    q[..., 0], k[..., 0] = 8 * 256, np.outer(np.arange(500) < 100, [1, 1, 0, 0, 1])
+    return Case(tuple(x.astype(jnp.bfloat16) for x in (q, k, v, dout)), None, True, {})
+
+
 def few_queries_with_few_real_keys():
     """The keys are split for the capacity, so most parts are empty."""
     lengths = [0, 130, 2100]
@@ -80,6 +87,20 @@ def short_rows_in_many_heads_of_one_kv_head():
 
 def few_keys():
     return Case(random_inputs(2100, 270, heads=1, dim=128), None, True, {})
+
+
+def captions(capacity=77):
+    """Few keys, of which each sample has its own number."""
+    lengths, rows = [capacity, capacity // 3], 4 * capacity + 5
+    mask = rj.run_mask([rows], [[True]], kv_lengths=np.array(lengths)[:, None], kv_capacity=capacity)
+    allowed = np.stack([dense_runs([rows], [length], [[True]], kv_rows=capacity) for length in lengths])
+    return Case(random_inputs(rows, capacity, batch=2, heads=1, dim=128), mask, allowed[:, None], {})
+
+
+def causal_rows_in_heads_that_overfill_l2():
+    """Hopper's backward takes each kv head's query heads in two groups."""
+    inputs = random_inputs(700, heads=72, kv_heads=2, dim=72)
+    return Case(inputs, None, dense_causal(700, 700), {"is_causal": True})
 
 
 def long_causal_rows():

@@ -44,12 +44,36 @@ def test_long_rows_whole_and_in_three_warpgroups(more_queries, cores, monkeypatc
 @needs_hopper
 @pytest.mark.parametrize("reproducible", [False, True])
 @pytest.mark.parametrize(
-    "make", [hard_cases.more_tiles_than_cores, hard_cases.few_keys, cases.selection_64x64, cases.span]
+    "make",
+    [
+        hard_cases.more_tiles_than_cores,
+        hard_cases.few_keys,
+        hard_cases.leaps_in_some_heads,
+        cases.selection_64x64,
+        cases.span,
+    ],
 )
 def test_blocks_that_take_job_after_job(make, reproducible, monkeypatch):
     monkeypatch.setattr(order, "CORES", 2)
     jax.clear_caches()
+    hard_cases.check_forward(make(), "hopper")
     make().check("hopper", reproducible=reproducible)
+    jax.clear_caches()
+
+
+@needs_hopper
+@pytest.mark.parametrize("keys", [20, 77, 170, 300])
+def test_each_length_of_step_for_few_keys(keys):
+    hard_cases.check_forward(hard_cases.captions(keys), "hopper")
+    hard_cases.captions(keys).check("hopper")
+
+
+@needs_hopper
+@pytest.mark.parametrize(("reproducible", "cores"), [(False, 2), (False, order.CORES), (True, order.CORES)])
+def test_groups_of_heads_whole_and_in_parts(reproducible, cores, monkeypatch):
+    monkeypatch.setattr(order, "CORES", cores)
+    jax.clear_caches()
+    hard_cases.causal_rows_in_heads_that_overfill_l2().check("hopper", reproducible=reproducible)
     jax.clear_caches()
 
 

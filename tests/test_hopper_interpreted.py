@@ -12,7 +12,7 @@ from pallas_kernels.hopper import order
 from pallas_kernels.private_jax import interpreting
 from rtcwm_jax.dispatch.attention import attend_segments
 from tests import cases, hard_cases
-from tests.oracle import assert_accurate, random_inputs
+from tests.oracle import assert_accurate, dense_causal, random_inputs
 
 pytestmark = [
     pytest.mark.gpu_interpreter,
@@ -66,6 +66,11 @@ def test_a_retry_and_a_merge_are_right_and_free_of_races(more_queries):
         hard_cases.check_forward(hard_cases.with_more_queries(case) if more_queries else case, "hopper")
 
 
+def test_a_retry_loses_no_later_job():
+    with interpreted(detect_races=False):
+        hard_cases.check_forward(hard_cases.leaps_in_some_heads(), "hopper")
+
+
 @pytest.mark.parametrize(
     "make", [hard_cases.few_queries_with_few_real_keys, hard_cases.few_causal_queries_in_grouped_heads]
 )
@@ -81,6 +86,18 @@ def test_the_offset_catches_up_with_a_dominant_key(make, monkeypatch):
     monkeypatch.setattr(order, "CORES", 1)  # so that the row is not split
     with interpreted(detect_races=False):
         make().check("hopper")
+
+
+def test_steps_as_short_as_few_keys():
+    with interpreted(detect_races=False):
+        hard_cases.check_forward(hard_cases.captions(), "hopper")
+
+
+def test_groups_of_query_heads_add_up(monkeypatch):
+    monkeypatch.setattr(order, "_SHARED_BYTES", 600_000)  # two heads' worth
+    inputs = random_inputs(130, heads=8, kv_heads=2, dim=128)
+    with interpreted(detect_races=False):
+        cases.Case(inputs, None, dense_causal(130, 130), {"is_causal": True}).check("hopper")
 
 
 def test_the_tangent_pass_is_right_and_free_of_races():

@@ -55,6 +55,9 @@ SIBLINGS = {
     "causal-shared": Shape("Causal, shared kv heads", 4, 4096, 4096, 32, 8, causal=True),
     "few-rows": Shape("Four rows", 1, 4, 100000, 64, 8),
     "causal-few-kv-heads": Shape("Causal, 4 kv heads", 1, 12000, 12000, 32, 4, causal=True, backward=True),
+    "causal-long-shared": Shape(
+        "Long causal, shared kv heads", 1, 32768, 32768, 8, 2, causal=True, backward=True
+    ),
     "shortest-causal": Shape("Causal, 512 rows", 32, 512, 512, 16, causal=True),
     "cross-short": Shape("Cross attention, 77 keys", 2, 16000, 77, 16),
     "one-row-one-sample": Shape("One row of one sample", 1, 1, 65536, 32, 8),

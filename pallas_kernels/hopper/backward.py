@@ -39,9 +39,10 @@ def backward(
     maps = tiles(tiling.block_q, tiling.block_kv)
     for k, v, real, by_query in zip(operands.k, operands.v, operands.kv_rows, maps, strict=True):
         keys, values = (Source.of([x], [real], tiling.block_kv) for x in (k, v))
-        schedule = Schedule.of(by_query.transposed())
+        by_key = by_query.transposed()
+        schedule = Schedule.of(by_key)
         inputs = query_stream.Inputs(queries, dout, jnp.stack(by_tile, 3), keys, values, scale, schedule)
-        gradients.append(backward_kv.key_gradients(inputs, tiling, dq_total))
+        gradients.append(backward_kv.key_gradients(inputs, by_key, tiling, dq_total))
     if dq_total is None:
         own = dq_tiling(sizes)
         terms = row_terms(lse, delta, own.block_q)

@@ -31,6 +31,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
 
 from pallas_kernels.bits import WORD
 from pallas_kernels.gpu import ptx
@@ -38,14 +39,14 @@ from pallas_kernels.gpu.ptx import PER_COLUMN, Ref
 from pallas_kernels.gpu.rows import LOG2_E
 from pallas_kernels.gpu.schedule import Visits, hide, read_words
 from pallas_kernels.gpu.tiles import SLAB
-from pallas_kernels.hopper import dq_sum, matmul, memory, query_stream
+from pallas_kernels.hopper import dq_sum, matmul, memory, query_stream, register_order
 from pallas_kernels.hopper.matmul import Product
 from pallas_kernels.hopper.memory import own_rows
-from pallas_kernels.hopper.order import Index, Order
+from pallas_kernels.hopper.order import Index, Order, head_groups
 from pallas_kernels.hopper.query_stream import Inputs, Job
 from pallas_kernels.hopper.tiling import WARPGROUP_ROWS, KeyTiling
 from pallas_kernels.operands import Keys
-from pallas_kernels.tables import count_tiles
+from pallas_kernels.tables import TileMap, count_tiles
 
 _PART_COST = 8  # in steps: a part's float32 dk and dv go to memory and back
 
@@ -86,7 +87,7 @@ class _Warpgroup:
     def _add_dq(self, carry: _Carry, piece: Product) -> None:
         assert self.dq_total is not None
         target = self.dq_total.at[self.job.sample, carry.last_head, carry.last_tile, self.index]
-        dq_sum.add(target, piece, real=carry.last_tile >= 0)
+        register_order.add(target, piece, real=carry.last_tile >= 0)
 
     def step(self, visits: Visits, full_steps: Index, head: Index, entry: Index, carry: _Carry) -> _Carry:
         scratch, turn, own = self.scratch, carry.turn, own_rows(self.query_half, self.queries)
@@ -188,29 +189,36 @@ class _Warpgroup:
     def _store(self, values: Product, via: Ref, array: Ref) -> None:
         job = self.job
         row = job.row * self.tiling.block_kv + self.key_half * WARPGROUP_ROWS
-        if job.order.split:
-            array[job.place.part, job.sample, pl.ds(row, WARPGROUP_ROWS), job.kv_head] = values
+        if array.dtype == jnp.float32:  # it is one term of a sum
+            array[job.place.part, job.sample, pl.ds(row, WARPGROUP_ROWS), job.place.head] = values
         else:
             memory.store(values, via, array, job.sample, job.kv_head, row)
 
 
-def key_gradients(inputs: Inputs, tiling: KeyTiling, dq_total: Ref | None) -> tuple[Keys, ...]:
-    """(dk, dv). Adds dq / scale to `dq_total`, a `dq_sum.Sum`, if given."""
+def key_gradients(
+    inputs: Inputs, tiles: TileMap, tiling: KeyTiling, dq_total: Ref | None
+) -> tuple[Keys, ...]:
+    """(dk, dv), for `tiles` with a row for each tile of keys. Adds dq / scale to a `dq_sum.Sum`, if given."""
     (q,), (k,) = inputs.q.arrays, inputs.k.arrays
     batch, rows, kv_heads, dim = k.shape
-    # Each query brings 2 bytes a channel of q, 2 of dout and 4 of dq.
-    order = Order.of(
-        batch, kv_heads, inputs.schedule.longest_first.shape[1], 8 * q.size // (batch * kv_heads)
-    )
-    order = order.splitting_all(inputs.terms.shape[2] * q.shape[2] // kv_heads, _PART_COST)
-    parts = jax.ShapeDtypeStruct(
-        (order.parts, batch, order.rows * tiling.block_kv, kv_heads, dim), jnp.float32
+    members, query_bytes = q.shape[2] // kv_heads, 8 * dim  # 2 a channel of q, 2 of dout and 4 of dq
+    groups = head_groups(members, tiles, tiling.block_q * query_bytes)
+    members //= groups
+    order = Order.of(batch, kv_heads * groups, tiles.slots.shape[2], members * q.shape[1] * query_bytes)
+    order = order.ending_evenly().splitting_all(members * inputs.terms.shape[2], _PART_COST)
+    whole = groups == order.parts == 1
+    terms = jax.ShapeDtypeStruct(
+        (order.parts, batch, order.rows * tiling.block_kv, order.heads, dim), jnp.float32
     )
 
     def sweep(index: Index, job: Job, turn: Index, *outputs: Ref) -> Index:
         return _Warpgroup(index, job, tiling, dq_total).sweep(turn, *outputs)
 
+    def add_up(terms: Array) -> Keys:
+        by_group = terms[:, :, :rows].reshape(order.parts, batch, rows, kv_heads, groups, dim)
+        return by_group.sum((0, 4)).astype(k.dtype)
+
     name = "attention_backward" if tiling.adds_dq else "attention_backward_kv"
-    outputs = (parts if order.split else jax.ShapeDtypeStruct(k.shape, k.dtype),) * 2
+    outputs = (jax.ShapeDtypeStruct(k.shape, k.dtype) if whole else terms,) * 2
     gradients = query_stream.run(name, sweep, inputs, tiling, order, outputs)
-    return tuple(x[:, :, :rows].sum(0).astype(k.dtype) for x in gradients) if order.split else gradients
+    return gradients if whole else tuple(map(add_up, gradients))

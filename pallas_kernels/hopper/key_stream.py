@@ -97,19 +97,24 @@ class _Pass:
     inputs: _Inputs
     scratch: _Scratch
 
-    def repeat(self, serve: Callable[[_Progress], Job]) -> None:
-        def advance(progress: _Progress) -> _Progress:
-            job = serve(progress)
-            blanks = jnp.where(job.ticket < self.order.tickets, 0, progress.blanks + 1)
-            return _Progress(progress.jobs + 1, progress.steps + job.steps, blanks)
+    def repeat(self, serve: Callable[[_Progress, Any], tuple[Job, Any]], carry: Any = None) -> None:
+        """Folds `serve(progress, carry)` until no job can come."""
 
-        start = _Progress(*[jnp.int32(0)] * 3)
-        lax.while_loop(lambda progress: progress.blanks < self.tiling.query_stages, advance, start)
+        def advance(state: tuple[_Progress, Any]) -> tuple[_Progress, Any]:
+            (job, carry), progress = serve(*state), state[0]
+            blanks = jnp.where(job.ticket < self.order.tickets, 0, progress.blanks + 1)
+            return _Progress(progress.jobs + 1, progress.steps + job.steps, blanks), carry
+
+        start = _Progress(*[jnp.int32(0)] * 3), carry
+        lax.while_loop(lambda state: state[0].blanks < self.tiling.query_stages, advance, start)
+
+    def job_in(self, stage: Index) -> Job:
+        return Job(*(self.scratch.jobs[stage, index] for index in range(_FIELDS)))
 
     def visits(self, sample: Index, head: Index, row: Index) -> Visits:
         return Visits(self.inputs.schedule, sample, head, row, self.tiling.per_step)
 
-    def look_up(self, ticket: Index, retry: Index) -> Job:
+    def look_up(self, ticket: Index) -> Job:
         place = self.order.place(jnp.minimum(ticket, self.order.tickets - 1))
         where = place.sample, place.head, self.inputs.schedule.row(place.sample, place.rank)
         visits = self.visits(*where)
@@ -117,33 +122,36 @@ class _Pass:
         first, end, parts = self.order.share(place, jnp.maximum(visits.steps(), 1))
         steps = jnp.where(ticket < self.order.tickets, end - first, 0)
         masked = jnp.clip(end - visits.full_steps(), 0, steps)
-        return Job(ticket, retry, *where, end - 1, steps, masked, place.split_item, place.part, parts)
+        return Job(ticket, jnp.int32(0), *where, end - 1, steps, masked, place.split_item, place.part, parts)
 
-    def post(self, tickets: Ref, progress: _Progress) -> Job:
-        """The loader's work for one job."""
+    def post(self, tickets: Ref, progress: _Progress, held: Index) -> tuple[Job, Index]:
+        """The loader's work for one job. It holds a ticket back while a retry goes first, and else -1."""
         scratch, tiling, streams = self.scratch, self.tiling, self.inputs.streams
         tile, filled, wait = scratch.resident.claim(progress.jobs)
+        resident = list(zip(streams.resident, side_by_side(tile, len(streams.resident)), strict=True))
+        stage, cell = scratch.resident.stage(progress.jobs), scratch.cells.at[tiling.warpgroups]
+        # Before the wait, since these trips to memory take as long as a short job.
+        drawn = self.look_up(lax.cond(held < 0, lambda: ptx.draw(tickets, 0, cell), lambda: held))
+        for source, into in resident:
+            source.prefetch(drawn.sample, drawn.head, drawn.row, into)
         wait()
-        stage = scratch.resident.stage(progress.jobs)
         retry = lax.cond(
             progress.jobs < tiling.query_stages,
             lambda: jnp.int32(0),
             lambda: sum(scratch.jobs[stage, _FIELDS + index] << index for index in range(tiling.warpgroups)),
         )
-        cell = scratch.cells.at[tiling.warpgroups]
-        ticket = lax.cond(retry == 0, lambda: ptx.draw(tickets, 0, cell), lambda: scratch.jobs[stage, 0])
-        job = self.look_up(ticket, retry)
+        job = lax.cond(retry == 0, lambda: drawn, lambda: self.job_in(stage)._replace(retry=retry))
         for index, field in enumerate(job):
             scratch.jobs[stage, index] = field
         plgpu.barrier_arrive(scratch.posted.at[stage])
 
         @pl.when(job.steps > 0)
         def _() -> None:
-            for source, into in zip(streams.resident, side_by_side(tile, len(streams.resident)), strict=True):
+            for source, into in resident:
                 source.load(job.sample, job.head, job.row, into, filled)
             self._stream_keys(job, progress.steps)
 
-        return job
+        return job, jnp.where(retry == 0, -1, drawn.ticket)
 
     def _stream_keys(self, job: Job, first_turn: Index) -> None:
         tiling, streams, visits = self.tiling, self.inputs.streams, self.visits(job.sample, job.head, job.row)
@@ -183,9 +191,7 @@ class Warpgroup:
     @property
     def job(self) -> Job:
         """Read where it is needed, so that no register holds it through the main loop."""
-        scratch = self._work.scratch
-        stage = scratch.resident.stage(self._progress.jobs)
-        return Job(*(scratch.jobs[stage, index] for index in range(_FIELDS)))
+        return self._work.job_in(self._work.scratch.resident.stage(self._progress.jobs))
 
     def turn_after(self, steps: Index) -> Index:
         return self.first_turn + ptx.uniform(steps)
@@ -282,12 +288,16 @@ def run(
 
     def load(inputs: _Inputs, scratch: _Scratch) -> None:
         work = _Pass(tiling, order, inputs, scratch)
-        work.repeat(lambda progress: work.post(zeros, progress))
+        work.repeat(functools.partial(work.post, zeros), jnp.int32(-1))
 
     def compute(index: Index, inputs: _Inputs, outputs: list[Ref], scratch: _Scratch) -> None:
         work = _Pass(tiling, order, inputs, scratch)
         refs = *inputs.extra, *outputs, *([zeros.at[pl.ds(1, counters)]] if counters else [])
-        work.repeat(lambda progress: Warpgroup(work, index, progress).serve(lambda own: sweep(own, *refs)))
+
+        def serve(progress: _Progress, _: None) -> tuple[Job, None]:
+            return Warpgroup(work, index, progress).serve(lambda own: sweep(own, *refs)), None
+
+        work.repeat(serve)
 
     def ring(stages: int, rows: int, arrays: int, pieces: int = 1) -> Ring:
         columns = arrays * q.shape[3]

@@ -7,10 +7,11 @@ import dataclasses
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 
 from pallas_kernels.operands import Index
-from pallas_kernels.tables import count_tiles
+from pallas_kernels.tables import EMPTY, TileMap, count_tiles
 
 # An H100 SXM's or H200's. It is not read from the card, so that every Hopper gives the same bits.
 CORES = 132
@@ -18,6 +19,8 @@ _SHARED_BYTES = 24 << 20  # what blocks that run together may share in the 50 MB
 _MAX_PARTS = 32
 _MERGE_COST = 0.7  # in steps, for reading one part back
 _SHORTEST_PART = 4  # steps
+# Rows for each core in the last bundle. With 2 the cores end more evenly, but lose more than that in L2.
+_LAST_ROUNDS = 1.4
 
 
 class Place(NamedTuple):
@@ -38,12 +41,12 @@ class Order:
     bundle: int
     split: int = 0  # the last items, which are taken in parts
     parts: int = 1
+    last_bundle: int = 0  # its heads, if they are more than the others'
 
     @classmethod
     def of(cls, batch: int, heads: int, rows: int, streamed_bytes: int) -> "Order":
         """`streamed_bytes` is what each head adds to the arrays that stream past the blocks."""
-        fits = min(max(_SHARED_BYTES // streamed_bytes, 1), batch * heads)
-        return cls(batch, heads, rows, next(n for n in range(fits, 0, -1) if batch * heads % n == 0))
+        return cls(batch, heads, rows, _largest_divisor(batch * heads, _SHARED_BYTES // streamed_bytes))
 
     @property
     def items(self) -> int:
@@ -57,6 +60,11 @@ class Order:
     def blocks(self) -> int:
         """For a pass whose blocks stay, and draw one ticket after another."""
         return min(self.tickets, CORES)
+
+    def ending_evenly(self) -> "Order":
+        """Joins the last bundles, so that a long row does not start when little else is left."""
+        bundles = count_tiles(int(_LAST_ROUNDS * CORES), self.bundle * self.rows)
+        return dataclasses.replace(self, last_bundle=min(bundles * self.bundle, self.batch * self.heads))
 
     def splitting_the_last(self, steps: int, part_cost: float) -> "Order":
         """Splits the items that would leave cores idle at the end."""
@@ -88,7 +96,13 @@ class Order:
             item = jnp.minimum(ticket, whole) + rest
         bundle, rest = _divide(item, self.bundle * self.rows)
         rank, member = _divide(rest, self.bundle)
-        return Place(*_divide(bundle * self.bundle + member, self.heads), rank, part, item - whole)
+        head = bundle * self.bundle + member
+        if self.last_bundle > self.bundle:
+            earlier = self.batch * self.heads - self.last_bundle
+            last = head >= earlier
+            last_rank, member = _divide(item - earlier * self.rows, self.last_bundle)
+            head, rank = jnp.where(last, earlier + member, head), jnp.where(last, last_rank, rank)
+        return Place(*_divide(head, self.heads), rank, part, item - whole)
 
     def share(self, place: Place, steps: Index, earlier: Index | int = 0) -> tuple[Index, Index, Index]:
         """The (first, end) of a ticket's steps in a list, and how many parts of its item have any.
@@ -103,6 +117,27 @@ class Order:
         _, own = _divide(place.part + self.parts - taken, self.parts)
         first, end = (lax.div(steps * jnp.minimum(own + i, parts), parts) for i in range(2))
         return first, end, parts
+
+
+def head_groups(members: int, tiles: TileMap, step_bytes: int) -> int:
+    """Into how many items a row of `tiles` is cut, where `members` heads each walk its list.
+
+    Blocks with uneven lists drift apart from head to head, and then share only what all fits in L2. On an
+    H100, groups that fit make causal attention 1.1 to 1.45 times as fast. Short lists would lose by them,
+    and a traced table does not tell.
+    """
+    if not isinstance(tiles.slots, np.ndarray):
+        return 1
+    steps = (tiles.slots != EMPTY).sum(3)
+    if steps.mean() >= 0.75 * steps.max():
+        return 1
+    fits = _SHARED_BYTES // (int(steps.max()) * step_bytes)
+    return members // _largest_divisor(members, fits)
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    """It is 1 for a limit of 0."""
+    return next(n for n in range(min(max(limit, 1), number), 0, -1) if number % n == 0)
 
 
 def _divide(number: Index, by: int) -> tuple[Index, Index]:

@@ -71,12 +71,13 @@ class _Scratch(NamedTuple):
 
 
 class Job:
-    """A ticket, looked up."""
+    """A ticket, looked up. Its order's heads are groups of query heads that share a kv head."""
 
     def __init__(self, order: Order, inputs: Inputs, scratch: _Scratch, ticket: Index) -> None:
         self.order, self.inputs, self.scratch = order, inputs, scratch
         self.place = order.place(ticket)
-        self.sample, self.kv_head = self.place.sample, self.place.head
+        self.sample, groups = self.place.sample, order.heads // inputs.k.shape[2]
+        self.kv_head = lax.div(self.place.head, groups)
         self.row = ptx.uniform(inputs.schedule.row(self.sample, self.place.rank))
 
     def for_each_step(self, step: Callable[..., Any], carry: Any) -> Any:
@@ -84,7 +85,7 @@ class Job:
         members = self.inputs.q.shape[2] // self.order.heads
 
         def one_head(member: Index, carry: Any) -> Any:
-            head = self.kv_head * members + member
+            head = self.place.head * members + member
             visits = Visits(self.inputs.schedule, self.sample, head, self.row)
             first, end, _ = map(ptx.uniform, self.order.share(self.place, visits.steps(), member))
             return lax.fori_loop(

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.ptx import PER_ROW, TILE, Ref
-from pallas_kernels.hopper import matmul
+from pallas_kernels.hopper import matmul, register_order
 from pallas_kernels.hopper.key_stream import Warpgroup
 from pallas_kernels.hopper.matmul import Product
 from pallas_kernels.hopper.order import Index, Order
@@ -36,11 +36,12 @@ def merge(
     parts = ptx.uniform(job.parts)
 
     def read(part: Index | int) -> tuple[Softmax, Product]:
-        offset, totals, weighted = (
-            plgpu.load(store.at[job.split_item, own.index, part], layout=layout, optimized=False)
-            for store, layout in zip(stores, (PER_ROW, TILE, TILE), strict=True)
+        offset, totals, weighted = (store.at[job.split_item, own.index, part] for store in stores)
+        softmax = Softmax(
+            plgpu.load(offset, layout=PER_ROW, optimized=False),
+            plgpu.load(totals, layout=TILE, optimized=False),
         )
-        return Softmax(offset, totals), weighted
+        return softmax, register_order.read(weighted, from_earlier_kernel=False)
 
     def add(part: Index, sums: tuple[Softmax, Product]) -> tuple[Softmax, Product]:
         other, weighted = read(part)
@@ -50,8 +51,9 @@ def merge(
         return softmax._replace(totals=softmax.totals + other.totals), weighted
 
     def share() -> tuple[Bool[Array, ""], Softmax, Product]:
-        for store, values in zip(stores, (*softmax, weighted), strict=True):
-            store[job.split_item, own.index, job.part] = values
+        offset, totals, sums = (store.at[job.split_item, own.index, job.part] for store in stores)
+        offset[...], totals[...] = softmax
+        register_order.write(sums, weighted)
         counter = job.split_item * stores[0].shape[1] + own.index
         last = ptx.draw(finished, counter, own.cell, publish=True) == parts - 1
         # Not from zeros: they would take the uniform registers that the main loop needs.

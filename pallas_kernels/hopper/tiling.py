@@ -68,7 +68,9 @@ def forward_tiling(sizes: Sizes) -> QueryTiling:
     # With few keys most of the time goes to starting and ending a tile, and a third warpgroup covers that
     # better: 8% at 512 keys. It lacks the registers to overlap or to hold its queries.
     if sizes.kv_rows <= 1024 and sizes.q_rows >= 4 * sizes.kv_rows and not sizes.selective:
-        return QueryTiling(3, 128, loader_registers=32)
+        # Steps no longer than the keys need gain 4% at 77 keys and 11% at 257, on an H100.
+        step_keys = 16 * count_tiles(sizes.kv_rows, 16 * count_tiles(sizes.kv_rows, 128))
+        return QueryTiling(3, max(step_keys, 64), loader_registers=32)
     # At head dim 64 the softmax weighs twice as much, and three warpgroups have the registers to overlap it:
     # 8% to 14% faster on an H100. With few queries or short causal rows, the larger tile wastes as much.
     if sizes.dim == 64 and sizes.q_rows > 256 and sizes.kv_rows > 1024 and not sizes.selective:
