@@ -114,7 +114,7 @@ class _Pass:
     def visits(self, sample: Index, head: Index, row: Index) -> Visits:
         return Visits(self.inputs.schedule, sample, head, row, self.tiling.per_step)
 
-    def look_up(self, ticket: Index) -> Job:
+    def look_up(self, ticket: Index, retry: Index) -> Job:
         place = self.order.place(jnp.minimum(ticket, self.order.tickets - 1))
         where = place.sample, place.head, self.inputs.schedule.row(place.sample, place.rank)
         visits = self.visits(*where)
@@ -122,25 +122,39 @@ class _Pass:
         first, end, parts = self.order.share(place, jnp.maximum(visits.steps(), 1))
         steps = jnp.where(ticket < self.order.tickets, end - first, 0)
         masked = jnp.clip(end - visits.full_steps(), 0, steps)
-        return Job(ticket, jnp.int32(0), *where, end - 1, steps, masked, place.split_item, place.part, parts)
+        return Job(ticket, retry, *where, end - 1, steps, masked, place.split_item, place.part, parts)
 
-    def post(self, tickets: Ref, progress: _Progress, held: Index) -> tuple[Job, Index]:
-        """The loader's work for one job. It holds a ticket back while a retry goes first, and else -1."""
+    def post(self, tickets: Ref, progress: _Progress, held: Index | None) -> tuple[Job, Index | None]:
+        """The loader's work for one job.
+
+        `held` is None unless it `draws_early`. Then it is the ticket that a retry has put off, or -1.
+        """
         scratch, tiling, streams = self.scratch, self.tiling, self.inputs.streams
         tile, filled, wait = scratch.resident.claim(progress.jobs)
         resident = list(zip(streams.resident, side_by_side(tile, len(streams.resident)), strict=True))
-        stage, cell = scratch.resident.stage(progress.jobs), scratch.cells.at[tiling.warpgroups]
-        # Before the wait, since these trips to memory take as long as a short job.
-        drawn = self.look_up(lax.cond(held < 0, lambda: ptx.draw(tickets, 0, cell), lambda: held))
-        for source, into in resident:
-            source.prefetch(drawn.sample, drawn.head, drawn.row, into)
-        wait()
-        retry = lax.cond(
-            progress.jobs < tiling.query_stages,
-            lambda: jnp.int32(0),
-            lambda: sum(scratch.jobs[stage, _FIELDS + index] << index for index in range(tiling.warpgroups)),
-        )
-        job = lax.cond(retry == 0, lambda: drawn, lambda: self.job_in(stage)._replace(retry=retry))
+        stage = scratch.resident.stage(progress.jobs)
+
+        def draw() -> Index:
+            return ptx.draw(tickets, 0, scratch.cells.at[tiling.warpgroups])
+
+        def wait_for_failures() -> Index:
+            wait()
+            return lax.cond(
+                progress.jobs < tiling.query_stages,
+                lambda: jnp.int32(0),
+                lambda: sum(scratch.jobs[stage, _FIELDS + i] << i for i in range(tiling.warpgroups)),
+            )
+
+        if held is None:
+            retry = wait_for_failures()
+            job = self.look_up(lax.cond(retry == 0, draw, lambda: scratch.jobs[stage, 0]), retry)
+        else:
+            drawn = self.look_up(lax.cond(held < 0, draw, lambda: held), jnp.int32(0))
+            for source, into in resident:
+                source.prefetch(drawn.sample, drawn.head, drawn.row, into)
+            retry = wait_for_failures()
+            job = lax.cond(retry == 0, lambda: drawn, lambda: self.job_in(stage)._replace(retry=retry))
+            held = jnp.where(retry == 0, -1, drawn.ticket)
         for index, field in enumerate(job):
             scratch.jobs[stage, index] = field
         plgpu.barrier_arrive(scratch.posted.at[stage])
@@ -151,7 +165,7 @@ class _Pass:
                 source.load(job.sample, job.head, job.row, into, filled)
             self._stream_keys(job, progress.steps)
 
-        return job, jnp.where(retry == 0, -1, drawn.ticket)
+        return job, held
 
     def _stream_keys(self, job: Job, first_turn: Index) -> None:
         tiling, streams, visits = self.tiling, self.inputs.streams, self.visits(job.sample, job.head, job.row)
@@ -288,7 +302,7 @@ def run(
 
     def load(inputs: _Inputs, scratch: _Scratch) -> None:
         work = _Pass(tiling, order, inputs, scratch)
-        work.repeat(functools.partial(work.post, zeros), jnp.int32(-1))
+        work.repeat(functools.partial(work.post, zeros), jnp.int32(-1) if tiling.draws_early else None)
 
     def compute(index: Index, inputs: _Inputs, outputs: list[Ref], scratch: _Scratch) -> None:
         work = _Pass(tiling, order, inputs, scratch)

@@ -40,6 +40,7 @@ class QueryTiling:
     overlap: bool = False  # a step's softmax runs under the same warpgroup's earlier product
     holds_queries: bool = False  # in registers, so that no step reads them from shared memory
     keeps_pace: bool = False  # a warpgroup past the last query works on zeros, and does not stand by
+    draws_early: bool = False  # the next job is looked up, and its queries reach L2, before a stage is free
     loader_registers: int = 40  # a thread; 24 leaves 240 for the others, and 40 leaves 232
 
     @property
@@ -65,22 +66,32 @@ class KeyTiling:
 
 
 def forward_tiling(sizes: Sizes) -> QueryTiling:
-    # With few keys most of the time goes to starting and ending a tile, and a third warpgroup covers that
-    # better: 8% at 512 keys. It lacks the registers to overlap or to hold its queries.
-    if sizes.kv_rows <= 1024 and sizes.q_rows >= 4 * sizes.kv_rows and not sizes.selective:
+    # With few keys most of the time goes to starting and ending a tile. Drawing early gains up to 6% there,
+    # on an H100, but takes uniform registers that a long row's loop needs.
+    few_keys = sizes.kv_rows <= 1024
+    # A third warpgroup covers more of that time: 8% at 512 keys. It cannot overlap or hold its queries.
+    if few_keys and sizes.q_rows >= 4 * sizes.kv_rows and not sizes.selective:
         # Steps no longer than the keys need gain 4% at 77 keys and 11% at 257, on an H100.
         step_keys = 16 * count_tiles(sizes.kv_rows, 16 * count_tiles(sizes.kv_rows, 128))
-        return QueryTiling(3, max(step_keys, 64), loader_registers=32)
+        return QueryTiling(3, max(step_keys, 64), draws_early=True, loader_registers=32)
     # At head dim 64 the softmax weighs twice as much, and three warpgroups have the registers to overlap it:
     # 8% to 14% faster on an H100. With few queries or short causal rows, the larger tile wastes as much.
-    if sizes.dim == 64 and sizes.q_rows > 256 and sizes.kv_rows > 1024 and not sizes.selective:
+    if sizes.dim == 64 and sizes.q_rows > 256 and not few_keys and not sizes.selective:
         return QueryTiling(3, 128, overlap=True, loader_registers=32)
     # Steps of 160 or 192 keys leave no registers for the queries, and are 3% to 8% slower.
     block_kv = 64 if sizes.selective else 128
     # Blocks that stay in step share their keys in L2, and one with a warpgroup less runs ahead, which costs
     # the streaming step 2%. With few queries, the work on zeros would be too large a share.
     keeps_pace = sizes.q_rows > 2048
-    return QueryTiling(2, block_kv, 128 // block_kv, overlap=True, holds_queries=True, keeps_pace=keeps_pace)
+    return QueryTiling(
+        2,
+        block_kv,
+        128 // block_kv,
+        overlap=True,
+        holds_queries=True,
+        keeps_pace=keeps_pace,
+        draws_early=few_keys,
+    )
 
 
 def packed_heads(sizes: Sizes, tiling: QueryTiling) -> int:
