@@ -105,9 +105,10 @@ def from_function(sizes: Sizes, peers: bool) -> Case:
     grid = (32, 64, 64) if sizes.shrink == 1 else (8, 8, 16)
     rows, rule = int(np.prod(grid)), _neighbourhood(grid)
     sampled = np.linspace(0, rows // TILE - 1, 8).astype(int)
-    queries = (sampled[:, None] * TILE + np.arange(TILE, dtype=np.int32)).reshape(-1, 1)
-    pairs = np.asarray(jax.jit(rule)(0, 0, queries, np.arange(rows)))
-    touched = pairs.reshape(len(sampled), TILE, -1, TILE).any((1, 3))
+    # In NumPy, so that the check shares no compiler with a contender.
+    keys = np.arange(rows, dtype=np.int32)
+    pairs = (rule(0, 0, keys[tile * TILE :][:TILE, None], keys) for tile in sampled)
+    touched = np.stack([each.reshape(TILE, -1, TILE).any((0, 2)) for each in pairs])
 
     def check(values: Sequence[Any]) -> dict[str, float]:
         return {"tiles": float(np.mean(np.asarray(values[0], bool)[0, 0, sampled] != touched))}
