@@ -66,6 +66,20 @@ def test_masked_prefill_at_head_dim_64(compile_cleanly):
     assert compile_cleanly(both_passes, q, kv, kv, q, mask, kernels=3, spilled_bytes=32) < 0.3
 
 
+@pytest.mark.parametrize(("batch", "sums_gib"), [(1, 1), (2, 0)])
+def test_groups_of_heads_take_a_gib_at_most(compile_cleanly, batch, sums_gib):
+    q, kv = shaped(batch, 32768, 32, 128), shaped(batch, 32768, 4, 128)
+    causal = functools.partial(both_passes, is_causal=True)
+    taken = compile_cleanly(causal, q, kv, kv, q, None, kernels=3, spilled_bytes=32)
+    assert sums_gib < taken < sums_gib + 0.8 * batch
+
+
+@pytest.mark.parametrize(("q_rows", "kv_rows"), [(16000, 77), (512, 512)])
+def test_few_keys(compile_cleanly, q_rows, kv_rows):
+    q, kv = shaped(2, q_rows, 16, 128), shaped(2, kv_rows, 16, 128)
+    assert compile_cleanly(rj.attention, q, kv, kv, kernels=1) < 0.01
+
+
 def test_a_streaming_step_reads_the_cache_in_place(compile_cleanly):
     static, chunk = shaped(1, 3995, 56, 128), shaped(1, 5040, 56, 128)
     cache = jax.eval_shape(functools.partial(rj.KVCache.create, proxy_chunk_rows=330), static, static)

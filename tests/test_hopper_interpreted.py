@@ -67,7 +67,7 @@ def test_a_retry_and_a_merge_are_right_and_free_of_races(more_queries):
 
 
 def test_a_retry_loses_no_later_job():
-    with interpreted(detect_races=False):
+    with interpreted(detect_races=True):
         hard_cases.check_forward(hard_cases.leaps_in_some_heads(), "hopper")
 
 

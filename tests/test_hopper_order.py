@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from pallas_kernels.hopper.order import CORES, Order, head_groups
-from rtcwm_jax import masks
+from rtcwm_jax import masks, run_mask
 from rtcwm_jax.backends.tabled import tile_map
 
 
@@ -44,8 +44,9 @@ def test_causal_rows_in_few_heads_keep_the_cores_busy_to_the_end(shape):
         (masks.causal(12000), 4),
         (masks.causal(32768), 8),
         (masks.block_causal(frame_rows=1000, chunks=[12]), 1),
+        (run_mask([8192], [[True, False]], kv_lengths=[8000, 5000]), 1),
         (masks.documents([1000, 100, 100, 100] * 20), 1),
     ],
 )
 def test_only_long_uneven_lists_put_heads_in_groups(mask, groups):
-    assert head_groups(8, tile_map(mask, 80, 128).transposed(), 80 * 1024) == groups
+    assert head_groups(8, tile_map(mask, 80, 128).transposed(), 80 * 1024, sum_bytes=1 << 20) == groups

@@ -202,7 +202,7 @@ def key_gradients(
     (q,), (k,) = inputs.q.arrays, inputs.k.arrays
     batch, rows, kv_heads, dim = k.shape
     members, query_bytes = q.shape[2] // kv_heads, 8 * dim  # 2 a channel of q, 2 of dout and 4 of dq
-    groups = head_groups(members, tiles, tiling.block_q * query_bytes)
+    groups = head_groups(members, tiles, tiling.block_q * query_bytes, sum_bytes=8 * k.size)
     members //= groups
     order = Order.of(batch, kv_heads * groups, tiles.slots.shape[2], members * q.shape[1] * query_bytes)
     order = order.ending_evenly().splitting_all(members * inputs.terms.shape[2], _PART_COST)

@@ -17,6 +17,7 @@ from pallas_kernels.tables import EMPTY, TileMap, count_tiles
 CORES = 132
 _SHARED_BYTES = 24 << 20  # what blocks that run together may share in the 50 MB of L2
 _MAX_PARTS = 32
+_MAX_GROUP_BYTES = 1 << 30  # for all the groups' sums, so that speed never costs a step much memory
 _MERGE_COST = 0.7  # in steps, for reading one part back
 _SHORTEST_PART = 4  # steps
 # Rows for each core in the last bundle. With 2 the cores end more evenly, but lose more than that in L2.
@@ -119,20 +120,21 @@ class Order:
         return first, end, parts
 
 
-def head_groups(members: int, tiles: TileMap, step_bytes: int) -> int:
+def head_groups(members: int, tiles: TileMap, step_bytes: int, sum_bytes: int) -> int:
     """Into how many items a row of `tiles` is cut, where `members` heads each walk its list.
 
     Blocks with uneven lists drift apart from head to head, and then share only what all fits in L2. On an
     H100, groups that fit make causal attention 1.1 to 1.45 times as fast. Short lists would lose by them,
-    and a traced table does not tell.
+    and a traced table does not tell. Each group needs `sum_bytes` of memory.
     """
     if not isinstance(tiles.slots, np.ndarray):
         return 1
     steps = (tiles.slots != EMPTY).sum(3)
-    if steps.mean() >= 0.75 * steps.max():
+    longest = int(steps.max())
+    if steps.sum() >= 0.75 * longest * np.count_nonzero(steps):
         return 1
-    fits = _SHARED_BYTES // (int(steps.max()) * step_bytes)
-    return members // _largest_divisor(members, fits)
+    groups = members // _largest_divisor(members, _SHARED_BYTES // (longest * step_bytes))
+    return groups if groups * sum_bytes <= _MAX_GROUP_BYTES else 1
 
 
 def _largest_divisor(number: int, limit: int) -> int:
