@@ -245,7 +245,9 @@ def test_a_real_case_runs_at_toy_sizes():
 
 @on_a_cpu
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["streaming", "window", "rolling-cache", "wan-step", "jvp", "patches-cpu"])
+@pytest.mark.parametrize(
+    "name", ["streaming", "window", "rolling-cache", "wan-step", "jvp", "overflow", "patches-cpu"]
+)
 def test_further_cases_run_at_toy_sizes(name):
     assert failures(measure(CASES[name](SMALL, False))) == []
 

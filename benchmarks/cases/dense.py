@@ -81,7 +81,23 @@ def _case(shape: Shape, sizes: Sizes, peers: bool) -> Case:
     return race.case(shape.title, str(shape))
 
 
+def overflow(sizes: Sizes, peers: bool) -> Case:
+    """The worst input for hopper's forward: each warpgroup has a row that outgrows its offset."""
+    shape = SHAPES["unmasked"].at(sizes)
+    axes = (shape.batch, shape.q_rows, shape.kv_rows, shape.heads, shape.heads, shape.dim)
+    q, k, v = usual = random_arrays(*axes, backward=False)
+    # The first keys are visited last. For every 64th query, their logits are 181 above the others'.
+    q = q.at[..., 0].set(0).at[:, ::64, :, 0].set(32)
+    k = k.at[..., 0].set(0).at[:, :64, :, 0].set(64)
+    race = Race([q, k, v], [[full_visibility(shape.q_rows, shape.kv_rows)]])
+    race.ours(None)
+    for library in libraries.flash3(peers):
+        race.add(library.name(), "peer", library.both_passes(library.attend, race.arrays))
+    race.add("rtcwm_jax on usual logits", "yardstick", race.in_jax(None, arrays=usual), checked=False)
+    return race.case("Unmasked, logits that leap by 181", f"{shape}, a leap in every 64th row")
+
+
 CASES: dict[str, Callable[[Sizes, bool], Case]] = {
     name: partial(_case, each) for name, each in SHAPES.items()
 }
-SIBLING_CASES = {name: partial(_case, each) for name, each in SIBLINGS.items()}
+SIBLING_CASES = {name: partial(_case, each) for name, each in SIBLINGS.items()} | {"overflow": overflow}
