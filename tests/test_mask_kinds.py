@@ -106,6 +106,25 @@ def test_gallery(name):
     assert mask._outline(0, len(dense[0]) - 1).pairs == dense[0, -1].sum()
 
 
+DISTANCES = {
+    "a square": lambda y, x: (abs(y) <= 3) & (abs(x) <= 3),
+    "the larger distance": lambda y, x: jnp.maximum(abs(y), abs(x)) <= 3,
+    "the nearest edge": lambda y, x: jnp.minimum(jnp.minimum(y, -y), jnp.minimum(x, -x)) >= -3,
+}
+
+
+@pytest.mark.parametrize("height, width", [(128, 32), (64, 64), (30, 52)])
+@pytest.mark.parametrize("name", DISTANCES)
+def test_a_rule_keeps_the_signs_of_its_distances(name, height, width):
+    """An optimising assembler for Hopper loses one, though not in pictures of only 1024 rows."""
+
+    def rule(b, h, q, kv):
+        return DISTANCES[name](q // width - kv // width, q % width - kv % width)
+
+    seen = masks.from_function(rule, height * width).to_dense()[0, 0]
+    np.testing.assert_array_equal(seen, dense_near((height, width), (3, 3)))
+
+
 def test_the_frame_rule_counts_the_sink_and_the_chunk():
     seen = np.asarray(masks.block_causal(1, [1, 3, 3, 3], window=6, sink=2).to_dense()[0, 0])
     assert [np.flatnonzero(seen[frame]).tolist() for frame in (0, 1, 4, 9)] == [

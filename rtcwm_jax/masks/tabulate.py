@@ -33,6 +33,10 @@ _STRIPE_TILES = 2048
 _STRIPES_IN_FLIGHT = 16  # so that the device does not wait for the host after each
 # These take 512 MiB, and are constants of every program that uses the mask.
 MAX_PATTERNS = 2**18
+# From Hopper on, NVIDIA's assembler fuses two integer maxima or minima and loses a negation in them. A rule
+# like `(abs(a) <= 3) & (abs(b) <= 3)` then lets through every negative b. Only its -O0 is free of that.
+# Seen with ptxas 13.0; https://github.com/pytorch/pytorch/issues/190973 reports it for 12.8 to 13.3.
+_UNOPTIMISED = {"xla_gpu_disable_gpuasm_optimizations": True}
 _TRACED = (
     "from_function's rule closes over a traced value, but it is evaluated once, before any call. Build "
     "the mask outside jit, and combine it by & or | with masks that may be traced: masks.documents, "
@@ -112,13 +116,13 @@ class _Program:
 
 @functools.lru_cache(maxsize=16)
 def _compile_once(program: _Program) -> jax.stages.Compiled:
-    return program.lowered.compile()
+    return program.lowered.compile(_UNOPTIMISED)
 
 
 def _compile(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     text = lowered.as_text()
     says_all = "callback" not in text and "jax.const" not in text  # these refer to things outside the text
-    return _compile_once(_Program(text, lowered)) if says_all else lowered.compile()
+    return _compile_once(_Program(text, lowered)) if says_all else lowered.compile(_UNOPTIMISED)
 
 
 def _evaluator(rule: Rule, shape: Shape, tiles: int) -> Callable[[Stripe], Evaluated]:
