@@ -96,3 +96,12 @@ def test_a_scanned_step_of_distillation_runs_each_kernel_once(compile_cleanly):
 
     # Forward, tangent, backward, and the rounding of dq.
     compile_cleanly(jax.grad(loss), shaped(4, 128, 128), shaped(1, 8192, 8, 128), kernels=4, spilled_bytes=64)
+
+
+def test_a_boolean_mask_made_in_the_same_program_is_never_stored(compile_cleanly):
+    def attend(x, ids):
+        return rj.attention(x, x, x, (ids[:, None] == ids)[None, None])
+
+    rows = 16384
+    taken = compile_cleanly(attend, shaped(1, rows, 2, 128), np.zeros(rows, np.int32), kernels=1)
+    assert taken < rows**2 / 2**30 / 2

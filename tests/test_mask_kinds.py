@@ -1,5 +1,7 @@
 """`rj.masks`: the masks that papers draw, each in a line, against their pairs spelled out another way."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -215,6 +217,24 @@ def test_long_searches_for_known_values_are_right():
     values = np.arange(-1, 3001, dtype=np.int32)
     found = jax.jit(jax.vmap(lambda ascending: rank(ascending, values)))(ascending)
     np.testing.assert_array_equal(found, (ascending[..., None] <= values).sum(1))
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        np.tri(1024, dtype=bool)[None, None],
+        rj.BlockSelection(np.tri(8, 16, dtype=bool)[None, None], 128, 64, 1024, 1024),
+        rj.BlockSelection(np.tri(8, 16)[None, None], 128, 64, 1024, 1024),
+    ],
+    ids=["array", "selection", "numbers"],
+)
+def test_the_compiler_does_not_work_out_the_tables_of_a_known_array(mask):
+    """At real sizes it would take minutes."""
+    x = jnp.ones((1, 1024, 1, 8))
+    compiled = jax.jit(lambda x: rj.attention(x, x, x, mask, backend="xla")).lower(x).compile()
+    (array,) = jax.tree.leaves(mask)
+    constants = re.findall(r"(?:pred|f32)\[([\d,]+)\]\S* constant\(", compiled.as_text())
+    assert ",".join(map(str, array.shape)) in constants
 
 
 def _table_bytes(build, documents, tile):

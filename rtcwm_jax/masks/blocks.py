@@ -13,6 +13,7 @@ from pallas_kernels.tables import count_tiles
 from rtcwm_jax import checks
 from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.masks.grid import Blocks
+from rtcwm_jax.masks.layout import unfolded
 from rtcwm_jax.masks.outline import Outline
 from rtcwm_jax.masks.runs import everything, outline_runs
 
@@ -70,12 +71,14 @@ class BlockSelection(Mask):
         return jax.tree.map(lambda keep: keep[None] if keep.ndim == 3 else keep, self)
 
     def _layout(self) -> Blocks:
-        kept, sound = self.keep != 0, np.ones(1, bool)
+        # Not `keep` itself: if the caller computes it, XLA packs its bits without ever storing it.
+        zero = unfolded(jnp.zeros((), jax.dtypes.canonicalize_dtype(self.keep.dtype)))
+        kept, sound = self.keep != zero, np.ones(1, bool)
         if self.keep.dtype != bool:
             # An unsound sample is all visible, so that NaN reaches all of it.
-            sound = (self.keep >= 0).all((1, 2, 3))
+            sound = (self.keep >= zero).all((1, 2, 3))
             kept |= ~sound[:, None, None, None]
-        return Blocks(jnp.asarray(kept), self.block_q, self.block_kv, self.seq_q, self.seq_kv, sound)
+        return Blocks(kept, self.block_q, self.block_kv, self.seq_q, self.seq_kv, sound)
 
     @property
     def _blocks(self) -> tuple[int, int] | None:
