@@ -32,8 +32,6 @@ from pallas_kernels.operands import Operands
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import TileMap, count_tiles
 
-_KEY_STAGES = 2  # more gain nothing, even where they fit
-
 
 class Streams(NamedTuple):
     """The arrays of a pass. Those of one field lie side by side in one tile."""
@@ -324,7 +322,7 @@ def run(
         plgpu.SMEM((stages, _FIELDS + tiling.warpgroups), jnp.int32),
         plgpu.Barrier(num_barriers=stages),
         plgpu.SMEM((tiling.warpgroups + 1, 1), jnp.int32),
-        *(ring(_KEY_STAGES, tiling.step_keys, len(x), tiling.per_step) for x in (streams.k, streams.v)),
+        *(ring(tiling.key_stages, tiling.step_keys, len(x), tiling.per_step) for x in (streams.k, streams.v)),
     )
     return launch(
         name,

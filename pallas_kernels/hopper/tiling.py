@@ -37,6 +37,7 @@ class QueryTiling:
     block_kv: int  # keys in a tile of the table
     per_step: int = 1  # tiles, from anywhere, that are gathered into one product
     query_stages: int = 2  # with 2, the next queries arrive while the last ones' output leaves
+    key_stages: int = 2
     overlap: bool = False  # a step's softmax runs under the same warpgroup's earlier product
     holds_queries: bool = False  # in registers, so that no step reads them from shared memory
     keeps_pace: bool = False  # a warpgroup past the last query works on zeros, and does not stand by
@@ -77,16 +78,22 @@ def forward_tiling(sizes: Sizes) -> QueryTiling:
     # At head dim 64 the softmax weighs twice as much, and three warpgroups have the registers to overlap it:
     # 8% to 14% faster on an H100. With few queries or short causal rows, the larger tile wastes as much.
     if sizes.dim == 64 and sizes.q_rows > 256 and not few_keys and not sizes.selective:
-        return QueryTiling(3, 128, overlap=True, loader_registers=32)
+        # Four stages gain 9% at 2048 causal rows and 3% at 4096, but lose 2% at 18,000 unmasked ones.
+        key_stages = 4 if sizes.kv_rows <= 4096 else 2
+        return QueryTiling(3, 128, key_stages=key_stages, overlap=True, loader_registers=32)
     # Steps of 160 or 192 keys leave no registers for the queries, and are 3% to 8% slower.
     block_kv = 64 if sizes.selective else 128
     # Blocks that stay in step share their keys in L2, and one with a warpgroup less runs ahead, which costs
     # the streaming step 2%. With few queries, the work on zeros would be too large a share.
     keeps_pace = sizes.q_rows > 2048
+    # At head dim 64 steps are short, and four stages hide more of the keys' way from memory. On an H100 they
+    # gain 11% at 256 queries, and 4% for short causal rows or a selection. At 128 a third gains nothing.
+    key_stages = 4 if sizes.dim == 64 else 2
     return QueryTiling(
         2,
         block_kv,
         128 // block_kv,
+        key_stages=key_stages,
         overlap=True,
         holds_queries=True,
         keeps_pace=keeps_pace,
