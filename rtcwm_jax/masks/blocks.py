@@ -71,7 +71,7 @@ class BlockSelection(Mask):
         return jax.tree.map(lambda keep: keep[None] if keep.ndim == 3 else keep, self)
 
     def _layout(self) -> Blocks:
-        # Not `keep` itself: if the caller computes it, XLA packs its bits without ever storing it.
+        # With the barrier on `keep` itself, XLA would have to store an array that the caller computes.
         zero = unfolded(jnp.zeros((), jax.dtypes.canonicalize_dtype(self.keep.dtype)))
         kept, sound = self.keep != zero, np.ones(1, bool)
         if self.keep.dtype != bool:
