@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Int32
 from pallas_kernels import bits
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles
 from rtcwm_jax.masks.bank import check_bank
-from rtcwm_jax.masks.layout import Layout, TileFlags, tile_rows
+from rtcwm_jax.masks.layout import Layout, TileFlags, tile_rows, unfolded
 
 # A tile that meets this many blocks has at most 256 patterns, so the bank can list them all.
 MAX_CELLS = 8
@@ -105,8 +105,7 @@ class Blocks(Layout):
         slots = jnp.where(code == every_cell, FULL, jnp.where(code == 0, EMPTY, own))
 
         cells = (np.arange(1, every_cell)[:, None, None] & weights) != 0
-        # The barrier keeps XLA from working the bank out at compile time, which is slow.
-        by_cell = lax.optimization_barrier(jnp.asarray(bits.pack(cells[:, :, keys.cell_of_row])))
+        by_cell = unfolded(jnp.asarray(bits.pack(cells[:, :, keys.cell_of_row])))
         patterns = by_cell[:, queries.cell_of_row].transpose(1, 3, 0, 2, 4)  # q cut, kv cut, code, row, word
         return TileMap.of(slots, lax.collapse(patterns, 0, 3)[None], keys.cell_of_row.shape[1])
 
