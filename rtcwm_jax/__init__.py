@@ -3,8 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rtcwm_jax import compat, masks, predictor_data
-from rtcwm_jax.dispatch import export_names
+from rtcwm_jax import compat, export_names, masks, predictor_data
 from rtcwm_jax.dispatch.attention import attention, backend_for
 from rtcwm_jax.geometry import DUV, STATIC, VIDEO, Geometry, df_allows, span_runs
 from rtcwm_jax.images.patches import patchify

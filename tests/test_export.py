@@ -1,7 +1,9 @@
 """`jax.export`: for any platform, with a symbolic batch, and serialized."""
 
 import functools
+from pathlib import Path
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,9 +11,10 @@ import pytest
 from jax import export
 
 import rtcwm_jax as rj
-from rtcwm_jax.dispatch import export_names
+from rtcwm_jax import export_names
 from tests import kinds
 from tests.oracle import assert_accurate, both_passes, dense_runs, random_inputs
+from tests.release_0_2 import exported as released
 
 
 def two_runs(lengths):
@@ -79,50 +82,29 @@ def classes_in(tree):
     return own.union(*map(classes_in, tree.children()))
 
 
+def subclasses(cls):
+    return set(cls.__subclasses__()).union(*map(subclasses, cls.__subclasses__()))
+
+
 def test_every_mask_and_cache_can_be_an_argument_and_a_result():
     things = jax.eval_shape(one_of_each, np.ones((2, 10, 1, 8), np.float32), np.ones(2, np.int32))
     exported = export.export(jax.jit(lambda things: things))(things)
     read = stored_and_read(exported)
     assert (read.in_tree, repr(read.out_tree)) == (exported.in_tree, repr(exported.out_tree))
 
-    masks = {name for name, kind in export_names._kinds.items() if issubclass(kind, rj.Mask)}
-    missing = masks - {kind.__name__ for kind in classes_in(read.in_tree)}
-    assert missing == {"FirstKeys", "SeenFrames"}, "add the new mask to tests/kinds.py"  # caches make these
+    # Only a cache makes the masks of `streaming`, so no signature has one.
+    masks = {cls for cls in subclasses(rj.Mask) if cls.__module__.startswith("rtcwm_jax.")}
+    missing = {cls.__name__ for cls in masks - classes_in(read.in_tree)}
+    assert missing == {"FirstKeys", "SeenFrames"}, "add the new mask to tests/kinds.py"
 
 
-# Stored exports hold these names and rely on this order. A class that changes must still read its old form.
-VERSION_1 = """
-BlockSelection keep block_q block_kv seq_q seq_kv
-Combination _operands _sign
-DenseDF head_rows duv_rows audio_rows n_chunks static_sees_first first_chunk geometry
-FrameMask _frame_rows _chunks _window _sink _forced
-Geometry frame_rows chunk_frames span_chunks positions
-KVCache static_k static_v static_rows _proxy _video geometry
-PackedSpan x mask positions _proxy_rows _placer
-PackedSpanMask _span capacity geometry _room _proxy_chunks
-PaddedDocuments _lengths _capacity
-PaddedRunMask _q_lengths _kv_lengths _allows _capacities _labels _staircase _most_patterns
-PaddedSpanMask _span capacity geometry
-Parts head duv audio video
-Placer geometry video_grid proxy_grid picture_grid
-Ring k v pushed places unit_rows
-RollingCache sink_k sink_v _recent
-RuleMask _choice _tables
-SegmentDocuments _opens
-ShortConditionsMask head_rows duv_rows audio_rows n_chunks static_sees_first first_chunk geometry
-    _proxy_chunks
-Span head_rows duv_rows audio_rows n_chunks first_chunk static_sees_first
-StaticDocuments _lengths
-StaticRuleMask _shape _slots _patterns
-StaticRunMask _q_lengths _kv_lengths _allows _labels
-StaticSpanMask head_rows duv_rows audio_rows n_chunks static_sees_first first_chunk geometry
-Window _q_rows _kv_rows _left _right
-"""
-
-
-def test_the_names_of_version_1_stay():
-    for name, *fields in map(str.split, VERSION_1.replace("\n    ", " ").strip().splitlines()):
-        assert list(export_names.field_names(export_names._kinds[name])) == fields
+def test_an_export_stored_by_version_0_2_runs():
+    stored = export.deserialize(bytearray(Path(released.__file__).with_name("export.bin").read_bytes()))
+    with jax.default_device(jax.devices("cpu")[0]):
+        arguments = released.arguments()
+        theirs, ours = stored.call(*arguments), jax.jit(released.function)(*arguments)
+    assert jax.tree.structure(theirs) == jax.tree.structure(ours)
+    chex.assert_trees_all_close(jax.tree.leaves(theirs), jax.tree.leaves(ours), atol=1e-5)
 
 
 def test_a_later_format_is_refused(monkeypatch):
