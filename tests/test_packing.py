@@ -126,3 +126,16 @@ def test_pack_and_unpack_refuse_other_sizes():
         span.unpack(VIDEO)
     with pytest.raises(ValueError, match="video must have the span's 32 rows, got 16"):
         span.pack(video=VIDEO[:, :16])
+
+
+def test_conditions_share_a_compilation_only_if_their_proxies_are_as_long():
+    options = {"static_sees_first": False, "geometry": rj.Geometry(1, 1, 3)}
+
+    def structure(proxies, chunks=0, **more):
+        parts = (np.zeros((1, rows, 1), np.float32) for rows in (2, proxies, 0, chunks))
+        span = jax.eval_shape(lambda: rj.pack_span(*parts, grid=(1, 1), proxy_grid=(1, 1), **options, **more))
+        return jax.tree.structure(span.mask)
+
+    # `refresh` reads the proxy's length from the mask, but it takes no span that has video.
+    assert len({structure(proxies) for proxies in (1, 2, 2, 3)}) == 3
+    assert len({structure(proxies, 1, capacity=9) for proxies in (1, 3)}) == 1

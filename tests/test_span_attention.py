@@ -126,7 +126,7 @@ def test_the_released_model_s_parameters_have_the_shapes_of_version_1():
         "out": {"kernel": (56, 128, 5376)},
     }
     # Stored weights mean something only with the rotation that they were trained under.
-    np.testing.assert_allclose(layer.rope.frequencies, 10_000.0 ** (-np.arange(16) / 16))
+    np.testing.assert_allclose(layer.rope.frequencies, [10_000.0 ** (-np.arange(16) / 16)] * 3)
 
 
 def test_training_over_ten_caption_lengths_compiles_once_and_follows_dense_attention(monkeypatch):

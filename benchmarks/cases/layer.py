@@ -51,7 +51,7 @@ def training_step(sizes: Sizes, peers: bool) -> Case:
     def check(values: Sequence[Array]) -> dict[str, float]:
         return dict(zip(["y", "x", *weights], map(float, differences(ours.values(), values)), strict=True))
 
-    angles = layer.rope.angles(positions)
+    angles = layer.rope._angles(positions)
     for library in [each for each in libraries.fastest_known(peers) if each.has_backward]:
         inputs = PrefixCalls(span, library), x, list(weights.values()), angles, dy
         peer = _in_torch(*inputs) if library.in_torch else _in_plain_jax(*inputs)

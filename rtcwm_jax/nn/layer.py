@@ -229,9 +229,9 @@ class AttentionLayer(nnx.Module):
             raise ValueError(f"x must be [batch, rows, {self.features}], got shape {x.shape}")
         check_positions(positions, *x.shape[:2], AXES)
 
-    def _project(self, key: str, x: Array, **options: Any) -> Array:
+    def _project(self, key: str, x: Array, out_sharding: NamedSharding | None = None) -> Array:
         with jax.numpy_dtype_promotion("standard"):  # which is what `dtype=None` asks for
-            y = getattr(self, key)(x, **options)
+            y = getattr(self, key)(x, out_sharding=out_sharding)
         for name, multiplier in self._multipliers:
             if key in self.lora[name]:
                 y = self.lora[name][key].added(x, y, multiplier)
@@ -258,7 +258,7 @@ class AttentionLayer(nnx.Module):
             raise ValueError(
                 f"mask is for a batch of {mask.shape[0]} with {mask.shape[2]} rows, but x has shape {x.shape}"
             )
-        q, k, v = self._heads(_without_padding(x, mask), self.rope.angles(_without_padding(positions, mask)))
+        q, k, v = self._heads(_without_padding(x, mask), self.rope._angles(_without_padding(positions, mask)))
         y = self._output(attention(q, k, v, mask, **self._options), x)
         # This also keeps the padding rows' cotangents from the projection's gradient.
         return _without_padding(y, mask), k, v

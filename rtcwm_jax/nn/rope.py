@@ -110,8 +110,8 @@ class Rope:
         object.__setattr__(self, "_radians", _checked_frequencies(frequencies, pairs))
 
     @property
-    def frequencies(self) -> tuple[Any, ...]:
-        """The frequencies, in the form that the constructor or the layer takes them in."""
+    def frequencies(self) -> tuple[tuple[float, ...], ...]:
+        """The radians for each unit of position, as one tuple for each axis."""
         return self._radians
 
     def __call__(self, x: Heads, positions: Real[Array, "#batch rows axes"], *, start: Any = 0) -> Heads:
@@ -130,9 +130,9 @@ class Rope:
 
     @functools.partial(jax.jit, static_argnums=0)
     def _apply(self, x: Heads, positions: Array, start: Array) -> Heads:
-        return self._turn(x, self.angles(positions) + self.delay(start))
+        return self._turn(x, self._angles(positions) + self._time_angles(start))
 
-    def angles(self, positions: Real[Array, "batch rows axes"]) -> Angles:
+    def _angles(self, positions: Real[Array, "batch rows axes"]) -> Angles:
         """Each pair's angle. The whole part of a position turns exactly, however large it is."""
         by_axis = zip(jnp.unstack(jnp.asarray(positions)[..., None], axis=2), self.pairs, strict=True)
         place = jnp.concatenate([jnp.repeat(axis, count, axis=2) for axis, count in by_axis], axis=2)
@@ -140,10 +140,10 @@ class Rope:
         fraction = (place - whole.astype(place.dtype)).astype(jnp.float32)
         return _turned(whole, radians) + fraction * radians.astype(np.float32)[None, None]
 
-    def delay(self, chunks: Int32[Array, " *batch"], chunk_time: float = 1.0) -> Angles:
-        """The angles that `chunks` steps of `chunk_time` along the first axis add."""
-        radians = np.pad(np.array(self._radians[0]) * chunk_time, (0, sum(self.pairs[1:])))
-        return _turned(jnp.reshape(chunks, (-1, 1, 1)), radians)
+    def _time_angles(self, steps: Int32[Array, " *batch"], step_time: float = 1.0) -> Angles:
+        """The angles that `steps` steps of `step_time` along the first axis add."""
+        radians = np.pad(np.array(self._radians[0]) * step_time, (0, sum(self.pairs[1:])))
+        return _turned(jnp.reshape(steps, (-1, 1, 1)), radians)
 
     def _turn(self, x: Heads, angles: Angles) -> Heads:
         return self._joined(self._widened(x), jnp.cos(angles), jnp.sin(angles), x.dtype)
@@ -178,16 +178,6 @@ class Rope:
 
     def __repr__(self) -> str:
         return f"Rope({self.pairs}, interleaved={self.interleaved})"
-
-
-@jax.tree_util.register_static
-class SharedRope(Rope):
-    """A `Rope` whose axes all have the same frequencies, as `SpanAttention`'s do."""
-
-    @property
-    def frequencies(self) -> tuple[float, ...]:
-        """One axis's, which is what `rope_frequencies` takes."""
-        return self._radians[0]
 
 
 def frame_positions(frames: int, grid: tuple[int, int]) -> Float32[Array, "1 rows 3"]:

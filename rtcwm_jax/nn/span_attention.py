@@ -16,7 +16,7 @@ from rtcwm_jax import checks
 from rtcwm_jax.dispatch.move_arrays import as_cache
 from rtcwm_jax.geometry import DUV, VIDEO, Geometry, check_chunk_role
 from rtcwm_jax.nn.layer import AXES, DEFAULT_INIT, Activations, AttentionLayer, Positions, finite
-from rtcwm_jax.nn.rope import Rope, SharedRope
+from rtcwm_jax.nn.rope import Rope
 from rtcwm_jax.span.parts import close_gap, given_proxy_chunks, part_sizes, split_parts
 from rtcwm_jax.span.positions import chunk_duration
 from rtcwm_jax.streaming.kv_cache import KVCache
@@ -32,13 +32,13 @@ def _checked_rope(head_dim: int, rope_dims: int | None, frequencies: Sequence[fl
             f"rope_dims must be a multiple of {multiple}, for pairs on three axes, got {rope_dims}"
         )
     if frequencies is None:
-        return SharedRope((count,) * AXES)
+        return Rope((count,) * AXES)
     values = np.asarray(frequencies, np.float64)
     if values.shape != (count,) or not np.isfinite(values).all():
         raise ValueError(
             f"rope_frequencies must be rope_dims / {multiple} = {count} finite numbers, got {values}"
         )
-    return SharedRope((count,) * AXES, frequencies=[values.tolist()] * AXES)
+    return Rope((count,) * AXES, frequencies=[values.tolist()] * AXES)
 
 
 def _check_cache(cache: Any) -> None:
@@ -155,7 +155,7 @@ class SpanAttention(AttentionLayer):
         y, (static_k, static_v), static_rows, (k, v) = self._by_part(x, mask, positions)
         cache = cache.replace_static(static_k, static_v, jnp.where(opening, -1, static_rows))
         # The window's positions start at time 0, and chunks are stored at their time in the stream.
-        later = self.rope.delay(cache._first_in_view(), self._chunk_time(cache.geometry))
+        later = self.rope._time_angles(cache._first_in_view(), self._chunk_time(cache.geometry))
         proxy_k = self.rope._turn(k.proxy, later)
         return y, cache._with_proxies_in_view(proxy_k, v.proxy, given_proxy_chunks(mask))
 
@@ -178,11 +178,11 @@ class SpanAttention(AttentionLayer):
             cache.proxy_chunk if role == DUV else cache.chunk,
             self._chunk_time(cache.geometry),
         )
-        q, k, v = self._heads(x, self.rope.angles(positions) + self.rope.delay(chunk, chunk_time))
+        q, k, v = self._heads(x, self.rope._angles(positions) + self.rope._time_angles(chunk, chunk_time))
 
         # Scores depend on differences of time alone. So chunks keep their absolute time, and the static keys
         # move up to the window's start: always from the stored ones, so that no rounding builds up.
-        moved = self.rope.delay(cache._first_in_view(role), chunk_time)
+        moved = self.rope._time_angles(cache._first_in_view(role), chunk_time)
         cache = dataclasses.replace(cache, static_k=self.rope._turn(cache.static_k, moved))
         return self._output(cache.attend(q, k, v, role=role, **self._options), x), (k, v)
 

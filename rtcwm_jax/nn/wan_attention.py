@@ -90,7 +90,7 @@ class WanAttention(AttentionLayer):
                 f"x must have the cache's batch {cache.frames.shape} and whole frames of {cache.frame_rows} "
                 f"rows, got shape {x.shape}"
             )
-        q, k, v = self._heads(x, self.rope.angles(positions) + self.rope.delay(cache.frames))
+        q, k, v = self._heads(x, self.rope._angles(positions) + self.rope._time_angles(cache.frames))
         return self._output(cache.attend(q, k, v, sees=sees, **self._options), x), (k, v)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:

@@ -37,22 +37,11 @@ class PackedSpanMask(PaddedSpanMask):
 
 
 @jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+@dataclasses.dataclass(frozen=True, repr=False)
 class ShortConditionsMask(StaticSpanMask):
-    """The static `df_mask` of a span for `refresh` whose proxy ends in filler.
-
-    It equals the plain `df_mask`, from which `jit` tells it by its type. Two of these must differ if their
-    fillers do, or they would share a compilation of `refresh`.
-    """
+    """The static `df_mask` of a span for `refresh` whose proxy ends in filler."""
 
     _proxy_chunks: int = dataclasses.field(default=0, kw_only=True)
-
-    def __eq__(self, other: object) -> bool:
-        if type(other) is StaticSpanMask:
-            return (self._span, self.geometry) == (other._span, other.geometry)
-        return type(other) is type(self) and dataclasses.astuple(self) == dataclasses.astuple(other)
-
-    __hash__ = StaticSpanMask.__hash__
 
 
 def given_proxy_chunks(mask: Any) -> int:
