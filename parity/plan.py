@@ -8,7 +8,7 @@ import numpy as np
 
 from parity.fixture_format import Case
 from parity.replay import Check, shape_of
-from rtcwm_jax.backends.choice import BACKENDS
+from rtcwm_jax.backends.registry import BACKENDS
 
 LARGE_ROWS = 2048  # above this, interpreting splash is slow
 

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from tqdm import tqdm
 
-from parity.files import load, tensor_files
 from rtcwm_jax import predictor_data
+from rtcwm_jax.checkpoints.files import load, tensor_files
 
 
 def _real_place(path: Path) -> Path:

@@ -14,7 +14,7 @@ from flax import nnx
 import rtcwm_jax as rj
 from parity.accuracy import FLOAT32_TOLERANCE
 from parity.fixture_format import Case
-from rtcwm_jax.backends.choice import BACKENDS
+from rtcwm_jax.backends.registry import BACKENDS
 
 RUNS = ("stream", "block_causal", "teacher_forcing")
 

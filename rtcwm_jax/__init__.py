@@ -4,15 +4,15 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from rtcwm_jax import compat, export_names, masks, predictor_data
-from rtcwm_jax.dispatch.attention import attention, backend_for
+from rtcwm_jax.core.attention import attention, backend_for
 from rtcwm_jax.geometry import DUV, STATIC, VIDEO, Geometry, df_allows, span_runs
 from rtcwm_jax.images.patches import patchify
 from rtcwm_jax.masks.base import Mask
-from rtcwm_jax.masks.blocks import BlockSelection
-from rtcwm_jax.masks.plot import plot_mask
-from rtcwm_jax.masks.runs import run_mask
-from rtcwm_jax.masks.selection import select_blocks
-from rtcwm_jax.masks.span import DenseDF, df_mask
+from rtcwm_jax.masks.block_selection import BlockSelection
+from rtcwm_jax.masks.df_mask import DenseDF, df_mask
+from rtcwm_jax.masks.plot_mask import plot_mask
+from rtcwm_jax.masks.run_mask import run_mask
+from rtcwm_jax.masks.select_blocks import select_blocks
 from rtcwm_jax.span.packing import PackedSpan, pack_span
 from rtcwm_jax.streaming.kv_cache import KVCache
 from rtcwm_jax.streaming.rolling_cache import RollingCache

@@ -6,8 +6,8 @@ import jax
 from jaxtyping import Array, Float
 
 from pallas_kernels.operands import Keys, Queries
-from rtcwm_jax.dispatch.attention import attention
-from rtcwm_jax.masks.blocks import BlockSelection
+from rtcwm_jax.core.attention import attention
+from rtcwm_jax.masks.block_selection import BlockSelection
 
 __all__ = ["attend", "attn_prefill"]
 

@@ -13,14 +13,14 @@ import jax
 import numpy as np
 
 from rtcwm_jax.geometry import Geometry
-from rtcwm_jax.masks.blocks import BlockSelection
+from rtcwm_jax.masks.block_causal import FrameMask
+from rtcwm_jax.masks.block_selection import BlockSelection
 from rtcwm_jax.masks.combination import Combination
-from rtcwm_jax.masks.frames import FrameMask
-from rtcwm_jax.masks.packed import PaddedDocuments, SegmentDocuments, StaticDocuments
-from rtcwm_jax.masks.rules import RuleMask, StaticRuleMask
-from rtcwm_jax.masks.runs import PaddedRunMask, StaticRunMask
-from rtcwm_jax.masks.span import DenseDF, PaddedSpanMask, Span, StaticSpanMask
-from rtcwm_jax.masks.windows import Window
+from rtcwm_jax.masks.df_mask import DenseDF, PaddedSpanMask, Span, StaticSpanMask
+from rtcwm_jax.masks.documents import PaddedDocuments, SegmentDocuments, StaticDocuments
+from rtcwm_jax.masks.from_function import RuleMask, StaticRuleMask
+from rtcwm_jax.masks.run_mask import PaddedRunMask, StaticRunMask
+from rtcwm_jax.masks.window import Window
 from rtcwm_jax.span.packing import PackedSpan, Parts
 from rtcwm_jax.span.parts import PackedSpanMask, ShortConditionsMask
 from rtcwm_jax.span.positions import Placer

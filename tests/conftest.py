@@ -9,7 +9,8 @@ import chex
 import jax
 import pytest
 
-from rtcwm_jax.backends import ampere, choice, devices
+from rtcwm_jax import devices
+from rtcwm_jax.backends import ampere, registry
 
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.__version_info__ < (0, 11):  # later ones lack this code generator, which takes half the time
@@ -44,7 +45,7 @@ _TABLE_BACKENDS = ["xla", "splash", *GPU_KERNELS]
 def _runnable(name, monkeypatch):
     if name in GPU_KERNELS and devices.gpu_generation() not in GPU_KERNELS[name]:
         pytest.skip(f"needs an NVIDIA GPU that runs {name}")
-    monkeypatch.setitem(choice.BACKENDS, "ampere_sm80", ampere.As((8, 0)))
+    monkeypatch.setitem(registry.BACKENDS, "ampere_sm80", ampere.As((8, 0)))
     return name
 
 

@@ -6,7 +6,8 @@ import pytest
 
 import rtcwm_jax as rj
 from benchmarks.oracle import full_visibility, span_visibility
-from rtcwm_jax.backends import ampere, choice, devices
+from rtcwm_jax import devices
+from rtcwm_jax.backends import ampere, registry
 from tests import cases
 from tests.oracle import REAL_SPAN, both_passes
 from tests.test_hopper_real_size import assert_right, largest_differences, random_arrays
@@ -26,7 +27,7 @@ def named(monkeypatch):
         if gpu is None:
             return "ampere"
         name = "ampere_sm{}{}".format(*gpu)
-        monkeypatch.setitem(choice.BACKENDS, name, ampere.As(gpu))
+        monkeypatch.setitem(registry.BACKENDS, name, ampere.As(gpu))
         return name
 
     return register

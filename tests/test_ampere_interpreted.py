@@ -5,7 +5,7 @@ It runs the form that copies by TMA, with stand-ins for the inlined PTX. `cp.asy
 
 import pytest
 
-from rtcwm_jax.backends import ampere, choice
+from rtcwm_jax.backends import ampere, registry
 from tests import cases, test_hopper_interpreted
 from tests.test_hopper_interpreted import check_several_key_arrays, interpreted
 
@@ -23,7 +23,7 @@ pytestmark = test_hopper_interpreted.pytestmark
 )
 def test_each_tiling_is_right(monkeypatch, gpu, make, reproducible):
     name = "ampere_sm{}{}".format(*gpu)
-    monkeypatch.setitem(choice.BACKENDS, name, ampere.As(gpu))
+    monkeypatch.setitem(registry.BACKENDS, name, ampere.As(gpu))
     with interpreted(detect_races=reproducible):  # otherwise blocks add to one dq, which looks like a race
         make().check(name, reproducible=reproducible)
 

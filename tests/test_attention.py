@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rtcwm_jax as rj
-from rtcwm_jax.backends.devices import gpu_generation
+from rtcwm_jax.devices import gpu_generation
 from tests import cases
 from tests.conftest import GPU_KERNELS
 from tests.oracle import (

@@ -11,7 +11,7 @@ import pytest
 import rtcwm_jax as rj
 from rtcwm_jax.backends.tabled import tile_map
 from rtcwm_jax.masks.base import layout_of
-from rtcwm_jax.masks.first_keys import FirstKeys
+from rtcwm_jax.streaming.first_keys import FirstKeys
 from tests import oracle
 from tests.oracle import TOY
 

@@ -12,7 +12,8 @@ import pytest
 from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
 
 import rtcwm_jax as rj
-from rtcwm_jax.backends import choice, devices
+from rtcwm_jax import devices
+from rtcwm_jax.backends import registry
 
 has_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about a machine with no accelerator")
@@ -96,7 +97,7 @@ def test_ampere_refuses_a_cpu(call):
 
 @pytest.fixture
 def warnings_from(recwarn):
-    choice._warn_once.cache_clear()
+    registry._warn_once.cache_clear()
 
     def lower(x, platform):
         recwarn.clear()

@@ -11,8 +11,8 @@ from jax import lax
 
 import rtcwm_jax as rj
 from pallas_kernels.operands import Outputs
-from rtcwm_jax.backends import choice, tabled
-from rtcwm_jax.backends.sealed import arrays_of
+from rtcwm_jax.backends import registry, tabled
+from rtcwm_jax.core.primitive import arrays_of
 from tests.oracle import TOY, dense_span, exact, random_inputs
 
 MASK = rj.df_mask([3, 20], 12, 0, 1, geometry=TOY, capacity=90)
@@ -81,7 +81,7 @@ def fused(monkeypatch):
         tangent=jax.named_scope("own_tangent")(tangent),
     )
     backend = types.SimpleNamespace(refusal=lambda call: None, attend=attend)
-    monkeypatch.setitem(choice.BACKENDS, "fused", backend)
+    monkeypatch.setitem(registry.BACKENDS, "fused", backend)
     with jax.default_device(jax.devices("cpu")[0]):  # where the loops stay as they are written
         yield functools.partial(rj.attention, mask=MASK, backend="fused")
 

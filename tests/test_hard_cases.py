@@ -6,7 +6,7 @@ import pytest
 
 import rtcwm_jax as rj
 from pallas_kernels.hopper import order
-from rtcwm_jax.backends import devices
+from rtcwm_jax import devices
 from tests import cases, hard_cases
 
 needs_hopper = pytest.mark.skipif(devices.gpu_generation() != devices.HOPPER, reason="needs an H100 or H200")

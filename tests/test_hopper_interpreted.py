@@ -10,7 +10,7 @@ import pytest
 import rtcwm_jax as rj
 from pallas_kernels.hopper import order
 from pallas_kernels.private_jax import interpreting
-from rtcwm_jax.dispatch.attention import attend_segments
+from rtcwm_jax.core.attention import attend_segments
 from tests import cases, hard_cases
 from tests.oracle import assert_accurate, dense_causal, random_inputs
 

@@ -10,7 +10,7 @@ import pytest
 
 import rtcwm_jax as rj
 from benchmarks.oracle import BFLOAT16_TOLERANCE, full_visibility, sample_attention, span_visibility
-from rtcwm_jax.backends import devices
+from rtcwm_jax import devices
 from tests.oracle import REAL_SPAN, both_passes
 
 pytestmark = [

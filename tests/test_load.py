@@ -14,7 +14,7 @@ import pytest
 import safetensors.numpy
 
 import parity
-from parity import files
+from rtcwm_jax.checkpoints import files
 
 FILES = Path(__file__).parent / "torch_files"
 CHECKPOINTS = [f"{form}_{variant}.pt" for form in ("zip", "legacy") for variant in (2, 3, 4, 5, "cuda")]

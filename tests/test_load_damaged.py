@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import parity
-from parity.torch_names import NAMES
+from rtcwm_jax.checkpoints.pickle_names import NAMES
 
 FILES = Path(__file__).parent / "torch_files"
 SAMPLES = {

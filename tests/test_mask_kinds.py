@@ -9,10 +9,10 @@ import pytest
 
 import rtcwm_jax as rj
 from rtcwm_jax import masks
-from rtcwm_jax.masks import tabulate
 from rtcwm_jax.masks.base import layout_of
-from rtcwm_jax.masks.blocks import checked_mask
-from rtcwm_jax.masks.layout import rank
+from rtcwm_jax.masks.block_selection import checked_mask
+from rtcwm_jax.masks.tables import tabulate
+from rtcwm_jax.masks.tables.layout import rank
 from tests.expressions import dense_frames
 from tests.test_combinations import TILES, assert_exact
 

@@ -12,7 +12,7 @@ import pytest
 from matplotlib.figure import Figure
 
 import rtcwm_jax as rj
-from rtcwm_jax.masks.blocks import pair_mask
+from rtcwm_jax.masks.block_selection import pair_mask
 from tests import oracle
 
 REAL = rj.df_mask(*oracle.REAL_SPAN)

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec as P
 import rtcwm_jax as rj
 from benchmarks.tpu_compiler import collectives
 from pallas_kernels.private_jax import check_varying_axes
-from rtcwm_jax.backends.devices import HOPPER, gpu_generation
+from rtcwm_jax.devices import HOPPER, gpu_generation
 from tests.oracle import assert_accurate, both_passes, dense_span, exact, random_inputs
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import parity
 import rtcwm_jax as rj
-from rtcwm_jax.backends.sealed import sealed_p
+from rtcwm_jax.core.primitive import sealed_p
 
 GEOMETRY = rj.Geometry(frame_rows=4, chunk_frames=2)
 GRIDS = {"grid": (2, 2), "proxy_grid": (1, 1), "geometry": GEOMETRY}

@@ -11,7 +11,7 @@ from flax import nnx, serialization
 from jax import export
 
 import rtcwm_jax as rj
-from rtcwm_jax.pictures.chart import Lane
+from rtcwm_jax.streaming.timeline import Lane
 from tests import dense_models as dense
 
 GEOMETRY = rj.Geometry(frame_rows=2, chunk_frames=1, span_chunks=3)

@@ -22,11 +22,12 @@ def _flash2(peers: bool) -> list[libraries.Library]:
 
 def _ampere_forms() -> dict[str, str]:
     """Contenders' names and their backends. A GPU that has TMA also runs the instructions of an A100."""
-    from rtcwm_jax.backends import ampere, choice, devices
+    from rtcwm_jax import devices
+    from rtcwm_jax.backends import ampere, registry
 
     if (devices.gpu_generation() or 0) < devices.HOPPER:
         return {"rtcwm_jax, ampere": "ampere"}
-    choice.BACKENDS["ampere_sm80"] = ampere.As((8, 0))
+    registry.BACKENDS["ampere_sm80"] = ampere.As((8, 0))
     return {"rtcwm_jax, ampere with cp.async": "ampere_sm80", "rtcwm_jax, ampere with TMA": "ampere"}
 
 

@@ -1,1 +1,1 @@
-"""The backends. Each is a module with the functions of `choice.Backend`, ranked in `choice.RANKED`."""
+"""The backends. Each is a module with the functions of `registry.Backend`, ranked in `registry.RANKED`."""

@@ -7,9 +7,9 @@ from typing import Any
 from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.private_jax import interpreting
 from rtcwm_jax.backends import tabled
-from rtcwm_jax.backends.call import Call, with_options
-from rtcwm_jax.backends.devices import AMPERE, HOPPER, Capability
-from rtcwm_jax.backends.mosaic import Family
+from rtcwm_jax.backends.interface import Call, with_options
+from rtcwm_jax.backends.mosaic_gpu import Family
+from rtcwm_jax.devices import AMPERE, HOPPER, Capability
 
 
 def _chip(call: Call) -> Any:
@@ -56,7 +56,7 @@ refusal, attend, check_platform = _FAMILY.refusal, _FAMILY.attend, _FAMILY.check
 class As:
     """A backend that runs the kernels which `gpu` would get, so that a later GPU can test and time them.
 
-    After `choice.BACKENDS["ampere_sm80"] = As((8, 0))`, that name runs an A100's instructions on an H100.
+    After `registry.BACKENDS["ampere_sm80"] = As((8, 0))`, that name runs an A100's instructions on an H100.
     """
 
     gpu: Capability

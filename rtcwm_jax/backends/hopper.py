@@ -5,9 +5,9 @@ import functools
 from pallas_kernels.hopper.tiling import Sizes
 from pallas_kernels.operands import Gradients, Kept, Outputs
 from rtcwm_jax.backends import tabled
-from rtcwm_jax.backends.call import Call
-from rtcwm_jax.backends.devices import HOPPER
-from rtcwm_jax.backends.mosaic import Family
+from rtcwm_jax.backends.interface import Call
+from rtcwm_jax.backends.mosaic_gpu import Family
+from rtcwm_jax.devices import HOPPER
 
 
 def _sizes(call: Call) -> Sizes:

@@ -7,10 +7,11 @@ import jax.experimental.pallas.tpu  # noqa: F401
 
 from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.splash.plan import LANES, MAX_DIM, MAX_STEPS, Plan, Tile, fit_rows, largest_tile
-from rtcwm_jax.backends import devices, tabled
-from rtcwm_jax.backends.call import Call, repeat_kv_heads
-from rtcwm_jax.masks.blocks import BlockSelection
-from rtcwm_jax.masks.grid import MAX_CELLS
+from rtcwm_jax import devices
+from rtcwm_jax.backends import tabled
+from rtcwm_jax.backends.interface import Call, repeat_kv_heads
+from rtcwm_jax.masks.block_selection import BlockSelection
+from rtcwm_jax.masks.tables.blocks import MAX_CELLS
 
 # Under this size a step's fixed cost outweighs its matmuls.
 _SMALLEST_FAST = 256

@@ -11,9 +11,9 @@ from pallas_kernels.operands import Gradients, Kept, Operands, Outputs
 from pallas_kernels.plain import passes as plain
 from pallas_kernels.private_jax import outside_effects
 from pallas_kernels.tables import TileMap
-from rtcwm_jax.backends import derivatives
-from rtcwm_jax.backends.call import Call
-from rtcwm_jax.backends.sealed import Backward, Forward, Passes, Tangent
+from rtcwm_jax.backends.interface import Call
+from rtcwm_jax.core import derivatives
+from rtcwm_jax.core.primitive import Backward, Forward, Passes, Tangent
 from rtcwm_jax.masks.base import Mask, layout_of
 
 # Large enough to hide the loop's overhead, small enough for a tile of scores to stay in a CPU's cache.

@@ -3,8 +3,8 @@
 import abc
 import functools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, ClassVar
+from collections.abc import Iterator
+from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
@@ -14,10 +14,10 @@ from jaxtyping import Array, Bool
 from pallas_kernels.bits import AnyArray
 from pallas_kernels.tables import count_tiles
 from rtcwm_jax.checks import is_traced, static_int, usual_modes
-from rtcwm_jax.masks.any_mesh import on_any_mesh, split_of
-from rtcwm_jax.masks.layout import Layout
-from rtcwm_jax.masks.outline import TILE, Outline, chart_of, check_tile_count, checked_view
-from rtcwm_jax.pictures.chart import MAX_CELLS, Chart, Range
+from rtcwm_jax.masks.pictures.chart import MAX_CELLS, Chart, Range
+from rtcwm_jax.masks.pictures.outline import Outline, chart_of, check_tile_count, checked_view
+from rtcwm_jax.masks.tables.explicit_axes import on_any_mesh, split_of
+from rtcwm_jax.masks.tables.layout import TILE, Layout
 
 
 class Mask(abc.ABC):
@@ -29,7 +29,6 @@ class Mask(abc.ABC):
     Every leaf has the batch as its first axis. Leaves of four axes have the heads as their second.
     """
 
-    _combine: ClassVar[Callable[..., "Mask"]]  # set by `combination`, which builds on this class
     __array_ufunc__ = None  # so that NumPy leaves `array & mask` to the mask
 
     @property
@@ -79,19 +78,19 @@ class Mask(abc.ABC):
         return _evaluate(_tiles, self, static_int("block_q", block_q, 1), static_int("block_kv", block_kv, 1))
 
     def __and__(self, other: "Mask | AnyArray") -> "Mask":
-        return Mask._combine("&", self, other)
+        return _combine("&", self, other)
 
     def __rand__(self, other: AnyArray) -> "Mask":
-        return Mask._combine("&", other, self)
+        return _combine("&", other, self)
 
     def __or__(self, other: "Mask | AnyArray") -> "Mask":
-        return Mask._combine("|", self, other)
+        return _combine("|", self, other)
 
     def __ror__(self, other: AnyArray) -> "Mask":
-        return Mask._combine("|", other, self)
+        return _combine("|", other, self)
 
     def __invert__(self) -> "Mask":
-        return Mask._combine("~", self)
+        return _combine("~", self)
 
     def __bool__(self) -> bool:
         warnings.warn(
@@ -104,11 +103,17 @@ class Mask(abc.ABC):
     def _repr_html_(self) -> str | None:
         if is_traced(self):
             return None
-        from rtcwm_jax.pictures.drawing import as_html  # matplotlib is slow to import
+        from rtcwm_jax.masks.pictures.drawing import as_html  # matplotlib is slow to import
 
         own = self._blocks or (TILE, TILE)
         too_fine = max(self.shape[2:]) > MAX_CELLS * min(own)
         return as_html(chart(self, (TILE, TILE) if too_fine else own), repr(self))
+
+
+def _combine(sign: Literal["&", "|", "~"], *operands: Any) -> Mask:
+    from rtcwm_jax.masks.combination import combine  # A combination is itself a `Mask`.
+
+    return combine(sign, *operands)
 
 
 @functools.lru_cache(maxsize=16)

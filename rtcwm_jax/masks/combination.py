@@ -15,13 +15,13 @@ from jaxtyping import Array, Bool, Int32
 from pallas_kernels.bits import AnyArray, namespace
 from pallas_kernels.tables import FULL, TileMap
 from rtcwm_jax import checks
-from rtcwm_jax.masks.algebra import Inverted, Joined
 from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.masks.blocks import pair_mask
-from rtcwm_jax.masks.intervals import Intervals, overlap
-from rtcwm_jax.masks.layout import Layout, RealRows
-from rtcwm_jax.masks.outline import Outline, outline_of, with_padding
-from rtcwm_jax.masks.run_tables import Runs
+from rtcwm_jax.masks.block_selection import pair_mask
+from rtcwm_jax.masks.pictures.outline import Outline, outline_of, with_padding
+from rtcwm_jax.masks.tables.algebra import Inverted, Joined
+from rtcwm_jax.masks.tables.intervals import Intervals, overlap
+from rtcwm_jax.masks.tables.layout import Layout, RealRows
+from rtcwm_jax.masks.tables.runs import Runs
 
 MAX_OPERANDS = 1024
 MAX_DEPTH = 32
@@ -169,7 +169,7 @@ def _as_masks(sign: str, operands: Sequence[Any]) -> list[Mask]:
     return jax.tree.map(lambda leaf: checks.with_batch(leaf, batch), masks)
 
 
-def _combine(sign: Literal["&", "|", "~"], *operands: Any) -> Mask:
+def combine(sign: Literal["&", "|", "~"], *operands: Any) -> Mask:
     if not all(isinstance(x, Mask | np.ndarray | jax.Array) for x in operands):
         return NotImplemented  # type: ignore[no-any-return]
     flat: list[Mask] = []
@@ -188,6 +188,3 @@ def _combine(sign: Literal["&", "|", "~"], *operands: Any) -> Mask:
             f"nested {max(depths)} deep; write it as one rule for masks.from_function"
         )
     return combination
-
-
-Mask._combine = staticmethod(_combine)

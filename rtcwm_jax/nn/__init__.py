@@ -1,6 +1,6 @@
 """Flax layers."""
 
-from rtcwm_jax.nn.adapter import attention_fn
+from rtcwm_jax.nn.attention_fn import attention_fn
 from rtcwm_jax.nn.rope import Rope, frame_positions
 from rtcwm_jax.nn.span_attention import SpanAttention
 from rtcwm_jax.nn.wan_attention import WanAttention

@@ -16,12 +16,12 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
-from rtcwm_jax.dispatch.attention import attention
-from rtcwm_jax.dispatch.move_arrays import explicit_sharding
+from rtcwm_jax.checkpoints import torch_weights
+from rtcwm_jax.core.attention import attention
 from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.nn import torch_weights
 from rtcwm_jax.nn.lora import LowRank, read_adapter
 from rtcwm_jax.nn.rope import Angles, Heads, Rope, check_positions
+from rtcwm_jax.sharding.placement import explicit_sharding
 
 Activations = Float[Array, "batch rows features"]
 Positions = Float32[Array, "#batch rows 3"]

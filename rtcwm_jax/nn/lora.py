@@ -12,8 +12,8 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.bits import AnyArray
-from rtcwm_jax.dispatch.move_arrays import explicit_sharding, placed_as
-from rtcwm_jax.nn.torch_weights import float_weight, keys_under
+from rtcwm_jax.checkpoints.torch_weights import float_weight, keys_under
+from rtcwm_jax.sharding.placement import explicit_sharding, placed_as
 
 _DOWN, _UP, _ALPHA = ".lora_down.weight", ".lora_up.weight", ".alpha"
 _PEFT_HINT = (

@@ -13,10 +13,10 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
-from rtcwm_jax.dispatch.move_arrays import as_cache
 from rtcwm_jax.geometry import DUV, VIDEO, Geometry, check_chunk_role
 from rtcwm_jax.nn.layer import AXES, DEFAULT_INIT, Activations, AttentionLayer, Positions, finite
 from rtcwm_jax.nn.rope import Rope
+from rtcwm_jax.sharding.placement import as_cache
 from rtcwm_jax.span.parts import close_gap, given_proxy_chunks, part_sizes, split_parts
 from rtcwm_jax.span.positions import chunk_duration
 from rtcwm_jax.streaming.kv_cache import KVCache

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float32
 from rtcwm_jax import checks
 from rtcwm_jax.geometry import RELEASED, VIDEO, Geometry, check_chunk_role, check_geometry
 from rtcwm_jax.masks.base import Mask
-from rtcwm_jax.masks.span import PaddedSpanMask, StaticSpanMask, df_mask
+from rtcwm_jax.masks.df_mask import PaddedSpanMask, StaticSpanMask, df_mask
 from rtcwm_jax.span.parts import (
     ByPart,
     PackedSpanMask,

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int32, Shaped
 
-from rtcwm_jax.dispatch.move_arrays import placed_alike, with_whole_rows
 from rtcwm_jax.masks.base import Mask
-from rtcwm_jax.masks.span import PaddedSpanMask, StaticSpanMask
+from rtcwm_jax.masks.df_mask import PaddedSpanMask, StaticSpanMask
+from rtcwm_jax.sharding.placement import placed_alike, with_whole_rows
 
 Rows = Shaped[Array, "batch rows *features"]
 

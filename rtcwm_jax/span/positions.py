@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
 from rtcwm_jax import checks
-from rtcwm_jax.dispatch.move_arrays import explicit_sharding
 from rtcwm_jax.geometry import H3_CYCLE, Geometry
+from rtcwm_jax.sharding.placement import explicit_sharding
 
 Grid = tuple[int, int]  # a frame's height and width, in rows
 Line = Float[np.ndarray, " points"]

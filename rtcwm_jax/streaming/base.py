@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from rtcwm_jax.checks import is_traced
-from rtcwm_jax.pictures.chart import Lane
+from rtcwm_jax.streaming.timeline import Lane, timeline_html
 
 VERSION = 1
 _COUNTS = {"frames", "chunk", "proxy_chunk"}  # the leaves that count what was pushed
@@ -35,8 +35,6 @@ class Cache(abc.ABC):
     def _drawn(self, unit: str) -> str | None:
         if is_traced(self) or not all(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(self)):
             return None
-        from rtcwm_jax.pictures.timeline import timeline_html  # matplotlib is slow to import
-
         return timeline_html(self._lanes(), unit, repr(self))
 
 

@@ -11,15 +11,15 @@ from jaxtyping import Array, Int32
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
 from rtcwm_jax.checks import check_array
-from rtcwm_jax.dispatch.attention import attend_segments
-from rtcwm_jax.dispatch.move_arrays import placed_as, with_whole_rows
+from rtcwm_jax.core.attention import attend_segments
 from rtcwm_jax.geometry import DUV, RELEASED, ROLE_NAMES, VIDEO, Geometry, check_chunk_role, check_geometry
 from rtcwm_jax.masks.base import Mask, brief
-from rtcwm_jax.masks.first_keys import FirstKeys
-from rtcwm_jax.masks.runs import run_mask
-from rtcwm_jax.pictures.chart import Lane
+from rtcwm_jax.masks.run_mask import run_mask
+from rtcwm_jax.sharding.placement import placed_as, with_whole_rows
 from rtcwm_jax.streaming.base import Cache
+from rtcwm_jax.streaming.first_keys import FirstKeys
 from rtcwm_jax.streaming.ring import Ring, check_pair
+from rtcwm_jax.streaming.timeline import Lane
 
 Count = Int32[Array, ""]
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Int32
 
 from pallas_kernels.operands import Keys
 from rtcwm_jax import checks
-from rtcwm_jax.dispatch.move_arrays import placed_as
+from rtcwm_jax.sharding.placement import placed_as
 
 Count = Int32[Array, " *batch"]  # one for all samples, or one for each
 

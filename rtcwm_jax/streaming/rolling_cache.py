@@ -13,13 +13,13 @@ from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
-from rtcwm_jax.dispatch.attention import attend_segments
-from rtcwm_jax.dispatch.move_arrays import as_cache, placed_as
+from rtcwm_jax.core.attention import attend_segments
 from rtcwm_jax.masks.base import brief
-from rtcwm_jax.masks.seen_frames import SeenFrames
-from rtcwm_jax.pictures.chart import Lane
+from rtcwm_jax.sharding.placement import as_cache, placed_as
 from rtcwm_jax.streaming.base import Cache
 from rtcwm_jax.streaming.ring import Ring, blank_rows, check_pair, unit_at, write
+from rtcwm_jax.streaming.seen_frames import SeenFrames
+from rtcwm_jax.streaming.timeline import Lane
 
 Sees = Callable[[Int32[Array, "batch new_frames 1"], Int32[Array, "batch 1 frames"]], Any]
 

@@ -7,14 +7,15 @@ import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.operands import Gradients, Kept, Outputs, pad_rows, split_rows
-from rtcwm_jax.backends import devices
-from rtcwm_jax.backends.call import Call, Segment, with_options
+from rtcwm_jax import devices
+from rtcwm_jax.backends.interface import Call, Segment, with_options
 from rtcwm_jax.backends.prefix import static, traced
 from rtcwm_jax.backends.prefix.plan import Plan, Rows
 from rtcwm_jax.backends.prefix.unmasked import Cudnn, InBlocks
 from rtcwm_jax.backends.tabled import differentiable
-from rtcwm_jax.masks.runs import everything
-from rtcwm_jax.masks.windows import Window, causal
+from rtcwm_jax.masks.causal import causal
+from rtcwm_jax.masks.run_mask import everything
+from rtcwm_jax.masks.window import Window
 
 # cuDNN aligns a causal call's first query with the first key, so missing queries are made up and computed.
 _MAX_CAUSAL_KEYS_A_QUERY = 16

@@ -5,14 +5,14 @@ import functools
 import numpy as np
 from jaxtyping import Int32
 
-from rtcwm_jax.backends.call import Call
+from rtcwm_jax.backends.interface import Call
 from rtcwm_jax.backends.prefix.plan import MAX_CALLS, Cuts, Plan
 from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.masks.frames import FrameMask
-from rtcwm_jax.masks.packed import StaticDocuments
-from rtcwm_jax.masks.run_tables import Runs
-from rtcwm_jax.masks.runs import StaticRunMask
-from rtcwm_jax.masks.span import StaticSpanMask
+from rtcwm_jax.masks.block_causal import FrameMask
+from rtcwm_jax.masks.df_mask import StaticSpanMask
+from rtcwm_jax.masks.documents import StaticDocuments
+from rtcwm_jax.masks.run_mask import StaticRunMask
+from rtcwm_jax.masks.tables.runs import Runs
 
 Starts = Int32[np.ndarray, " runs"]
 

@@ -12,16 +12,16 @@ from jax import lax
 from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.bits import AnyArray
-from rtcwm_jax.backends.call import Call
+from rtcwm_jax.backends.interface import Call
 from rtcwm_jax.backends.prefix.plan import MAX_CALLS, Gathers, Lengths, Order, Plan
 from rtcwm_jax.geometry import DUV, STATIC, VIDEO, span_labels
 from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.masks.first_keys import FirstKeys
-from rtcwm_jax.masks.layout import each_sample, rank
-from rtcwm_jax.masks.run_tables import Runs
-from rtcwm_jax.masks.runs import PaddedRunMask, StaticRunMask
-from rtcwm_jax.masks.seen_frames import SeenFrames
-from rtcwm_jax.masks.span import PaddedSpanMask
+from rtcwm_jax.masks.df_mask import PaddedSpanMask
+from rtcwm_jax.masks.run_mask import PaddedRunMask, StaticRunMask
+from rtcwm_jax.masks.tables.layout import each_sample, rank
+from rtcwm_jax.masks.tables.runs import Runs
+from rtcwm_jax.streaming.first_keys import FirstKeys
+from rtcwm_jax.streaming.seen_frames import SeenFrames
 
 _MAX_CHAINS = 8  # each is a copy of the keys and values
 

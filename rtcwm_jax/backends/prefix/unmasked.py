@@ -10,7 +10,7 @@ from jaxtyping import Array, Int32
 
 from pallas_kernels.operands import Keys, Outputs, Queries, pad_rows, trusted
 from pallas_kernels.private_jax import cudnn_attention
-from rtcwm_jax.backends.call import Options
+from rtcwm_jax.backends.interface import Options
 from rtcwm_jax.backends.prefix.plan import Lengths, Rows
 
 _MAX_SCORES = 2**25  # held at once without cuDNN: 128 MiB of float32

@@ -1,0 +1,1 @@
+"""Reading torch and safetensors files without torch, and putting their weights into Flax parameters."""

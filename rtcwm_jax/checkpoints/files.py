@@ -1,0 +1,262 @@
+"""Find the pickle and the storages in a `torch.save` file, or the tensors in a safetensors file."""
+
+import io
+import math
+import mmap
+import os
+import re
+import struct
+import zipfile
+import zlib
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from typing import Any, BinaryIO, Literal, cast
+
+import numpy as np
+import safetensors
+
+from rtcwm_jax.checkpoints.pickle_names import DTYPES, NAMES, STORAGES, Unplaced, counts, elements_of
+from rtcwm_jax.checkpoints.pickles import expect, unpickle
+from rtcwm_jax.checkpoints.placeholder import Placeholder, Unsupported
+
+# A mapping holds a file descriptor, and faults if the file is overwritten, so small files are just read.
+MAP_FROM_BYTES = 16 << 20
+MAX_INFLATED_BYTES = 1 << 30
+SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".safetensors")
+
+_LEGACY_START = re.compile(
+    rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19", re.DOTALL
+)
+_ZIP_ENTRY_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of the name and the extra field
+_LEGACY_COUNT = struct.Struct("<Q")
+_SAFETENSORS_DTYPES = {
+    **{
+        f"{kind}{bits}": f"{name}{bits}"
+        for kind, name in (("I", "int"), ("U", "uint"))
+        for bits in (8, 16, 32, 64)
+    },
+    **{
+        "BOOL": "bool",
+        "BF16": "bfloat16",
+        "F16": "float16",
+        "F32": "float32",
+        "F64": "float64",
+        "C64": "complex64",
+    },
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E5M2": "float8_e5m2", "F8_E8M0": "float8_e8m0fnu"},
+    **{"F8_E4M3FNUZ": "float8_e4m3fnuz", "F8_E5M2FNUZ": "float8_e5m2fnuz"},
+}
+_SAFETENSORS_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
+_BIG_ENDIAN = "saved on a big-endian machine: load it with torch and save it again on this one"
+
+
+def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder"] = "raise") -> Any:
+    """Read a `torch.save` or safetensors file into the same tree of NumPy arrays, without torch.
+
+    Arrays keep their dtype, strides and sharing, and are read-only views of the file. The format is told from
+    the content. No code from the file is run.
+
+    Args:
+        path: the file.
+        unknown: what to do with an object that is not plain data, such as a config saved beside the weights.
+            `"placeholder"` leaves an inert `parity.Placeholder` with its name.
+
+    Raises:
+        ValueError: the file is damaged, has another format, or holds an unknown object that is refused.
+    """
+    if unknown not in ("raise", "placeholder"):
+        raise ValueError(f"unknown must be 'raise' or 'placeholder', got {unknown!r}")
+    placeholders = unknown == "placeholder"
+    with open(path, "rb") as file:
+        is_large = os.fstat(file.fileno()).st_size >= MAP_FROM_BYTES
+        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
+        data = np.frombuffer(content, np.uint8)
+        # Neither stream allocates a declared length before it knows that the bytes are there.
+        stream = io.BytesIO(content) if isinstance(content, bytes) else cast(BinaryIO, content)
+        start = content[:64]
+        try:
+            if start.startswith(b"PK\x03\x04"):
+                return _read_zip(file if is_large else stream, data, placeholders)
+            if _LEGACY_START.match(start):
+                return _read_legacy(stream, data, placeholders)
+            if start[8:9] == b"{":
+                return _read_safetensors(path, data, placeholders)
+            raise ValueError(_what_it_is(start))
+        except (ValueError, Unsupported) as error:
+            raise ValueError(f"{os.fspath(path)}: {error}") from error
+
+
+def tensor_files(folder: Path) -> list[Path]:
+    """The tensor files under `folder`, through links, leaving out hidden files and folders."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    found, visited = [], set()
+    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        found += [Path(parent, n) for n in names if n.lower().endswith(SUFFIXES) and not n.startswith(".")]
+    if not found:
+        raise ValueError(f"{folder}: holds no file that ends in {', '.join(SUFFIXES)}")
+    return sorted(found)
+
+
+def _what_it_is(start: bytes) -> str:
+    if not start:
+        return "the file is empty"
+    if start.startswith(b"version https://git-lfs"):
+        return "a git-lfs pointer, not the data: run `git lfs pull`"
+    if start.lstrip().lower().startswith((b"<!doctype", b"<html")):
+        return "a web page, not the data: download the file again"
+    if start.startswith(b"\x1f\x8b"):
+        return "compressed with gzip: unpack it first"
+    return f"truncated, or not a torch.save or safetensors file: it starts with {start[:16]!r}"
+
+
+def _slice(data: np.ndarray, start: int, size: int, what: str) -> np.ndarray:
+    if not 0 <= start <= start + size <= data.size:
+        raise ValueError(
+            f"truncated or damaged: {what} needs {size} bytes at {start}, in a file of {data.size}"
+        )
+    return data[start : start + size]
+
+
+def _storage_id(identifier: Any) -> tuple[str, np.dtype, int, Any]:
+    """The key, dtype and element count of a storage, and the part of it that a very old file means."""
+    _tag, kind, key, _device, count, *part = expect(identifier, tuple, "a storage's description")[:6]
+    if expect(kind, Placeholder, "a storage's class").name not in STORAGES:
+        raise ValueError(f"refused the storage class {kind.name[:200]!r}, whose elements have no known size")
+    (count,) = counts([count], "a storage's size")
+    return expect(key, str, "a storage's key"), STORAGES[kind.name], count, part[0] if part else None
+
+
+def _saved_class(identifier: Any) -> Any:
+    """A legacy file wraps the class of each `nn.Module` with its source code."""
+    match identifier:
+        case (str("module"), kind, *_):
+            return kind
+    return None
+
+
+def _tree(stream: BinaryIO, bytes_of: Callable[[str], np.ndarray], placeholders: bool) -> Any:
+    def storage(identifier: Any) -> Any:
+        if (kind := _saved_class(identifier)) is not None:
+            return kind
+        key, dtype, count, part = _storage_id(identifier)
+        content = bytes_of(key)
+        elements = elements_of(content, dtype)
+        if elements.size != count:
+            raise ValueError(
+                f"damaged: storage {key[:50]!r} declares {count} {dtype}, but has {content.size} bytes"
+            )
+        if part is None:
+            return elements
+        first, length = counts(expect(part, tuple, "a storage view")[1:3], "a storage view")
+        return elements[first : first + length]
+
+    return unpickle(stream, NAMES, storage, placeholders)
+
+
+def _read_zip(stream: BinaryIO, data: np.ndarray, placeholders: bool) -> Any:
+    try:
+        with zipfile.ZipFile(stream) as archive:
+            return _read_archive(archive, data, placeholders)
+    except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError) as error:
+        raise ValueError(f"truncated or damaged zip archive ({error})") from error
+
+
+def _read_archive(archive: zipfile.ZipFile, data: np.ndarray, placeholders: bool) -> Any:
+    entries = {entry.filename: entry for entry in archive.infolist()}
+    pickles = [name for name in entries if re.fullmatch(r"([^/]*/)?data\.pkl", name)]
+    if len(pickles) != 1:
+        raise ValueError(
+            f"a zip archive, but not from torch.save: it holds {list(entries)[:3]}, not one data.pkl"
+        )
+    folder = pickles[0].removesuffix("data.pkl")
+    if folder + "constants.pkl" in entries:
+        raise ValueError("a TorchScript program: save torch.jit.load(path).state_dict() instead")
+    inflated = sum(entry.file_size for entry in entries.values() if entry.compress_type != zipfile.ZIP_STORED)
+    if inflated > max(MAX_INFLATED_BYTES, 4 * data.size):
+        raise ValueError(f"declares {inflated} bytes of compressed content: zip it again without compression")
+
+    @cache
+    def read(name: str) -> np.ndarray:
+        if (entry := entries.get(folder + name)) is None:
+            raise ValueError(f"damaged: the archive lacks {name[:50]!r}")
+        header = _slice(data, entry.header_offset, _ZIP_ENTRY_HEADER.size, name)
+        signature, *lengths = _ZIP_ENTRY_HEADER.unpack(header.data)
+        is_encrypted = entry.flag_bits & 1
+        if signature != b"PK\x03\x04" or is_encrypted:
+            raise ValueError(f"{name} is damaged or encrypted")
+        start = entry.header_offset + header.size + sum(lengths)
+        if entry.compress_type == zipfile.ZIP_STORED:
+            return _slice(data, start, entry.file_size, name)
+        if entry.compress_type != zipfile.ZIP_DEFLATED:
+            raise ValueError(f"{name} uses zip compression method {entry.compress_type}, not deflate")
+        with archive.open(entry) as member:
+            return np.frombuffer(member.read(entry.file_size), np.uint8)
+
+    if folder + "byteorder" in entries and read("byteorder").tobytes() == b"big":
+        raise ValueError(_BIG_ENDIAN)
+    return _tree(io.BytesIO(read("data.pkl").data), lambda key: read(f"data/{key}"), placeholders)
+
+
+def _read_legacy(stream: BinaryIO, data: np.ndarray, placeholders: bool) -> Any:
+    """Five pickles (magic, version, platform, tree, storage keys), then each storage after its count."""
+    dtypes: dict[str, np.dtype] = {}
+
+    def note_dtype(identifier: Any) -> Any:
+        if (kind := _saved_class(identifier)) is not None:
+            return kind
+        key, dtype, _count, _part = _storage_id(identifier)
+        dtypes.setdefault(key, dtype)
+        return Unplaced()
+
+    _magic, _version, _platform = (unpickle(stream, {}, note_dtype) for _ in range(3))
+    tree_start = stream.tell()
+    # The storages' places follow from their dtypes, which only the tree gives: it is walked twice.
+    unpickle(stream, NAMES, note_dtype, placeholders)
+    keys = expect(unpickle(stream, {}, note_dtype), list, "the list of storages")
+    if {expect(key, str, "a storage's key") for key in keys} != dtypes.keys():
+        raise ValueError("damaged: its tensors and its list of storages disagree")
+    position, storages = stream.tell(), {}
+    for key in keys:
+        (count,) = _LEGACY_COUNT.unpack(_slice(data, position, _LEGACY_COUNT.size, "a storage's size").data)
+        storages[key] = _slice(data, position + _LEGACY_COUNT.size, count * dtypes[key].itemsize, "a storage")
+        position += _LEGACY_COUNT.size + storages[key].size
+    stream.seek(tree_start)
+    return _tree(stream, storages.__getitem__, placeholders)
+
+
+def _read_safetensors(path: str | os.PathLike[str], data: np.ndarray, placeholders: bool) -> dict[str, Any]:
+    """The library checks the header; the arrays are views, since its own would be copies and lack fp8."""
+    try:
+        with safetensors.safe_open(path, framework="numpy") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            layout = [(name, part.get_dtype(), part.get_shape()) for name, part in slices.items()]
+    except safetensors.SafetensorError as error:
+        if "unknown variant" in str(error):
+            raise ValueError(
+                f"has a dtype that safetensors {safetensors.__version__} lacks ({error})"
+            ) from error
+        raise ValueError(f"truncated or damaged safetensors file ({error})") from error
+    # The format allows no gaps: the tensors follow the header, back to back.
+    position = 8 + int.from_bytes(data[:8].data, "little")
+    tensors: dict[str, Any] = {}
+    for name, code, shape in layout:
+        if code in _SAFETENSORS_DTYPES:
+            dtype = DTYPES[_SAFETENSORS_DTYPES[code]]
+            content = _slice(data, position, math.prod(shape) * dtype.itemsize, name)
+            tensors[name] = content.view(dtype).reshape(shape)
+        elif placeholders and code in _SAFETENSORS_PACKED_BITS:
+            content = _slice(data, position, math.prod(shape) * _SAFETENSORS_PACKED_BITS[code] // 8, name)
+            tensors[name] = Placeholder(f"safetensors.{code}", (content, tuple(shape)))
+        else:
+            raise Unsupported(code, f"{name!r}, whose dtype {code} NumPy cannot hold")
+        position += content.size
+    return tensors

@@ -1,0 +1,137 @@
+"""`attention`, the one entry to every mask and backend."""
+
+import functools
+import math
+from typing import Any
+
+import jax
+from jax.sharding import NamedSharding
+
+from pallas_kernels.operands import Keys, Outputs, Queries
+from rtcwm_jax import devices
+from rtcwm_jax.backends import registry
+from rtcwm_jax.backends.interface import Call, check_call, prepare, with_options
+from rtcwm_jax.checks import is_traced, usual_modes
+from rtcwm_jax.core import shapes
+from rtcwm_jax.core.primitive import vary_alike
+from rtcwm_jax.sharding.find_split import check_sharding, refuse_gathers, sharding_of
+from rtcwm_jax.sharding.ulysses import on_many_devices
+
+
+@functools.partial(jax.jit, static_argnames=("backend", "sharding"))
+def _attend(call: Call, backend: str, sharding: NamedSharding | None) -> Any:
+    def run(call: Call) -> Outputs:
+        return registry.run(prepare(vary_alike(call)), backend)
+
+    attend = functools.partial(shapes.with_any_shapes, run)
+    call = refuse_gathers(call, sharding)
+    if sharding is None or shapes.has_no_pairs(call):
+        outputs = attend(call)
+    else:
+        outputs = on_many_devices(attend, call, sharding)
+    return tuple(outputs) if call.options.return_lse else outputs.out
+
+
+def _checked(
+    q: Queries,
+    segments: tuple[tuple[Keys, Keys, Any], ...],
+    *,
+    scale: Any = None,
+    is_causal: bool = False,
+    backend: str = "auto",
+    return_lse: bool = False,
+    reproducible: bool = False,
+    sharding: NamedSharding | None = None,
+    **unknown: Any,
+) -> tuple[Call, str, NamedSharding | None]:
+    if unknown:
+        options = ", ".join(attention.__kwdefaults__ or ())
+        raise TypeError(f"attention has no option {next(iter(unknown))!r}; its options are {options}")
+    call = check_call(
+        q, segments, scale, is_causal=is_causal, return_lse=return_lse, reproducible=reproducible
+    )
+    sharding = sharding_of(call) if sharding is None else sharding
+    if sharding is not None:
+        check_sharding(sharding, call)
+    call = registry.aimed(shapes.without_empty_segments(call), devices.target_of(q, sharding))
+    registry.check_backend(backend, shapes.as_backends_see(call))
+    return call, backend, sharding
+
+
+def _for_any_scale(call: Call, backend: str) -> Call:
+    """Forgets the scale's value, so that a new one compiles nothing. Only `prefix` needs it."""
+    scale, gpu = call.options.known_scale, call.options.gpu
+    if backend == "auto" and gpu and not shapes.has_no_pairs(call):
+        backend = registry.automatic(shapes.as_backends_see(call), "cuda")
+    if scale is None or backend == "prefix":
+        return call
+    # Knowing that it is positive spares a pass over q. Other devices copy q anyway, so an eager call there
+    # does without, and one program serves both signs.
+    positive = scale > 0 and bool(gpu or is_traced(call))
+    return with_options(call, known_scale=math.inf if positive else -math.inf)
+
+
+@usual_modes()
+def attend_segments(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], **options: Any) -> Any:
+    """`attention` over several (k, v, mask) that share a softmax, with no copy to join them on a GPU."""
+    call, backend, sharding = _checked(q, segments, **options)
+    return _attend(_for_any_scale(call, backend), backend, sharding)
+
+
+def attention(
+    q: Queries,
+    k: Keys,
+    v: Keys,
+    mask: Any = None,
+    *,
+    scale: Any = None,
+    is_causal: bool = False,
+    backend: str = "auto",
+    return_lse: bool = False,
+    reproducible: bool = False,
+    sharding: NamedSharding | None = None,
+) -> Any:
+    """softmax(q k^T * scale) v over the pairs that `mask` allows.
+
+    A row that sees no key gives zeros and no gradient.
+
+    Args:
+        q: [batch, q rows, heads, dim], in bfloat16, float16 or float32.
+        k, v: [batch, kv rows, kv heads, dim], in q's dtype. `heads` is a multiple of `kv heads`. v may have
+            a dim of its own, which the result then has.
+        mask: a `Mask`, such as a `df_mask` or one of `masks`, or a bool array that broadcasts
+            to [batch, heads, q rows, kv rows] and has all four axes.
+        scale: defaults to 1 / sqrt(dim).
+        is_causal: also hides key j from query i when j > i + (kv rows - q rows), counting a run mask's
+            real rows and not its padding.
+        backend: "auto", "hopper", "ampere", "splash", "prefix" or "xla". A named one runs or raises
+            `NotImplementedError`, saying why.
+        return_lse: also return each row's log-sum-exp: float32 [batch, q rows, heads], differentiable,
+            and -inf for a row that sees no key.
+        reproducible: make the gradients the same bits on every run, as the output always is.
+        sharding: `NamedSharding(mesh, P(batch, rows, heads))`, to split the work over devices. Without
+            it, the arguments' own split of batch and heads is kept where JAX shows it: on concrete arrays
+            and on Explicit mesh axes. Any other call over several devices raises.
+
+    Returns:
+        [batch, q rows, heads, dim] in q's dtype, or `(out, lse)`.
+    """
+    return attend_segments(
+        q,
+        ((k, v, mask),),
+        scale=scale,
+        is_causal=is_causal,
+        backend=backend,
+        return_lse=return_lse,
+        reproducible=reproducible,
+        sharding=sharding,
+    )
+
+
+def backend_for(q: Queries, k: Keys, v: Keys, mask: Any = None, **options: Any) -> str:
+    """The backend that `attention` takes with these arguments, on q's device or else the default one.
+
+    q, k and v may be `jax.ShapeDtypeStruct`s. A named `backend` that cannot run there raises.
+    """
+    call, backend, sharding = _checked(q, ((k, v, mask),), **options)
+    return registry.name_on(shapes.as_backends_see(call), backend, devices.platform_of(q, sharding))

@@ -1,1 +1,0 @@
-"""`attention`: checking a call, splitting it over devices and sending it to a backend."""

@@ -1,0 +1,118 @@
+"""`from_function`: the mask of a rule over row numbers, held as a table."""
+
+import dataclasses
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int32
+
+from pallas_kernels.bits import WORD, AnyArray
+from pallas_kernels.tables import EMPTY, TileMap
+from rtcwm_jax import checks
+from rtcwm_jax.masks.base import Mask, layout_of
+from rtcwm_jax.masks.pictures.outline import Outline, outline_of
+from rtcwm_jax.masks.tables.layout import TILE
+from rtcwm_jax.masks.tables.partial_masks import distinct
+from rtcwm_jax.masks.tables.stored import Chosen, Stored
+from rtcwm_jax.masks.tables.tabulate import Rule, Shape, tabulate, tile_grid
+
+# These take 512 MiB, and are constants of every program that uses the mask.
+MAX_TILES = 2**27
+# Fine tiles pay where they leave out a tenth of what tiles three times as wide would visit.
+_FINE_KEYS, _WORTH_FOLLOWING = 64, 0.9
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True, repr=False)
+class StaticRuleMask(Mask):
+    """Inside a `RuleMask`, its heads are that mask's distinct tables."""
+
+    _shape: Shape
+    _slots: bytes
+    _patterns: bytes
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    def _layout(self) -> Stored:
+        slots = np.frombuffer(self._slots, np.int32).reshape(tile_grid(self._shape))
+        patterns = np.frombuffer(self._patterns, np.uint32).reshape(1, -1, TILE, TILE // WORD)
+        return Stored(TileMap(slots, patterns, TILE), *self._shape[2:])
+
+    @property
+    def _blocks(self) -> tuple[int, int] | None:
+        live = layout_of(self).tile_map(TILE, _FINE_KEYS).slots != EMPTY
+        starts = np.arange(0, live.shape[3], 3)
+        coarse = np.logical_or.reduceat(live, starts, axis=3).sum((0, 1, 2)) @ np.diff(
+            starts, append=live.shape[3]
+        )
+        return (TILE, _FINE_KEYS) if live.sum() < _WORTH_FOLLOWING * coarse else None
+
+    def _outline(self, sample: int, head: int) -> Outline:
+        stored = self._layout()
+        table = dataclasses.replace(stored.table, slots=stored.table.slots[:, head, None])
+        return outline_of(dataclasses.replace(stored, table=table), self._shape[2:])
+
+    def __repr__(self) -> str:
+        return f"from_function({self._shape[2]} x {self._shape[3]} rows)"
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class RuleMask(Mask):
+    """A rule with several samples or heads. Its leaf lets `vmap` and devices take those apart."""
+
+    _choice: Int32[AnyArray, "batch heads 1 1"]
+    _tables: StaticRuleMask = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> Shape:
+        batch, heads = (1, *self._choice.shape)[-4:-2]
+        return batch, heads, *self._tables.shape[2:]
+
+    def _with_batch_axis(self) -> "RuleMask":
+        return jax.tree.map(lambda choice: choice[None] if choice.ndim == 3 else choice, self)
+
+    def _layout(self) -> Chosen:
+        return Chosen(layout_of(self._tables), jnp.asarray(self._choice)[:, :, 0, 0])
+
+    @property
+    def _blocks(self) -> tuple[int, int] | None:
+        return self._tables._blocks
+
+    def _outline(self, sample: int, head: int) -> Outline:
+        return self._tables._outline(0, np.asarray(self._choice)[sample, head].item())
+
+    def __repr__(self) -> str:
+        return f"{repr(self._tables)[:-1]}; batch and heads {list(np.shape(self._choice)[:-2])})"
+
+
+def from_function(
+    rule: Rule, rows: int, *, kv_rows: int | None = None, batch: int = 1, heads: int = 1
+) -> Mask:
+    """The mask of a rule, like FlexAttention's `mask_mod`. The rule is evaluated now, and never in a call.
+
+    Args:
+        rule: `rule(sample, head, query, key)` gets int32 arrays that broadcast, and returns whether each
+            query sees each key. It may index arrays that it closes over, unless they are traced. A rule that
+            indexes NumPy arrays runs in NumPy, which is slower.
+        rows: the rows of q.
+        kv_rows: the rows of k and v, if they differ.
+        batch, heads: how many samples and heads the rule tells apart.
+    """
+    if not callable(rule):
+        raise TypeError(f"rule must be a function of (sample, head, query, key), got {type(rule).__name__}")
+    sizes = {"batch": batch, "heads": heads, "rows": rows, "kv_rows": rows if kv_rows is None else kv_rows}
+    batch, heads, rows, kv_rows = (checks.static_int(name, size, 1) for name, size in sizes.items())
+    if (total := math.prod(tile_grid((batch, heads, rows, kv_rows)))) > MAX_TILES:
+        raise ValueError(
+            f"from_function stores up to {MAX_TILES:,} tiles of {TILE} x {TILE}, and {batch} samples of "
+            f"{heads} heads of {rows} x {kv_rows} rows have {total:,}"
+        )
+    table = tabulate(rule, (batch, heads, rows, kv_rows))
+    slots, choice = distinct(table.slots.reshape(batch * heads, -1))
+    tables = StaticRuleMask((1, len(slots), rows, kv_rows), slots.tobytes(), table.patterns.tobytes())
+    return tables if batch == heads == 1 else RuleMask(choice.reshape(batch, heads, 1, 1), tables)

@@ -1,0 +1,1 @@
+"""Drawing masks. Only `drawing.py` imports matplotlib, which is slow to import."""

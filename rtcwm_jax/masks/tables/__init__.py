@@ -1,0 +1,1 @@
+"""The layouts that turn a mask into block-index tables. `layout.py` has their interface."""

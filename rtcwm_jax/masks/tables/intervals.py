@@ -1,0 +1,172 @@
+"""Each query sees one interval of keys: windows, documents, chunks, and whatever `&` makes of those.
+
+Only a tile that an interval's edge passes through can be partial. Edges that never step back form two
+staircases, each of which meets an antidiagonal of the grid once. So traced intervals need at most
+2 (q tiles + kv tiles) patterns, however many documents there are.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int32, UInt32
+
+from pallas_kernels import bits
+from pallas_kernels.bits import AnyArray, namespace
+from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles, number_tiles
+from rtcwm_jax.masks.tables.layout import (
+    Diagonal,
+    Layout,
+    RealRows,
+    built_once,
+    each_sample,
+    lengths_fit,
+    rank,
+    unfolded,
+)
+from rtcwm_jax.masks.tables.partial_masks import tidy
+
+# For each query, the first key that it sees and the one after the last. They may lie outside the array.
+Edges = tuple[Int32[AnyArray, "batch q_rows"], Int32[AnyArray, "batch q_rows"]]
+
+
+def _between(first: AnyArray, end: AnyArray, block_kv: int) -> UInt32[AnyArray, "*rest block_q words"]:
+    """Patterns, from edges that count from their tile's first key."""
+    words = count_tiles(block_kv, bits.WORD)
+    return bits.leading_ones(end.clip(max=block_kv), words) & ~bits.leading_ones(first, words)
+
+
+def _meetings(low: AnyArray, high: AnyArray, kv_tiles: int, block_kv: int) -> tuple[AnyArray, AnyArray]:
+    """The tiles that each edge crosses, and the full ones, from the edges' extremes in each query tile."""
+    starts = np.arange(kv_tiles, dtype=np.int32) * block_kv
+    low, high = low[..., None], high[..., None]
+    return (low < starts + block_kv) & (high > starts), (high[0] <= starts) & (low[1] >= starts + block_kv)
+
+
+def _static_map(edges: Int32[np.ndarray, "2 q_tiles block_q"], kv_tiles: int, block_kv: int) -> TileMap:
+    crossed, full = _meetings(edges.min(2), edges.max(2), kv_tiles, block_kv)
+    rows, columns = np.nonzero(crossed.any(0))
+    slots = np.where(full, np.int32(FULL), np.int32(EMPTY))
+    slots[rows, columns] = FIRST_PARTIAL + np.arange(len(rows))
+    first, end = edges[:, rows] - columns[:, None].astype(np.int32) * block_kv
+    return tidy(TileMap.of(slots[None, None], _between(first, end, block_kv)[None], block_kv))
+
+
+def _along_staircases(
+    edges: Int32[Array, "2 q_tiles block_q"], kv_tiles: int, block_kv: int
+) -> tuple[Int32[Array, "1 q_tiles kv_tiles"], UInt32[Array, "partial block_q words"]]:
+    low, high = edges[..., 0], edges[..., -1]
+    q_tile = jnp.arange(edges.shape[1], dtype=jnp.int32)
+    diagonals = jnp.arange(len(q_tile) + kv_tiles - 1, dtype=jnp.int32)
+    rows = jnp.maximum(jax.vmap(rank, (0, None))(q_tile + low // block_kv, diagonals) - 1, 0)
+    first, end = edges[:, rows] - (diagonals - rows)[..., None] * block_kv
+    patterns = _between(first, end, block_kv)
+
+    diagonal = q_tile[:, None] + jnp.arange(kv_tiles, dtype=jnp.int32)
+    own = number_tiles(patterns[None], block_kv, FIRST_PARTIAL)[0][:, diagonal]
+    crossed, full = _meetings(low, high, kv_tiles, block_kv)
+    slots = jnp.where(crossed[0], own[0], jnp.where(crossed[1], own[1], jnp.where(full, FULL, EMPTY)))
+    return slots[None], patterns.reshape(-1, *patterns.shape[2:])
+
+
+@dataclasses.dataclass(frozen=True)
+class Intervals(Layout):
+    """Edges that are traced, or will meet traced ones in `overlap`, must not step back from row to row."""
+
+    edges: Callable[[], Edges]  # not worked out for a caller that asks only about the padding
+    q_rows: int
+    kv_rows: int
+    is_static: bool = True
+    real: RealRows = None
+    is_sound: Bool[AnyArray, " batch"] | None = None
+    repeats_last_key: bool = True  # in a ragged tile, as every layout does until its keys are limited
+
+    @property
+    def static(self) -> bool:
+        return self.is_static
+
+    def real_rows(self) -> RealRows:
+        return self.real
+
+    def sound(self) -> Bool[AnyArray, " batch"]:
+        return super().sound() if self.is_sound is None else self.is_sound
+
+    def allowed(
+        self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]
+    ) -> Bool[AnyArray, "batch 1 queries keys"]:
+        first, end = (edge[:, None, queries, None] for edge in self.edges())
+        return (first <= keys) & (end > keys)
+
+    def _most_traced_partial(self, block_q: int, block_kv: int) -> int:
+        return 2 * (count_tiles(self.q_rows, block_q) + count_tiles(self.kv_rows, block_kv))
+
+    @built_once
+    def tile_map(self, block_q: int, block_kv: int) -> TileMap:
+        xp, kv_tiles = np if self.static else jnp, count_tiles(self.kv_rows, block_kv)
+        edges = xp.stack(xp.broadcast_arrays(*self.edges()), axis=1)
+        last = kv_tiles * block_kv if self.repeats_last_key else self.kv_rows
+        edges = xp.where(edges >= self.kv_rows, last, xp.maximum(edges, 0)).astype(xp.int32)
+        edges = xp.pad(edges, [(0, 0), (0, 0), (0, -self.q_rows % block_q)], mode="edge")
+        edges = edges.reshape(len(edges), 2, -1, block_q)
+        if self.static:
+            return _static_map(edges[0], kv_tiles, block_kv)
+        slots, patterns = jax.vmap(lambda edges: _along_staircases(edges, kv_tiles, block_kv))(edges)
+        return TileMap.of(slots, patterns, block_kv)
+
+    def exact_map(self, block_q: int, block_kv: int, kv_rows: int, diagonal: Diagonal) -> TileMap:
+        if self.static:
+            return super().exact_map(block_q, block_kv, kv_rows, diagonal)
+
+        def edges() -> Edges:
+            first, end = self.edges()
+            if diagonal is not None:
+                end = jnp.minimum(end, jnp.arange(1, self.q_rows + 1, dtype=jnp.int32) + diagonal[:, None])
+            return first, end
+
+        return dataclasses.replace(self, edges=edges, repeats_last_key=False).tile_map(block_q, block_kv)
+
+
+def overlap(layouts: Sequence[Intervals]) -> Intervals:
+    """The pairs that all allow. Padding and soundness stay with the caller."""
+    static = all(layout.static for layout in layouts)
+    xp = np if static else jnp
+
+    def edges() -> Edges:
+        firsts, ends = zip(*(layout.edges() for layout in layouts), strict=True)
+        return functools.reduce(xp.maximum, firsts), functools.reduce(xp.minimum, ends)
+
+    return Intervals(edges, layouts[0].q_rows, layouts[0].kv_rows, static)
+
+
+def run_intervals(
+    q_lengths: Int32[AnyArray, "batch q_runs"],
+    kv_lengths: Int32[AnyArray, "batch kv_runs"],
+    first_run: Int32[AnyArray, "batch q_runs"],
+    end_run: Int32[AnyArray, "batch q_runs"],
+    q_rows: int,
+    kv_rows: int,
+) -> Intervals:
+    """Each run of queries sees the runs of keys from `first_run` up to `end_run`. Padding comes last."""
+    xp = namespace(q_lengths)
+    sound = lengths_fit(q_lengths, q_rows) & lengths_fit(kv_lengths, kv_rows)
+
+    def one_sample(q_lengths: AnyArray, kv_lengths: AnyArray, *runs: AnyArray) -> tuple[AnyArray, ...]:
+        run = rank(q_lengths.cumsum(), xp.arange(q_rows, dtype=xp.int32))
+        starts = xp.pad(kv_lengths.cumsum(dtype=xp.int32), (1, 0))
+        return tuple(xp.pad(starts[edge], (0, 1), constant_values=kv_rows)[run] for edge in runs)
+
+    def edges() -> Edges:
+        first, end = each_sample(one_sample, unfolded(q_lengths), kv_lengths, first_run, end_run)
+        # An unsound sample is all visible, so that NaN reaches all of it.
+        return xp.where(sound[:, None], first, 0), xp.where(sound[:, None], end, kv_rows)
+
+    if xp is np:
+        return Intervals(edges, q_rows, kv_rows)
+    real_q, real_kv = (
+        jnp.where(sound, lengths.sum(1, dtype=jnp.int32), rows)
+        for lengths, rows in ((q_lengths, q_rows), (kv_lengths, kv_rows))
+    )
+    return Intervals(edges, q_rows, kv_rows, False, (real_q, real_kv), sound)

@@ -1,0 +1,212 @@
+"""Runs of rows to tables, without looking at single pairs.
+
+Along each axis, neighbouring tiles that lie inside one run are of one *kind*, so r runs make at most
+2r + 1 kinds of tile however long they are. States and patterns are worked out for pairs of kinds.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Bool, Int32, UInt32
+
+from pallas_kernels import bits
+from pallas_kernels.bits import AnyArray, namespace
+from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles
+from rtcwm_jax.checks import broadcast_size
+from rtcwm_jax.masks.tables.layout import (
+    Layout,
+    RealRows,
+    TileFlags,
+    built_once,
+    each_sample,
+    lengths_fit,
+    rank,
+)
+from rtcwm_jax.masks.tables.partial_masks import check_bank, compact, tidy
+
+Lengths = Int32[AnyArray, " runs"]
+Allows = Bool[AnyArray, "q_runs kv_runs"]
+ByKinds = Bool[AnyArray, "q_kinds kv_kinds"]
+Patterns = UInt32[AnyArray, "partial block_q words"]
+
+
+def _most_kinds(runs: int, rows: int, block: int) -> int:
+    return min(count_tiles(rows, block), 2 * runs + 1)
+
+
+class _Axis(NamedTuple):
+    """One sample's queries or keys, cut into tiles. The last run is the padding."""
+
+    lengths: Lengths
+    kind_of_tile: Int32[AnyArray, " tiles"]
+    run_of_row: Int32[AnyArray, "kinds block"]
+
+    @classmethod
+    def cut(cls, lengths: Lengths, rows: int, block: int) -> "_Axis":
+        xp = namespace(lengths)
+        ends = xp.cumsum(lengths)
+        starts = np.arange(count_tiles(rows, block), dtype=np.int32) * block
+        first, last = rank(ends, starts), rank(ends, np.minimum(starts + block, rows) - 1)
+        kind_of_tile = xp.cumsum(xp.pad(first[:-1] != last[1:], (1, 0)), dtype=xp.int32)
+        kinds = kind_of_tile[-1] + 1 if xp is np else _most_kinds(len(lengths) - 1, rows, block)
+        example = rank(kind_of_tile, np.arange(kinds, dtype=np.int32) - 1)
+        example_rows = example[:, None] * block + np.arange(block, dtype=np.int32)
+        return cls(lengths, kind_of_tile, rank(ends, xp.minimum(example_rows, rows - 1)))
+
+    def any_in_kind(
+        self, flags: Bool[AnyArray, "runs other"], value: bool = True
+    ) -> Bool[AnyArray, "kinds other"]:
+        """For each kind of tile, whether any of the runs that it touches has this `value`."""
+        if isinstance(flags, np.ndarray):
+            return np.stack([(flags[np.unique(runs)] == value).any(0) for runs in self.run_of_row])
+        counted = (flags == value) & (self.lengths > 0)[:, None]
+        so_far = jnp.cumsum(jnp.pad(counted, [(1, 0), (0, 0)]), 0, dtype=jnp.int32)
+        return so_far[self.run_of_row[:, -1] + 1] > so_far[self.run_of_row[:, 0]]
+
+
+def _states(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[ByKinds, ByKinds]:
+    """(full, partial)"""
+    some_seen, some_hidden = (keys.any_in_kind(queries.any_in_kind(allows, x).T).T for x in (True, False))
+    return ~some_hidden, some_seen & some_hidden
+
+
+def _on_grid(queries: _Axis, keys: _Axis, by_kind: AnyArray) -> AnyArray:
+    """[q kinds, kv kinds] -> [1 head, q tiles, kv tiles]"""
+    return by_kind[queries.kind_of_tile][None, :, keys.kind_of_tile]
+
+
+def _known_patterns(queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds) -> tuple[Any, Patterns]:
+    """A pattern for each partial pair of kinds, and each pair's place among them."""
+    patterns = []
+    for run_of_row, wanted in zip(queries.run_of_row, partial, strict=True):
+        runs, row = np.unique(run_of_row, return_inverse=True)
+        patterns.append(bits.pack(allows[runs][:, keys.run_of_row[wanted]])[row].swapaxes(0, 1))
+    return np.cumsum(partial, dtype=np.int32).reshape(partial.shape) - 1, np.concatenate(patterns)
+
+
+def _all_patterns(queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds) -> tuple[Any, Patterns]:
+    """The same when any pair may turn out partial, in a few long reads: a TPU gathers short ones slowly."""
+    seen_by_run = bits.pack(allows[:, keys.run_of_row])
+    by_row = seen_by_run.reshape(len(allows), -1)[queries.run_of_row]
+    by_kinds = by_row.reshape(*by_row.shape[:2], *seen_by_run.shape[1:]).swapaxes(1, 2)
+    places = np.arange(partial.size, dtype=np.int32).reshape(partial.shape)
+    return places, by_kinds.reshape(-1, *by_kinds.shape[2:])
+
+
+def _few_patterns(
+    queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds, room: int
+) -> tuple[Any, Patterns]:
+    """The same when at most `room` pairs can."""
+    places, pairs = compact(partial, room)
+    q_kind, kv_kind = jnp.divmod(pairs, partial.shape[1])
+    seen_by_run = bits.transpose(bits.pack(allows.T)[keys.run_of_row], len(allows))
+    return places, seen_by_run[kv_kind[:, None], queries.run_of_row[q_kind]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Runs(Layout):
+    """NumPy arrays describe one static, sound sample; JAX arrays may hold anything."""
+
+    q_lengths: Int32[AnyArray, "batch q_runs"]
+    kv_lengths: Int32[AnyArray, "batch kv_runs"]
+    allows: Bool[AnyArray, "batch q_runs kv_runs"]
+    q_rows: int
+    kv_rows: int
+    most_patterns: int | None = None  # a bound on the partial pairs of kinds, whatever the lengths
+
+    @property
+    def static(self) -> bool:
+        return isinstance(self.allows, np.ndarray)
+
+    def sound(self) -> Bool[AnyArray, " batch"]:
+        return lengths_fit(self.q_lengths, self.q_rows) & lengths_fit(self.kv_lengths, self.kv_rows)
+
+    def _repaired(self) -> tuple[AnyArray, AnyArray, AnyArray]:
+        """The runs with one batch size. An unsound sample is all visible, so that NaN reaches all of it."""
+        if self.static:
+            return self.q_lengths, self.kv_lengths, self.allows
+        sound = self.sound()
+        batch = broadcast_size(sound.shape[0], self.allows.shape[0])
+        sound = jnp.broadcast_to(sound, (batch,))[:, None]
+        q_lengths, kv_lengths = (
+            jnp.where(sound, lengths, np.int32(rows) * (np.arange(lengths.shape[1]) == 0)[None])
+            for lengths, rows in ((self.q_lengths, self.q_rows), (self.kv_lengths, self.kv_rows))
+        )
+        return q_lengths, kv_lengths, self.allows | ~sound[..., None]
+
+    def real_rows(self) -> RealRows:
+        if self.static:
+            return None
+        q_lengths, kv_lengths, _ = self._repaired()
+        return q_lengths.sum(1, dtype=jnp.int32), kv_lengths.sum(1, dtype=jnp.int32)
+
+    def _each_sample(self, function: Callable[[Lengths, Lengths, Allows], Any]) -> Any:
+        """Maps `function` over the samples, each with a last run of padding that nothing sees."""
+        xp = namespace(self.allows)
+
+        def padded(q_lengths: Lengths, kv_lengths: Lengths, allows: Allows) -> Any:
+            return function(
+                xp.append(q_lengths, self.q_rows - q_lengths.sum(dtype=xp.int32)),
+                xp.append(kv_lengths, self.kv_rows - kv_lengths.sum(dtype=xp.int32)),
+                xp.pad(allows, (0, 1)),
+            )
+
+        return each_sample(padded, *self._repaired())
+
+    def _each_grid(self, block_q: int, block_kv: int, function: Callable[[_Axis, _Axis, Allows], Any]) -> Any:
+        return self._each_sample(
+            lambda q_lengths, kv_lengths, allows: function(
+                _Axis.cut(q_lengths, self.q_rows, block_q),
+                _Axis.cut(kv_lengths, self.kv_rows, block_kv),
+                allows,
+            )
+        )
+
+    def allowed(
+        self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]
+    ) -> Bool[AnyArray, "batch 1 queries keys"]:
+        def look_up(q_lengths: Lengths, kv_lengths: Lengths, allows: Allows) -> AnyArray:
+            return allows[:, rank(kv_lengths.cumsum(), keys)][None, rank(q_lengths.cumsum(), queries)]
+
+        return self._each_sample(look_up)
+
+    def tiles(self, block_q: int, block_kv: int) -> tuple[TileFlags, TileFlags]:
+        def states(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[AnyArray, ...]:
+            return tuple(_on_grid(queries, keys, flags) for flags in _states(queries, keys, allows))
+
+        return self._each_grid(block_q, block_kv, states)
+
+    def _most_traced_partial(self, block_q: int, block_kv: int) -> int:
+        """The end of each run cuts one row or column of tiles."""
+        _, q_runs, kv_runs = self.allows.shape
+        return q_runs * count_tiles(self.kv_rows, block_kv) + kv_runs * count_tiles(self.q_rows, block_q)
+
+    @built_once
+    def tile_map(self, block_q: int, block_kv: int) -> TileMap:
+        xp, batch = namespace(self.allows), max(map(len, (self.q_lengths, self.kv_lengths, self.allows)))
+
+        def slots_and_patterns(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[AnyArray, Patterns]:
+            full, partial = _states(queries, keys, allows)
+            room = (
+                int(partial.sum()) if self.static else min(self.most_patterns or partial.size, partial.size)
+            )
+            cause = f"{room:,} tiles of its runs may all differ; use masks.documents, or a concrete `allows`"
+            check_bank(batch * room, block_q, block_kv, cause)
+            if self.static:
+                places, patterns = _known_patterns(queries, keys, allows, partial)
+            elif room < partial.size:
+                places, patterns = _few_patterns(queries, keys, allows, partial, room)
+            else:
+                places, patterns = _all_patterns(queries, keys, allows, partial)
+            slots = xp.where(partial, FIRST_PARTIAL + places, xp.where(full, FULL, EMPTY)).astype(xp.int32)
+            return _on_grid(queries, keys, slots), patterns
+
+        slots, patterns = self._each_grid(block_q, block_kv, slots_and_patterns)
+        if self.static:
+            return tidy(TileMap.of(slots, patterns, block_kv))
+        # XLA would repeat all that makes the slots in each of their uses, and take seconds longer to compile.
+        return TileMap.of(lax.optimization_barrier(slots), patterns, block_kv)

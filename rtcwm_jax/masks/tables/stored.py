@@ -1,0 +1,81 @@
+"""A layout that is only a stored table. Tables of any other tile size are cut from that one."""
+
+import dataclasses
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int32
+
+from pallas_kernels.bits import WORD
+from pallas_kernels.tables import FIRST_PARTIAL, FULL, TileMap
+from rtcwm_jax.masks.tables.layout import Layout, built_once, tile_rows, unfolded
+from rtcwm_jax.masks.tables.partial_masks import distinct, tidy
+
+
+def _recut_queries(tiles: TileMap, rows: int, block: int) -> TileMap:
+    """The same mask in tiles of `block` queries. Those cut alike from the same old tiles are equal."""
+    old, row = tiles.block_q, tile_rows(rows, block)
+    if block == old:
+        return tiles
+    first, last = row[:, :1] // old, row[:, -1:] // old
+    cuts, cut = distinct(row - first * old)
+    sources = np.moveaxis(
+        tiles.slots[:, :, np.minimum(first + np.arange((last - first).max() + 1), last)], 3, 0
+    )
+    slots = sources.max(0)
+    mixed = (slots > FULL) | (sources.min(0) != slots)
+    recipes, places = distinct(
+        np.column_stack([np.broadcast_to(cut[:, None], mixed.shape)[mixed], *sources[:, mixed]])
+    )
+    slots[mixed] = FIRST_PARTIAL + places
+    source, row_in_source = np.divmod(cuts[recipes[:, 0]], old)
+    patterns = tiles.patterns[:, np.take_along_axis(recipes[:, 1:], source, axis=1), row_in_source]
+    return tidy(TileMap.of(slots, patterns, tiles.block_kv))
+
+
+@dataclasses.dataclass(frozen=True)
+class Stored(Layout):
+    table: TileMap
+    q_rows: int
+    kv_rows: int
+
+    @property
+    def static(self) -> bool:
+        return True
+
+    def allowed(
+        self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]
+    ) -> Bool[np.ndarray, "1 heads queries keys"]:
+        q_tile, row = np.divmod(queries[:, None], self.table.block_q)
+        kv_tile, column = np.divmod(keys, self.table.block_kv)
+        words = self.table.patterns[0, self.table.slots[:, :, q_tile, kv_tile], row, column // WORD]
+        return words >> (column % WORD).astype(np.uint32) & 1 == 1
+
+    @built_once
+    def tile_map(self, block_q: int, block_kv: int) -> TileMap:
+        tiles = _recut_queries(self.table, self.q_rows, block_q)
+        if block_kv == tiles.block_kv:
+            return tiles
+        return _recut_queries(tiles.transposed(), self.kv_rows, block_kv).transposed()
+
+
+@dataclasses.dataclass(frozen=True)
+class Chosen(Layout):
+    """Each sample and head takes one of the heads of a static layout."""
+
+    options: Layout
+    choice: Int32[Array, "batch heads"]
+
+    def allowed(
+        self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]
+    ) -> Bool[Array, "batch heads queries keys"]:
+        return jnp.asarray(self.options.allowed(queries, keys)[0])[self.choice]
+
+    def _most_traced_partial(self, block_q: int, block_kv: int) -> int:
+        return self.options.most_partial(block_q, block_kv)
+
+    def tile_map(self, block_q: int, block_kv: int) -> TileMap:
+        tiles = self.options.tile_map(block_q, block_kv)
+        return TileMap(
+            jnp.asarray(tiles.slots[0])[unfolded(self.choice)], jnp.asarray(tiles.patterns), block_kv
+        )

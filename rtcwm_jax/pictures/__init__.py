@@ -1,1 +1,0 @@
-"""Drawing what masks describe as plain data. Only `drawing` loads matplotlib."""

@@ -1,0 +1,1 @@
+"""Splitting attention over devices by batch, by heads, and along the sequence (Ulysses)."""
