@@ -1,14 +1,19 @@
-"""Every private JAX name that the project uses.
+"""Every private JAX name that the library uses.
 
-Each is imported when it is needed, so that one that moves breaks its backend and not `import rtcwm_jax`.
+A private module is imported when it is needed, so that one that moves breaks its backend and not
+`import rtcwm_jax`.
 """
 
 import inspect
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import mlir, partial_eval
 from jaxtyping import Array
 
 
@@ -89,14 +94,40 @@ def exporting(context: Any) -> bool:
     return context.module_context.lowering_parameters.for_export
 
 
-def for_one_platform(context: Any) -> Any:
-    """A lowering rule's context, in which nothing lowered for another platform of the same export is reused.
+def lower_for_one_platform(function: Callable[..., Any], context: Any, *operands: Any) -> Any:
+    """Does what `mlir.lower_fun` does, but reuses nothing that an export has lowered for another platform.
 
     JAX keeps a lowered `jit` function whatever its platform, and a GPU's `cumsum` aborts a CPU's compiler.
     """
-    if len(context.module_context.platforms) == 1:
-        return context
-    return context.replace(module_context=context.module_context.replace(cached_primitive_lowerings={}))
+    own = context
+    if len(context.module_context.platforms) > 1:
+        own = context.replace(module_context=context.module_context.replace(cached_primitive_lowerings={}))
+    results = mlir.lower_fun(function)(own, *operands)
+    context.tokens_out = own.tokens_out
+    return results
+
+
+def devices_to_partition(context: Any) -> int:
+    """Counts the devices over which XLA may split the operation that is being lowered in `context`."""
+    axes = context.module_context.axis_context
+    if hasattr(axes, "manual_axes"):  # It is inside a `shard_map`.
+        return math.prod(size for name, size in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return axes.num_devices
+
+
+def register_partial_eval(
+    primitive: Primitive, rule: Callable[..., Any], remat_rule: Callable[..., Any]
+) -> None:
+    """Tells `jax.grad`, and `jax.checkpoint` under it, how to split a primitive into known and unknown."""
+    partial_eval.custom_partial_eval_rules[primitive] = rule
+    partial_eval.partial_eval_jaxpr_custom_rules[primitive] = remat_rule
+
+
+def wgmma_fragment(registers: np.ndarray) -> Any:
+    """Wraps MLIR values as a Mosaic GPU array of floats in the layout of a wgmma accumulator."""
+    from jax.experimental.mosaic import gpu as mgpu
+
+    return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
 
 
 def outside_effects(effects: Any) -> frozenset[Any]:

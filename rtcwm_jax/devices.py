@@ -1,17 +1,15 @@
-"""The device that a call is compiled for, and what only the platform being lowered for can decide."""
+"""Finding out which device a call is being compiled for."""
 
 import contextlib
 import dataclasses
 import functools
 import re
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.backend import get_default_device
-from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
-from jaxtyping import Array
+
+ACCELERATORS = ("cuda", "rocm", "tpu")
 
 Capability = tuple[int, int]  # NVIDIA's compute capability: (generation, variant)
 AMPERE, HOPPER = 8, 9  # Ada, as in an L4 or RTX 40, is also of generation 8
@@ -126,21 +124,3 @@ def lowering_for(gpu: Capability | None) -> contextlib.AbstractContextManager[No
 def kind_traced_for() -> str:
     """The kind of device in the current mesh, or else of the default one, such as "TPU v6 lite"."""
     return (jax.sharding.get_abstract_mesh().abstract_device or get_default_device()).device_kind
-
-
-_when_lowered_p = Primitive("rtcwm_when_lowered")
-_when_lowered_p.def_abstract_eval(lambda x, *, action: x)
-batching.defvectorized(_when_lowered_p)
-
-
-def _lower(_: Any, x: Any, *, action: Callable[[], None]) -> list[Any]:
-    action()
-    return [x]
-
-
-mlir.register_lowering(_when_lowered_p, _lower)
-
-
-def when_lowered(x: Array, action: Callable[[], None]) -> Array:
-    """`x`, which takes no gradient. Calls `action` if this branch of a `platform_dependent` is compiled."""
-    return _when_lowered_p.bind(x, action=action)

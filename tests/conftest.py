@@ -45,7 +45,7 @@ _TABLE_BACKENDS = ["xla", "splash", *GPU_KERNELS]
 def _runnable(name, monkeypatch):
     if name in GPU_KERNELS and devices.gpu_generation() not in GPU_KERNELS[name]:
         pytest.skip(f"needs an NVIDIA GPU that runs {name}")
-    monkeypatch.setitem(registry.BACKENDS, "ampere_sm80", ampere.As((8, 0)))
+    monkeypatch.setitem(registry.BACKENDS, "ampere_sm80", ampere.Ampere(as_gpu=(8, 0)))
     return name
 
 

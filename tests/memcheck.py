@@ -9,7 +9,10 @@ from tests import cases, hard_cases
 from tests.oracle import both_passes, exact
 
 if __name__ == "__main__":
-    registry.BACKENDS |= {"ampere_sm80": ampere.As((8, 0)), "ampere_sm86": ampere.As((8, 6))}
+    registry.BACKENDS |= {
+        "ampere_sm80": ampere.Ampere(as_gpu=(8, 0)),
+        "ampere_sm86": ampere.Ampere(as_gpu=(8, 6)),
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backend", default="hopper", choices=registry.BACKENDS)
     parser.add_argument("cases", nargs="*", default=["two_captions_causal", "boolean_per_head_causal"])

@@ -27,7 +27,7 @@ def named(monkeypatch):
         if gpu is None:
             return "ampere"
         name = "ampere_sm{}{}".format(*gpu)
-        monkeypatch.setitem(registry.BACKENDS, name, ampere.As(gpu))
+        monkeypatch.setitem(registry.BACKENDS, name, ampere.Ampere(as_gpu=gpu))
         return name
 
     return register

@@ -23,7 +23,7 @@ pytestmark = test_hopper_interpreted.pytestmark
 )
 def test_each_tiling_is_right(monkeypatch, gpu, make, reproducible):
     name = "ampere_sm{}{}".format(*gpu)
-    monkeypatch.setitem(registry.BACKENDS, name, ampere.As(gpu))
+    monkeypatch.setitem(registry.BACKENDS, name, ampere.Ampere(as_gpu=gpu))
     with interpreted(detect_races=reproducible):  # otherwise blocks add to one dq, which looks like a race
         make().check(name, reproducible=reproducible)
 

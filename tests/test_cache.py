@@ -9,8 +9,7 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from rtcwm_jax.backends.tabled import tile_map
-from rtcwm_jax.masks.base import layout_of
+from rtcwm_jax.masks.base import layout_of, tile_map
 from rtcwm_jax.streaming.first_keys import FirstKeys
 from tests import oracle
 from tests.oracle import TOY

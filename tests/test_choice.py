@@ -13,7 +13,7 @@ from jax.sharding import AbstractDevice, AbstractMesh, NamedSharding
 
 import rtcwm_jax as rj
 from rtcwm_jax import devices
-from rtcwm_jax.backends import registry
+from rtcwm_jax.core import dispatch
 
 has_kernels = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="needs jax 0.11.2")
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="about a machine with no accelerator")
@@ -97,7 +97,7 @@ def test_ampere_refuses_a_cpu(call):
 
 @pytest.fixture
 def warnings_from(recwarn):
-    registry._warn_once.cache_clear()
+    dispatch._warn_once.cache_clear()
 
     def lower(x, platform):
         recwarn.clear()

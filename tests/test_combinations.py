@@ -11,8 +11,7 @@ import pytest
 
 import rtcwm_jax as rj
 from pallas_kernels.tables import EMPTY, FULL
-from rtcwm_jax.backends.tabled import tile_map
-from rtcwm_jax.masks.base import layout_of
+from rtcwm_jax.masks.base import layout_of, tile_map
 from tests import expressions as kinds
 from tests.expressions import BATCH, HEADS, ROWS, STATIC, TRACED, expression
 from tests.oracle import assert_accurate, both_passes, random_inputs

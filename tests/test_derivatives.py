@@ -1,7 +1,6 @@
 """Forward mode and second derivatives, against differences of the float64 oracle."""
 
 import functools
-import types
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,9 @@ from jax import lax
 
 import rtcwm_jax as rj
 from pallas_kernels.operands import Outputs
-from rtcwm_jax.backends import registry, tabled
+from rtcwm_jax.backends import registry
+from rtcwm_jax.backends.interface import Backend
+from rtcwm_jax.backends.xla import XLA
 from rtcwm_jax.core.primitive import arrays_of
 from tests.oracle import TOY, dense_span, exact, random_inputs
 
@@ -63,25 +64,25 @@ def test_prefix_has_forward_mode_beside_its_own_gradient():
     assert_close(jax.jit(jax.grad(loss))(POINT, DIRECTION), exact(*POINT, slopes()[0], ALLOWED)[1:4])
 
 
-@pytest.fixture
-def fused(monkeypatch):
-    """Attention on a backend that has a tangent pass, and whose passes can be found in a program."""
+class Fused(Backend):
+    """A backend that has a tangent pass, and whose passes can be found in a program."""
 
-    def tangent(call, direction):
+    name, has_tangent = "fused", True
+    forward = staticmethod(jax.named_scope("own_forward")(XLA.forward))
+    backward = staticmethod(jax.named_scope("own_backward")(XLA.backward))
+
+    @jax.named_scope("own_tangent")
+    def tangent(self, call, tangents):
         def outputs(q, k, v):
             segment = call.segments[0]._replace(k=k[0], v=v[0])
-            return Outputs(*tabled.PLAIN.forward(call._replace(q=q, segments=(segment,)))[:2])
+            return Outputs(*XLA.forward(call._replace(q=q, segments=(segment,)))[:2])
 
-        return jax.jvp(outputs, tuple(arrays_of(call)), tuple(direction))
+        return jax.jvp(outputs, tuple(arrays_of(call)), tuple(tangents))
 
-    attend = tabled.differentiable(
-        jax.named_scope("own_forward")(tabled.PLAIN.forward),
-        jax.named_scope("own_backward")(tabled.PLAIN.backward),
-        lazy=True,
-        tangent=jax.named_scope("own_tangent")(tangent),
-    )
-    backend = types.SimpleNamespace(refusal=lambda call: None, attend=attend)
-    monkeypatch.setitem(registry.BACKENDS, "fused", backend)
+
+@pytest.fixture
+def fused(monkeypatch):
+    monkeypatch.setitem(registry.BACKENDS, "fused", Fused())
     with jax.default_device(jax.devices("cpu")[0]):  # where the loops stay as they are written
         yield functools.partial(rj.attention, mask=MASK, backend="fused")
 

@@ -9,7 +9,7 @@ import pytest
 
 from pallas_kernels.hopper.order import CORES, Order, head_groups
 from rtcwm_jax import masks, run_mask
-from rtcwm_jax.backends.tabled import tile_map
+from rtcwm_jax.masks.base import tile_map
 
 
 def places(order):

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from rtcwm_jax.backends.tabled import tile_map
+from rtcwm_jax.masks.base import tile_map
 from tests.oracle import REAL_SPAN, TOY, TOY_SPAN, dense_span
 
 

@@ -16,7 +16,7 @@ from jax.sharding import PartitionSpec as P
 
 import parity
 import rtcwm_jax as rj
-from rtcwm_jax.core.primitive import sealed_p
+from rtcwm_jax.core.primitive import attention_p
 
 GEOMETRY = rj.Geometry(frame_rows=4, chunk_frames=2)
 GRIDS = {"grid": (2, 2), "proxy_grid": (1, 1), "geometry": GEOMETRY}
@@ -284,7 +284,7 @@ def test_saving_the_named_residual_spares_remat_a_second_attention():
     graph, weights = nnx.split(nnx.eval_shape(stacked_layers))
 
     def forward_passes(jaxpr):
-        jobs = (x.params["tree"].unflatten(x.invars) for x in jaxpr.eqns if x.primitive is sealed_p)
+        jobs = (x.params["tree"].unflatten(x.invars) for x in jaxpr.eqns if x.primitive is attention_p)
         return sum(job.order == 0 for job in jobs) + sum(map(forward_passes, subjaxprs(jaxpr)))
 
     def attention_passes(policy):

@@ -15,7 +15,7 @@ import rtcwm_jax as rj
 from pallas_kernels.splash import kernels, passes, plan, steps
 from pallas_kernels.tables import EMPTY, FULL
 from rtcwm_jax.backends import splash
-from rtcwm_jax.backends.interface import check_call
+from rtcwm_jax.core.arguments import check_call
 from tests import cases
 from tests.oracle import REAL_SPAN, TOY, assert_accurate, both_passes, dense_span, random_inputs
 

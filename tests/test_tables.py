@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import rtcwm_jax as rj
 from pallas_kernels import bits, tables
-from rtcwm_jax.backends.tabled import tile_map
+from rtcwm_jax.masks.base import tile_map
 from rtcwm_jax.masks.block_selection import pair_mask
 from tests.oracle import TOY, dense_causal, dense_runs, dense_span
 

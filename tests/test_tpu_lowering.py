@@ -58,7 +58,7 @@ def seen(monkeypatch):
 
 def most_table_bytes(call, generation):
     with compiling_for(generation):
-        assert splash.refusal(call) is None
+        assert splash.Splash().refusal(call) is None
         plan = splash.plan_for(call)
     heads = plan.kv_heads_at_once * plan.heads // plan.kv_heads if plan.tables_per_head else 1
     return 3 * padded_bytes(heads, *plan.grid)

@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from pallas_kernels.plain import walk
-from rtcwm_jax.backends import tabled
+from pallas_kernels.xla import walk
+from rtcwm_jax.backends import xla
 from tests import cases
 from tests.oracle import assert_accurate, both_passes, random_inputs
 
@@ -14,8 +14,8 @@ from tests.oracle import assert_accurate, both_passes, random_inputs
 @pytest.fixture
 def passes_as_on_a_gpu(monkeypatch):
     """`both_passes` with small tiles and wide steps, and with a cache of compiled programs of its own."""
-    monkeypatch.setattr(tabled, "_GPUS", ("cpu", "cuda", "rocm", "tpu"))
-    monkeypatch.setattr(tabled, "_GPU_BLOCK", 64)
+    monkeypatch.setattr(xla, "_GPUS", ("cpu", "cuda", "rocm", "tpu"))
+    monkeypatch.setattr(xla, "_GPU_BLOCK", 64)
     return jax.jit(
         lambda *arguments, **options: both_passes(*arguments, backend="xla", **options),
         static_argnames=("scale", "is_causal"),

@@ -27,7 +27,7 @@ def _ampere_forms() -> dict[str, str]:
 
     if (devices.gpu_generation() or 0) < devices.HOPPER:
         return {"rtcwm_jax, ampere": "ampere"}
-    registry.BACKENDS["ampere_sm80"] = ampere.As((8, 0))
+    registry.BACKENDS["ampere_sm80"] = ampere.Ampere(as_gpu=(8, 0))
     return {"rtcwm_jax, ampere with cp.async": "ampere_sm80", "rtcwm_jax, ampere with TMA": "ampere"}
 
 

@@ -16,7 +16,7 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from jaxtyping import Array, Bool, Float32, Shaped
 
 from pallas_kernels.operands import Index
-from pallas_kernels.private_jax import interpreting
+from pallas_kernels.private_jax import interpreting, wgmma_fragment
 
 Ref = Any
 
@@ -116,7 +116,7 @@ def as_tile(values: Sequence[ir.Value], rows: int = 64) -> mgpu.FragmentedArray:
     kind, pairs = ir.VectorType.get((2,), ir.F32Type.get()), np.empty(len(values) // 2, object)
     pairs[:] = [vector.from_elements(kind, values[i : i + 2]) for i in range(0, len(values), 2)]
     shape = mgpu.WGMMA_LAYOUT.registers_shape((rows, 128 * len(values) // rows))
-    return mgpu.FragmentedArray(_registers=pairs.reshape(shape), _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+    return wgmma_fragment(pairs.reshape(shape))
 
 
 _INDEX = jax.ShapeDtypeStruct((), jnp.int32)

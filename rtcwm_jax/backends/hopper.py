@@ -1,12 +1,9 @@
-"""`backend="hopper"`: our Mosaic GPU kernels. They load on first use, since older JAX cannot import them."""
-
-import functools
+"""`backend="hopper"`: our warp-specialised kernels on TMA and wgmma, for the H100 and the H200."""
 
 from pallas_kernels.hopper.tiling import Sizes
 from pallas_kernels.operands import Gradients, Kept, Outputs
-from rtcwm_jax.backends import tabled
-from rtcwm_jax.backends.interface import Call
-from rtcwm_jax.backends.mosaic_gpu import Family
+from rtcwm_jax.backends.interface import Call, Tangents
+from rtcwm_jax.backends.mosaic_gpu import MosaicGpu
 from rtcwm_jax.devices import HOPPER
 
 
@@ -17,42 +14,35 @@ def _sizes(call: Call) -> Sizes:
     return Sizes(q_rows, kv_rows, heads, keys[0].shape[2], dim, mask_per_head, masks[-1]._blocks)
 
 
-def _forward(call: Call) -> Kept:
-    from pallas_kernels.hopper.forward import forward
+class Hopper(MosaicGpu):
+    name = "hopper"
+    gpus = "an H100 or H200 (compute capability 9)"
+    generations = range(HOPPER, HOPPER + 1)
+    has_tangent = True
 
-    return forward(
-        tabled.operands(call),
-        functools.partial(tabled.tile_maps, call),
-        _sizes(call),
-        keep_remainder=call.options.keeps_remainder,
-    )
+    def forward(self, call: Call) -> Kept:
+        from pallas_kernels.hopper.forward import forward
 
+        with self._compiling(call):
+            return forward(
+                call.operands(), call.tile_maps, _sizes(call), keep_remainder=call.options.keeps_remainder
+            )
 
-def _backward(call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
-    from pallas_kernels.hopper.backward import backward
+    def backward(self, call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
+        from pallas_kernels.hopper.backward import backward
 
-    return backward(
-        tabled.operands(call),
-        functools.partial(tabled.tile_maps, call),
-        _sizes(call),
-        kept,
-        cotangents,
-        reproducible=call.options.reproducible,
-    )
+        with self._compiling(call):
+            return backward(
+                call.operands(),
+                call.tile_maps,
+                _sizes(call),
+                kept,
+                cotangents,
+                reproducible=call.options.reproducible,
+            )
 
+    def tangent(self, call: Call, tangents: Tangents) -> tuple[Outputs, Outputs]:
+        from pallas_kernels.hopper.tangent import tangent
 
-def _tangent(call: Call, direction: Gradients) -> tuple[Outputs, Outputs]:
-    from pallas_kernels.hopper.tangent import tangent
-
-    return tangent(tabled.operands(call), functools.partial(tabled.tile_maps, call), _sizes(call), *direction)
-
-
-_FAMILY = Family(
-    "hopper",
-    "an H100 or H200 (compute capability 9)",
-    range(HOPPER, HOPPER + 1),
-    _forward,
-    _backward,
-    _tangent,
-)
-refusal, attend, check_platform = _FAMILY.refusal, _FAMILY.attend, _FAMILY.check_platform
+        with self._compiling(call):
+            return tangent(call.operands(), call.tile_maps, _sizes(call), *tangents)

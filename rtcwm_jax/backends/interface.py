@@ -1,19 +1,18 @@
-"""One checked attention call, as every backend receives it."""
+"""What a backend receives, which is a `Call`, and what it offers, which is the passes of a `Backend`."""
 
+import abc
 import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 from jaxtyping import Array, Float32
 
-from pallas_kernels.operands import Keys, Queries, zero_padding
-from rtcwm_jax import checks
-from rtcwm_jax.checks import check_array, check_keys
-from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.masks.block_selection import checked_mask
+from pallas_kernels.operands import Gradients, Kept, Keys, Operands, Outputs, Queries
+from pallas_kernels.tables import TileMap
+from rtcwm_jax.masks.base import Mask, layout_of, tile_map
+
+Tangents = Gradients  # The tangents of q, k and v have the same form as their gradients.
 
 
 class Segment(NamedTuple):
@@ -27,98 +26,108 @@ class Segment(NamedTuple):
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Options:
-    known_scale: float | None  # `Call.scale` unless it is traced; infinite where only its sign matters
-    is_causal: bool  # applies to the last segment: all earlier ones are the past
+    """The static part of a call.
+
+    Attributes:
+        known_scale: `Call.scale`, or None if it is traced. It is infinite where only its sign matters.
+        is_causal: applies to the last segment, since all earlier ones are the past.
+        keeps_remainder: a backward pass will follow, and needs that field of `Kept`.
+        gpu: the compute capability to compile for, if the platform is CUDA.
+        platform: the one that runs the call. It is known in a branch of `auto`, and in every pass.
+        finite_lse: keeps -inf out of the residuals, for `jax_debug_infs`.
+        effects: the JAX effects of the passes, which an interpreter's callbacks have.
+    """
+
+    known_scale: float | None
+    is_causal: bool
     return_lse: bool
     reproducible: bool
-    keeps_remainder: bool = False  # see `Kept`; set for a forward pass that a backward will follow
-    gpu: tuple[int, int] | None = None  # the compute capability compiled for, if the platform is CUDA
-    platform: str | None = None  # the one that runs the call: known in a branch of `auto`, and in a pass
-    finite_lse: bool = False  # keep -inf out of what stays for the backward, for `jax_debug_infs`
+    keeps_remainder: bool = False
+    gpu: tuple[int, int] | None = None
+    platform: str | None = None
+    finite_lse: bool = False
+    effects: frozenset[Any] = frozenset()
 
 
 class Call(NamedTuple):
+    """One attention call whose arguments have been checked."""
+
     q: Queries
     segments: tuple[Segment, ...]
-    scale: Float32[Array, " batch"]  # positive, or NaN for a sample whose traced layout is unsound
+    scale: Float32[Array, " batch"]  # It is positive, or NaN for a sample whose traced mask is invalid.
     options: Options
 
+    def with_options(self, **changes: Any) -> "Call":
+        return self._replace(options=dataclasses.replace(self.options, **changes))
 
-def with_options(call: Call, **changes: Any) -> Call:
-    return call._replace(options=dataclasses.replace(call.options, **changes))
+    def with_repeated_kv_heads(self, times: int) -> "Call":
+        """Returns the same attention with each kv head shared by fewer query heads."""
 
+        def repeat(x: Keys) -> Keys:  # In float32, so that the copies' gradients add up in float32.
+            return x.astype(jnp.float32).repeat(times, axis=2).astype(x.dtype)
 
-def _checked_segment(q: Queries, k: Keys, v: Keys, mask: Any) -> Segment:
-    check_keys(q, k)
-    check_keys(q, v, "v", own_dim=True)
-    if v.shape[:3] != k.shape[:3]:
-        raise ValueError(f"v must have k's shape {k.shape}, got {v.shape}; only its head dim may differ")
-    return Segment(k, v, checked_mask("mask", mask, q.shape[:3], k.shape[1]))
+        return self._replace(segments=tuple(Segment(repeat(k), repeat(v), m) for k, v, m in self.segments))
 
+    def operands(self) -> Operands:
+        """Returns the arrays that a kernel takes, with the lengths that come before their padding."""
+        k, v, masks = zip(*self.segments, strict=True)
+        q_rows, kv_rows = zip(*(layout_of(mask).real_rows() or (None, None) for mask in masks), strict=True)
+        return Operands(self.q, k, v, self.scale, q_rows[-1], kv_rows)
 
-def _flag(name: str, value: Any) -> bool:
-    if checks.is_traced(value):
-        raise TypeError(f"{name} must be a Python bool, got a traced value; make it a static argument of jit")
-    if not isinstance(value, int | np.bool_):
-        raise TypeError(f"{name} must be a bool, got {value!r}")
-    return bool(value)
-
-
-def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: Any, **flags: Any) -> Call:
-    """Refuses bad arguments. The result still needs `prepare`; its `scale` is the caller's scalar."""
-    check_array("q", q)
-    scale = checks.as_array("scale", q.shape[3] ** -0.5 if scale is None else scale)
-    if scale.shape != () or not jnp.isdtype(
-        scale.dtype if scale.dtype.kind not in "OUS" else bool, ("integral", "real floating")
-    ):
-        raise TypeError(f"scale must be one real number, got {scale.dtype} of shape {scale.shape}")
-    known_scale = None if checks.is_traced(scale) else float(scale)
-    if known_scale is not None and not abs(known_scale) <= float(np.finfo(np.float32).max):
-        raise ValueError(f"scale must be finite, got {known_scale}")
-    if known_scale is not None and abs(known_scale) < float(np.finfo(np.float32).tiny):
-        known_scale, scale = 0.0, np.zeros((), np.float32)  # as a device would read it
-    checked: dict[str, Any] = {name: _flag(name, value) for name, value in flags.items()}
-    options = Options(known_scale, finite_lse=jax.debug_infs.value, **checked)
-    return Call(
-        q, tuple(_checked_segment(q, *segment) for segment in segments), scale.astype(np.float32), options
-    )
+    def tile_maps(self, block_q: int, block_kv: int) -> tuple[TileMap, ...]:
+        """Builds each segment's table at a kernel's tile size."""
+        *earlier, last = (segment.mask for segment in self.segments)
+        return (
+            *(tile_map(mask, block_q, block_kv) for mask in earlier),
+            tile_map(last, block_q, block_kv, self.options.is_causal),
+        )
 
 
-def _without_hidden_keys(segment: Segment) -> Segment:
-    k, v, mask = segment
-    if (finite := mask._finite_keys()) is None:
-        return segment
-    seen = finite[:, :, None, None]
-    return Segment(jnp.where(seen, k, 0), jnp.where(seen, v, 0), mask)
+class Backend(abc.ABC):
+    """One way to compute attention. `core` builds `grad`, `jvp`, `vmap` and sharding on its passes.
 
+    A pass is traced only when it is compiled, on one device's share of a call that `adapt` has returned.
 
-def _in_32_bits(leaf: Array) -> Array:
-    """Passes run without 64-bit mode. Only a selection's flags can be wider, and only their sign counts."""
-    return jnp.sign(leaf).astype(jnp.float32) if leaf.dtype.itemsize > 4 else leaf
+    Attributes:
+        needs_remainder: whether `backward` wants that field of `Kept`.
+        has_tangent: whether it implements `tangent`. If not, forward mode runs on `xla`.
+    """
 
+    name: str
+    needs_remainder = False
+    has_tangent = False
 
-def prepare(call: Call) -> Call:
-    """Gives a checked call the positive, per-sample scale that kernels rely on."""
-    q, segments, scale, options = jax.tree.map(_in_32_bits, call)
-    layouts = [layout_of(segment.mask) for segment in segments]
-    if options.known_scale is None or options.known_scale <= 0:
-        # The sign moves into q, which is exact, and carries a traced scale's gradient.
-        size = lax.stop_gradient(jnp.where(scale == 0, 1, abs(scale)))
-        real = layouts[-1].real_rows()
-        q = (zero_padding(q, real and real[0]) * (scale / size)).astype(q.dtype)
-        scale = size
-        if options.known_scale is not None:
-            options = dataclasses.replace(options, known_scale=abs(options.known_scale) or 1.0)
-    scale = jnp.broadcast_to(scale, q.shape[:1])
-    for layout in layouts:
-        scale = jnp.where(layout.sound(), scale, jnp.nan)
-    return Call(q, tuple(map(_without_hidden_keys, segments)), scale, options)
+    def refusal(self, call: Call) -> str | None:
+        """Says why it cannot take the call on the GPU that `call.options.gpu` names, or returns None."""
+        return None
 
+    def platform_refusal(self, platform: str) -> str | None:
+        """Says why it cannot run on this platform at all, or returns None."""
+        return None
 
-def repeat_kv_heads(call: Call, times: int) -> Call:
-    """The same attention with each kv head shared by fewer query heads."""
+    def auto_refusal(self, call: Call) -> str | None:
+        """Says why `auto` should pass over it although it takes the call, or returns None."""
+        return None
 
-    def repeat(x: Keys) -> Keys:
-        return x.astype(jnp.float32).repeat(times, axis=2).astype(x.dtype)  # gradients add up in float32
+    def refuse(self, reason: str | None) -> None:
+        """Raises if one of the refusals has given a reason."""
+        if reason:
+            raise NotImplementedError(f"backend {self.name!r} cannot take this call: {reason}")
 
-    return call._replace(segments=tuple(Segment(repeat(k), repeat(v), mask) for k, v, mask in call.segments))
+    def is_interpreted(self) -> bool:
+        """Whether its passes now run through host callbacks, whose effects JAX must see while it traces."""
+        return False
+
+    def adapt(self, call: Call) -> Call:
+        """Returns an equivalent call that suits the passes. It may pad the head dim."""
+        return call
+
+    @abc.abstractmethod
+    def forward(self, call: Call) -> Kept: ...
+
+    @abc.abstractmethod
+    def backward(self, call: Call, kept: Kept, cotangents: Outputs) -> Gradients: ...
+
+    def tangent(self, call: Call, tangents: Tangents) -> tuple[Outputs, Outputs]:
+        """Computes the outputs and their tangents in one pass."""
+        raise NotImplementedError

@@ -1,54 +1,43 @@
-"""What the backends on our Mosaic GPU kernels share: their limits, and the way from a call to the kernels."""
+"""What `hopper` and `ampere` share: the limits of our Mosaic GPU kernels, and the padding of head dims."""
 
-import functools
+import contextlib
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jaxtyping import Array
 
-from pallas_kernels.operands import Outputs
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
 from rtcwm_jax import devices
-from rtcwm_jax.backends import tabled
-from rtcwm_jax.backends.interface import Call
-from rtcwm_jax.core.primitive import Backward, Forward, Tangent
+from rtcwm_jax.backends.interface import Backend, Call, Segment
 
 _OLDEST_JAX = (0, 11, 2)
-_DIMS = (64, 128)  # others are padded to the next
+_DIMS = (64, 128)  # Other head dims are padded to the next of these.
 _FINEST_TILE = 64
 
 
-class Family:
-    """One family of kernels, as a backend. Its passes import the kernels late, since older JAX cannot."""
+class MosaicGpu(Backend):
+    """A backend on Mosaic GPU kernels. Its passes import them late, since an older JAX cannot import them.
 
-    def __init__(
-        self,
-        name: str,
-        gpus: str,
-        generations: range,
-        forward: Forward,
-        backward: Backward,
-        tangent: Tangent | None = None,
-        max_tiles: int = 2**31 - 1,  # of 128 x 64, in all of a mask's tables
-    ) -> None:
-        self._max_tiles = max_tiles
-        self._name, self._gpus, self._generations = name, gpus, generations
-        passes = self._guarded(forward), self._guarded(backward)
-        tangent = tangent and self._guarded(tangent)
-        # The interpreter's callbacks are effects, which must be seen while tracing.
-        self._compiled = tabled.differentiable(*passes, lazy=True, needs_remainder=True, tangent=tangent)
-        self._interpreted = tabled.differentiable(*passes, needs_remainder=True, tangent=tangent)
+    Attributes:
+        gpus: the GPUs that it runs on, in words.
+        generations: the major compute capabilities of those GPUs.
+        max_tiles: how many tiles of 128 x 64 all of a mask's tables may have.
+    """
+
+    gpus: str
+    generations: range
+    max_tiles = 2**31 - 1
+    needs_remainder = True
 
     def refusal(self, call: Call) -> str | None:
         _, rows, _, dim = call.q.shape
         if jax.__version_info__ < _OLDEST_JAX:
             return f"it needs jax 0.11.2 or later, and so Python 3.12; this is jax {jax.__version__}"
-        if (gpu := call.options.gpu) and gpu[0] not in self._generations:
-            return f"it needs {self._gpus}, and this GPU's is {gpu[0]}"
+        if (gpu := call.options.gpu) and gpu[0] not in self.generations:
+            return f"it needs {self.gpus}, and this GPU's is {gpu[0]}"
         if call.q.dtype not in (jnp.bfloat16, jnp.float16):
             return f"it takes bfloat16 or float16, got {call.q.dtype}"
         if dim > _DIMS[-1]:
@@ -56,41 +45,28 @@ class Family:
         tables = math.prod(map(max, zip(*(segment.mask.shape[:2] for segment in call.segments), strict=True)))
         kv_tiles = sum(count_tiles(segment.k.shape[1], _FINEST_TILE) for segment in call.segments)
         entries = tables * count_tiles(rows, 2 * _FINEST_TILE) * kv_tiles
-        if entries > self._max_tiles:
-            return f"its tables hold up to {self._max_tiles} tiles, and this mask has {entries}"
+        if entries > self.max_tiles:
+            return f"its tables hold up to {self.max_tiles} tiles, and this mask has {entries}"
         return None
 
-    def _refuse(self, reason: str | None) -> None:
-        if reason:
-            raise NotImplementedError(f"backend {self._name!r} cannot take this call: {reason}")
+    def platform_refusal(self, platform: str) -> str | None:
+        return None if platform == "cuda" or interpreting() else f"it runs only on {self.gpus}"
 
-    def _guarded(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        def checked(call: Call, *arrays: Any) -> Any:
-            self._refuse(self.refusal(call))  # `vmap` may have grown the batch since the call was checked
-            with devices.lowering_for(call.options.gpu):
-                return run(call, *arrays)
+    def is_interpreted(self) -> bool:
+        return interpreting()
 
-        return checked
-
-    def check_platform(self, platform: str) -> None:
-        if platform != "cuda" and not interpreting():
-            self._refuse(f"it runs only on {self._gpus}")
-
-    def attend(self, call: Call) -> Outputs:
+    def adapt(self, call: Call) -> Call:
         dim = call.q.shape[3]
 
-        def widen(x: Any) -> Any:
+        def pad(x: Array) -> Array:
             return jnp.pad(x, [(0, 0)] * 3 + [(0, next(size for size in _DIMS if size >= dim) - dim)])
 
-        scale = call.scale
-        if not interpreting() and call.options.platform != "cuda":
-            elsewhere = functools.partial(
-                devices.when_lowered, action=functools.partial(self.check_platform, "other")
-            )
-            scale = lax.platform_dependent(scale, cuda=lambda scale: scale, default=elsewhere)
-        segments = tuple(
-            segment._replace(k=widen(segment.k), v=widen(segment.v)) for segment in call.segments
-        )
-        passes = self._interpreted if interpreting() else self._compiled
-        out, lse = passes(Call(widen(call.q), segments, scale, call.options))
-        return Outputs(out[..., :dim], lse)
+        segments = tuple(Segment(pad(k), pad(v), mask) for k, v, mask in call.segments)
+        return call._replace(q=pad(call.q), segments=segments)
+
+    @contextlib.contextmanager
+    def _compiling(self, call: Call) -> Iterator[None]:
+        """Surrounds each pass, so that its kernels are written for the call's GPU."""
+        self.refuse(self.refusal(call))  # `vmap` may have grown the batch since the call was checked.
+        with devices.lowering_for(call.options.gpu):
+            yield

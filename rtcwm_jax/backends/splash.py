@@ -8,8 +8,7 @@ import jax.experimental.pallas.tpu  # noqa: F401
 from pallas_kernels.operands import Gradients, Kept, Outputs
 from pallas_kernels.splash.plan import LANES, MAX_DIM, MAX_STEPS, Plan, Tile, fit_rows, largest_tile
 from rtcwm_jax import devices
-from rtcwm_jax.backends import tabled
-from rtcwm_jax.backends.interface import Call, repeat_kv_heads
+from rtcwm_jax.backends.interface import Backend, Call
 from rtcwm_jax.masks.block_selection import BlockSelection
 from rtcwm_jax.masks.tables.blocks import MAX_CELLS
 
@@ -45,56 +44,54 @@ def plan_for(call: Call) -> Plan:
     )
 
 
-def refusal(call: Call) -> str | None:
-    if call.q.shape[3] > MAX_DIM:
-        return f"it takes head dims up to {MAX_DIM}, got {call.q.shape[3]}"
-    plan = plan_for(call)
-    if plan.steps > MAX_STEPS:
-        return (
-            f"a TPU's scalar memory holds a table of at most {MAX_STEPS} tiles, and these rows make "
-            f"{plan.grid.q} x {plan.grid.kv} tiles of {plan.tile.q} x {plan.tile.kv}, padded to {plan.steps}"
-        )
-    for mask in (mask for segment in call.segments for mask, _ in segment.mask._plain_masks()):
-        if not isinstance(mask, BlockSelection) or _tile_following((mask.block_q, mask.block_kv), plan.tile):
-            continue
-        pairs = math.prod(rows for rows, given in zip(mask.shape, mask.keep.shape, strict=True) if given > 1)
-        if pairs > max(_MAX_BITS, 8 * mask.keep.size):
+class Splash(Backend):
+    name = "splash"
+    needs_remainder = True
+
+    def refusal(self, call: Call) -> str | None:
+        if call.q.shape[3] > MAX_DIM:
+            return f"it takes head dims up to {MAX_DIM}, got {call.q.shape[3]}"
+        plan = plan_for(call)
+        if plan.steps > MAX_STEPS:
             return (
-                f"blocks of {mask.block_q} x {mask.block_kv} do not line up with its tiles, so it needs "
-                f"a bit for each of {pairs} pairs, past its limit of {_MAX_BITS}; use multiples of 64 rows"
+                f"a TPU's scalar memory holds a table of at most {MAX_STEPS} tiles, and these rows make "
+                f"{plan.grid.q} x {plan.grid.kv} tiles of {plan.tile.q} x {plan.tile.kv}, "
+                f"padded to {plan.steps}"
             )
-    return None
+        for mask in (mask for segment in call.segments for mask, _ in segment.mask._plain_masks()):
+            if not isinstance(mask, BlockSelection) or _tile_following(
+                (mask.block_q, mask.block_kv), plan.tile
+            ):
+                continue
+            pairs = math.prod(
+                rows for rows, given in zip(mask.shape, mask.keep.shape, strict=True) if given > 1
+            )
+            if pairs > max(_MAX_BITS, 8 * mask.keep.size):
+                return (
+                    f"blocks of {mask.block_q} x {mask.block_kv} do not line up with its tiles, so it needs "
+                    f"a bit for each of {pairs} pairs, past its limit of {_MAX_BITS}; "
+                    "use multiples of 64 rows"
+                )
+        return None
 
-
-def _forward(call: Call) -> Kept:
-    from pallas_kernels.splash import passes
-
-    plan = plan_for(call)
-    return passes.forward(
-        tabled.operands(call),
-        tabled.tile_maps(call, *plan.tile),
-        plan,
-        call.options.platform != "tpu",
-        call.options.keeps_remainder,
-    )
-
-
-def _backward(call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
-    from pallas_kernels.splash import passes
-
-    plan = plan_for(call)
-    maps = tabled.tile_maps(call, *plan.tile)
-    return passes.backward(
-        tabled.operands(call), maps, plan, call.options.platform != "tpu", kept, cotangents
-    )
-
-
-_attend = tabled.differentiable(_forward, _backward, lazy=True, needs_remainder=True)
-
-
-def attend(call: Call) -> Outputs:
-    plan = plan_for(call)
-    if not plan.tables_fit(kv_heads=1):
+    def adapt(self, call: Call) -> Call:
+        plan = plan_for(call)
+        if plan.tables_fit(kv_heads=1):
+            return call
         # The query heads of one kv head share a kernel, and their tables do not fit together.
-        call = repeat_kv_heads(call, plan.heads // plan.kv_heads)
-    return _attend(call)
+        return call.with_repeated_kv_heads(plan.heads // plan.kv_heads)
+
+    def forward(self, call: Call) -> Kept:
+        from pallas_kernels.splash import passes
+
+        plan, interpret = plan_for(call), call.options.platform != "tpu"
+        return passes.forward(
+            call.operands(), call.tile_maps(*plan.tile), plan, interpret, call.options.keeps_remainder
+        )
+
+    def backward(self, call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
+        from pallas_kernels.splash import passes
+
+        plan, interpret = plan_for(call), call.options.platform != "tpu"
+        maps = call.tile_maps(*plan.tile)
+        return passes.backward(call.operands(), maps, plan, interpret, kept, cotangents)

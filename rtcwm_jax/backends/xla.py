@@ -1,14 +1,39 @@
-"""`backend="xla"`: plain JAX over the tables. It takes everything."""
+"""`backend="xla"`: plain JAX over the tables. It takes every call, and `jax.jvp` sees through it."""
 
-from pallas_kernels.operands import Outputs
-from rtcwm_jax.backends import tabled
-from rtcwm_jax.backends.interface import Call
-from rtcwm_jax.core import derivatives
+from pallas_kernels.operands import Gradients, Kept, Operands, Outputs
+from pallas_kernels.tables import TileMap
+from pallas_kernels.xla import passes
+from rtcwm_jax.backends.interface import Backend, Call
+
+# This is large enough to hide the loop's overhead, and small enough for a tile to stay in a CPU's cache.
+_BLOCK = 256
+# A GPU gathers the keys of each step, and a larger tile of queries does so less often.
+_GPU_BLOCK = 512
+_GPUS = ("cuda", "rocm")
+# Below this a selection's own blocks make too many steps to be worth following.
+_SMALLEST_BLOCK = 16
 
 
-def refusal(call: Call) -> str | None:
-    return None
+def _arguments(call: Call) -> tuple[Operands, tuple[TileMap, ...], bool]:
+    on_gpu = call.options.platform in _GPUS
+    largest = _GPU_BLOCK if on_gpu else _BLOCK
+    blocks = call.segments[-1].mask._blocks or (largest, largest)
+    rows = call.q.shape[1], max(segment.k.shape[1] for segment in call.segments)
+    block_q, block_kv = (
+        min(block if _SMALLEST_BLOCK <= block <= largest else largest, length)
+        for block, length in zip(blocks, rows, strict=True)
+    )
+    return call.operands(), call.tile_maps(block_q, block_kv), on_gpu
 
 
-def attend(call: Call) -> Outputs:
-    return derivatives.attend(tabled.PLAIN, call)
+class Xla(Backend):
+    name = "xla"
+
+    def forward(self, call: Call) -> Kept:
+        return passes.forward(*_arguments(call))
+
+    def backward(self, call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
+        return passes.backward(*_arguments(call), kept, cotangents)
+
+
+XLA = Xla()

@@ -10,18 +10,20 @@ from jax.sharding import NamedSharding
 from pallas_kernels.operands import Keys, Outputs, Queries
 from rtcwm_jax import devices
 from rtcwm_jax.backends import registry
-from rtcwm_jax.backends.interface import Call, check_call, prepare, with_options
+from rtcwm_jax.backends.interface import Call
 from rtcwm_jax.checks import is_traced, usual_modes
 from rtcwm_jax.core import shapes
-from rtcwm_jax.core.primitive import vary_alike
+from rtcwm_jax.core.arguments import check_call, prepare
+from rtcwm_jax.core.dispatch import dispatch
 from rtcwm_jax.sharding.find_split import check_sharding, refuse_gathers, sharding_of
+from rtcwm_jax.sharding.placement import vary_alike
 from rtcwm_jax.sharding.ulysses import on_many_devices
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "sharding"))
 def _attend(call: Call, backend: str, sharding: NamedSharding | None) -> Any:
     def run(call: Call) -> Outputs:
-        return registry.run(prepare(vary_alike(call)), backend)
+        return dispatch(prepare(vary_alike(call)), backend)
 
     attend = functools.partial(shapes.with_any_shapes, run)
     call = refuse_gathers(call, sharding)
@@ -53,8 +55,10 @@ def _checked(
     sharding = sharding_of(call) if sharding is None else sharding
     if sharding is not None:
         check_sharding(sharding, call)
-    call = registry.aimed(shapes.without_empty_segments(call), devices.target_of(q, sharding))
-    registry.check_backend(backend, shapes.as_backends_see(call))
+    gpu = devices.capability_for(devices.target_of(q, sharding))
+    call = shapes.without_empty_segments(call).with_options(gpu=gpu)
+    if backend != "auto":
+        registry.named(backend, shapes.as_backends_see(call))
     return call, backend, sharding
 
 
@@ -62,13 +66,13 @@ def _for_any_scale(call: Call, backend: str) -> Call:
     """Forgets the scale's value, so that a new one compiles nothing. Only `prefix` needs it."""
     scale, gpu = call.options.known_scale, call.options.gpu
     if backend == "auto" and gpu and not shapes.has_no_pairs(call):
-        backend = registry.automatic(shapes.as_backends_see(call), "cuda")
+        backend = registry.fastest(shapes.as_backends_see(call), "cuda")[0].name
     if scale is None or backend == "prefix":
         return call
     # Knowing that it is positive spares a pass over q. Other devices copy q anyway, so an eager call there
     # does without, and one program serves both signs.
     positive = scale > 0 and bool(gpu or is_traced(call))
-    return with_options(call, known_scale=math.inf if positive else -math.inf)
+    return call.with_options(known_scale=math.inf if positive else -math.inf)
 
 
 @usual_modes()
@@ -134,4 +138,9 @@ def backend_for(q: Queries, k: Keys, v: Keys, mask: Any = None, **options: Any) 
     q, k and v may be `jax.ShapeDtypeStruct`s. A named `backend` that cannot run there raises.
     """
     call, backend, sharding = _checked(q, ((k, v, mask),), **options)
-    return registry.name_on(shapes.as_backends_see(call), backend, devices.platform_of(q, sharding))
+    platform = devices.platform_of(q, sharding)
+    if backend == "auto":
+        return registry.fastest(shapes.as_backends_see(call), platform)[0].name
+    named = registry.BACKENDS[backend]
+    named.refuse(named.platform_refusal(platform))
+    return backend

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax.export import is_symbolic_dim
 
 from pallas_kernels.operands import Outputs
-from rtcwm_jax.backends.interface import Call, Segment, with_options
+from rtcwm_jax.backends.interface import Call, Segment
 from rtcwm_jax.checks import sample_by_sample
 from rtcwm_jax.masks.run_mask import everything
 
@@ -19,7 +19,7 @@ def without_empty_segments(call: Call) -> Call:
     """Keeps the last segment if all are empty."""
     segments = tuple(segment for segment in call.segments if segment.k.shape[1])
     if segments and not call.segments[-1].k.shape[1]:
-        call = with_options(call, is_causal=False)
+        call = call.with_options(is_causal=False)
     return call._replace(segments=segments or call.segments[-1:])
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from pallas_kernels.bits import AnyArray
-from pallas_kernels.tables import count_tiles
+from pallas_kernels.tables import TileMap, count_tiles
 from rtcwm_jax.checks import is_traced, static_int, usual_modes
 from rtcwm_jax.masks.pictures.chart import MAX_CELLS, Chart, Range
 from rtcwm_jax.masks.pictures.outline import Outline, chart_of, check_tile_count, checked_view
@@ -124,6 +124,16 @@ def _static_layout(mask: Mask) -> Layout:
 
 def layout_of(mask: Mask) -> Layout:
     return mask._with_batch_axis()._layout() if jax.tree.leaves(mask) else _static_layout(mask)
+
+
+def tile_map(mask: Mask, block_q: int, block_kv: int, is_causal: bool = False) -> TileMap:
+    """Builds the table that a kernel reads, in which the keys past the array's end are masked too."""
+    layout = layout_of(mask)
+    diagonal = None
+    if is_causal:
+        q_rows, kv_rows = layout.real_rows() or np.array(mask.shape[2:], np.int32)[:, None]
+        diagonal = kv_rows - q_rows
+    return layout.exact_map(block_q, block_kv, mask.shape[3], diagonal)
 
 
 def chart(

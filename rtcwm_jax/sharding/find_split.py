@@ -15,6 +15,7 @@ from jax.sharding import Mesh, NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
+from pallas_kernels.private_jax import devices_to_partition
 from rtcwm_jax.backends.interface import Call
 from rtcwm_jax.checks import is_traced
 
@@ -124,12 +125,7 @@ ad.deflinear2(_guard_p, lambda cotangent, x, *, has_split: [cotangent])
 
 
 def _lower_guard(context: Any, x: Any, *, has_split: bool) -> list[Any]:
-    axes = context.module_context.axis_context
-    if hasattr(axes, "manual_axes"):  # inside a shard_map
-        spreads = _spreads(axes.mesh, tuple(set(axes.mesh.axis_names) - axes.manual_axes))
-    else:
-        spreads = axes.num_devices > 1
-    if spreads and not has_split:
+    if devices_to_partition(context) > 1 and not has_split:
         _ask_for_sharding(_UNSEEN)
     return [x]
 

@@ -38,6 +38,16 @@ def placed_alike(arrays: Iterable[Array]) -> list[Array]:
     return [placed_as(x, model) for x in arrays]
 
 
+def vary_alike(tree: Any) -> Any:
+    """Marks every array as varying wherever any does. The gradient of a shared one is then summed."""
+
+    def axes_of(leaf: Array) -> frozenset[str]:
+        return jax.typeof(leaf).manual_axis_type.varying
+
+    axes = frozenset().union(*map(axes_of, jax.tree.leaves(tree)))
+    return jax.tree.map(lambda leaf: lax.pcast(leaf, tuple(sorted(axes - axes_of(leaf))), to="varying"), tree)
+
+
 def as_cache(x: Keys, sharding: NamedSharding | None) -> Keys:
     """`x` where `attention(sharding=...)` reads a cache: by heads, over the axes that split heads or rows."""
     if sharding is None:

@@ -17,7 +17,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from pallas_kernels.operands import Outputs
-from rtcwm_jax.backends.interface import Call, Segment, repeat_kv_heads
+from rtcwm_jax.backends.interface import Call, Segment
 from rtcwm_jax.sharding.find_split import Axes, Split, count_ways
 
 
@@ -50,7 +50,7 @@ class _Heads(NamedTuple):
     def pad(self, call: Call) -> Call:
         grow = functools.partial(self._resized, before=self.kv_heads, after=self.padded)
         if self.repeats > 1:
-            call = repeat_kv_heads(call, self.repeats)
+            call = call.with_repeated_kv_heads(self.repeats)
         segments = tuple(
             Segment(grow(k, 2), grow(v, 2), jax.tree.map(lambda x: grow(x, 1) if _per_head(x) else x, mask))
             for k, v, mask in call.segments

@@ -8,11 +8,10 @@ from jax import lax
 
 from pallas_kernels.operands import Gradients, Kept, Outputs, pad_rows, split_rows
 from rtcwm_jax import devices
-from rtcwm_jax.backends.interface import Call, Segment, with_options
+from rtcwm_jax.backends.interface import Backend, Call, Segment
 from rtcwm_jax.backends.prefix import static, traced
 from rtcwm_jax.backends.prefix.plan import Plan, Rows
 from rtcwm_jax.backends.prefix.unmasked import Cudnn, InBlocks
-from rtcwm_jax.backends.tabled import differentiable
 from rtcwm_jax.masks.causal import causal
 from rtcwm_jax.masks.run_mask import everything
 from rtcwm_jax.masks.window import Window
@@ -26,22 +25,10 @@ def _with_causal_as_option(call: Call) -> Call:
     k, v, mask = call.segments[0]
     if not isinstance(mask, Window) or mask != causal(mask.shape[2], kv_rows=mask.shape[3]):
         return call
-    return with_options(call, is_causal=True)._replace(segments=(Segment(k, v, everything(*mask.shape[2:])),))
+    return call.with_options(is_causal=True)._replace(segments=(Segment(k, v, everything(*mask.shape[2:])),))
 
 
-def refusal(call: Call) -> str | None:
-    call = _with_causal_as_option(call)
-    mask = call.segments[0].mask
-    if call.options.is_causal and (len(call.segments) > 1 or mask != everything(*mask.shape[2:])):
-        return "its calls cannot apply is_causal together with a mask or a cache"
-    if call.options.return_lse:
-        return "cuDNN's LSE has no gradient, which return_lse promises"
-    if call.options.known_scale is None:
-        return "cuDNN needs a scale that is not traced"
-    return (static if static.takes(call) else traced).refusal(call)
-
-
-def cudnn_refusal(call: Call) -> str | None:
+def _cudnn_refusal(call: Call) -> str | None:
     """Why a GPU would run the call without cuDNN, if it would."""
     call = _with_causal_as_option(call)
     if call.q.dtype not in (jnp.bfloat16, jnp.float16):
@@ -67,7 +54,7 @@ def _planned(call: Call) -> tuple[Plan, list[Cudnn | InBlocks]]:
     k, v, _ = zip(*call.segments, strict=True)
     queries = plan.queries.spread(call.q)
     keys, values = (plan.keys.spread(jnp.concatenate(x, 1)) for x in (k, v))
-    kind = Cudnn if call.options.platform == "cuda" and not cudnn_refusal(call) else InBlocks
+    kind = Cudnn if call.options.platform == "cuda" and not _cudnn_refusal(call) else InBlocks
     each_call = zip(queries, keys, values, plan.lengths or [None] * len(queries), strict=True)
     return plan, [kind(call.options, *arguments) for arguments in each_call]
 
@@ -90,33 +77,45 @@ def _forward_in_least_room(each: Cudnn | InBlocks) -> Outputs:
     return lax.switch(choice, [functools.partial(forward, rows) for rows in rooms])
 
 
-def _forward(call: Call) -> Kept:
-    plan, calls = _planned(call)
-    results = (_forward_in_least_room(x) if i in plan.loose else x.forward() for i, x in enumerate(calls))
-    outs, lses = zip(*results, strict=True)
-    lse = plan.queries.collect([lse[..., None] for lse in lses])[..., 0]
-    return Kept(_spoiled(call, plan.queries.collect(list(outs))), lse)
+class Prefix(Backend):
+    name = "prefix"
 
+    def refusal(self, call: Call) -> str | None:
+        call = _with_causal_as_option(call)
+        mask = call.segments[0].mask
+        if call.options.is_causal and (len(call.segments) > 1 or mask != everything(*mask.shape[2:])):
+            return "its calls cannot apply is_causal together with a mask or a cache"
+        if call.options.return_lse:
+            return "cuDNN's LSE has no gradient, which return_lse promises"
+        if call.options.known_scale is None:
+            return "cuDNN needs a scale that is not traced"
+        return (static if static.takes(call) else traced).refusal(call)
 
-def _backward(call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
-    """The keys are copied again, so that no copy stays between the passes."""
-    plan, calls = _planned(call)
-    by_query = map(plan.queries.spread, (kept.out, kept.lse[..., None], _spoiled(call, cotangents.out)))
-    gradients = (
-        each.backward(Outputs(out, lse[..., 0]), dout)
-        for each, out, lse, dout in zip(calls, *by_query, strict=True)
-    )
-    dq, dk, dv = map(list, zip(*gradients, strict=True))
-    k, v, _ = zip(*call.segments, strict=True)
-    return Gradients(
-        plan.queries.collect(dq),
-        split_rows(plan.keys.collect(dk), k, 1),
-        split_rows(plan.keys.collect(dv), v, 1),
-    )
+    def auto_refusal(self, call: Call) -> str | None:
+        return _cudnn_refusal(call)
 
+    def adapt(self, call: Call) -> Call:
+        return _with_causal_as_option(call)
 
-_attend = differentiable(_forward, _backward, lazy=True)
+    def forward(self, call: Call) -> Kept:
+        plan, calls = _planned(call)
+        results = (_forward_in_least_room(x) if i in plan.loose else x.forward() for i, x in enumerate(calls))
+        outs, lses = zip(*results, strict=True)
+        lse = plan.queries.collect([lse[..., None] for lse in lses])[..., 0]
+        return Kept(_spoiled(call, plan.queries.collect(list(outs))), lse)
 
-
-def attend(call: Call) -> Outputs:
-    return _attend(_with_causal_as_option(call))
+    def backward(self, call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
+        """The keys are copied again, so that no copy stays between the passes."""
+        plan, calls = _planned(call)
+        by_query = map(plan.queries.spread, (kept.out, kept.lse[..., None], _spoiled(call, cotangents.out)))
+        gradients = (
+            each.backward(Outputs(out, lse[..., 0]), dout)
+            for each, out, lse, dout in zip(calls, *by_query, strict=True)
+        )
+        dq, dk, dv = map(list, zip(*gradients, strict=True))
+        k, v, _ = zip(*call.segments, strict=True)
+        return Gradients(
+            plan.queries.collect(dq),
+            split_rows(plan.keys.collect(dk), k, 1),
+            split_rows(plan.keys.collect(dv), v, 1),
+        )

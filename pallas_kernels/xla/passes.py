@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
 from pallas_kernels.operands import Gradients, Kept, Operands, Outputs, split_rows, zero_padding
-from pallas_kernels.plain.walk import Allowed, KeyTiles, QueryTile, Walk
 from pallas_kernels.tables import TileMap
+from pallas_kernels.xla.walk import Allowed, KeyTiles, QueryTile, Walk
 
 Scores = Float32[Array, "samples kv_heads group block_q keys"]
 

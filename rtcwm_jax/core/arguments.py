@@ -1,0 +1,84 @@
+"""Checking `attention`'s arguments, and bringing them into the form that every backend relies on."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array
+
+from pallas_kernels.operands import Keys, Queries, zero_padding
+from rtcwm_jax import checks
+from rtcwm_jax.backends.interface import Call, Options, Segment
+from rtcwm_jax.checks import check_array, check_keys
+from rtcwm_jax.masks.base import layout_of
+from rtcwm_jax.masks.block_selection import checked_mask
+
+
+def _checked_segment(q: Queries, k: Keys, v: Keys, mask: Any) -> Segment:
+    check_keys(q, k)
+    check_keys(q, v, "v", own_dim=True)
+    if v.shape[:3] != k.shape[:3]:
+        raise ValueError(f"v must have k's shape {k.shape}, got {v.shape}; only its head dim may differ")
+    return Segment(k, v, checked_mask("mask", mask, q.shape[:3], k.shape[1]))
+
+
+def _flag(name: str, value: Any) -> bool:
+    if checks.is_traced(value):
+        raise TypeError(f"{name} must be a Python bool, got a traced value; make it a static argument of jit")
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(f"{name} must be a bool, got {value!r}")
+    return bool(value)
+
+
+def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: Any, **flags: Any) -> Call:
+    """Refuses bad arguments. The result still needs `prepare`; its `scale` is the caller's scalar."""
+    check_array("q", q)
+    scale = checks.as_array("scale", q.shape[3] ** -0.5 if scale is None else scale)
+    if scale.shape != () or not jnp.isdtype(
+        scale.dtype if scale.dtype.kind not in "OUS" else bool, ("integral", "real floating")
+    ):
+        raise TypeError(f"scale must be one real number, got {scale.dtype} of shape {scale.shape}")
+    known_scale = None if checks.is_traced(scale) else float(scale)
+    if known_scale is not None and not abs(known_scale) <= float(np.finfo(np.float32).max):
+        raise ValueError(f"scale must be finite, got {known_scale}")
+    if known_scale is not None and abs(known_scale) < float(np.finfo(np.float32).tiny):
+        known_scale, scale = 0.0, np.zeros((), np.float32)  # as a device would read it
+    checked: dict[str, Any] = {name: _flag(name, value) for name, value in flags.items()}
+    options = Options(known_scale, finite_lse=jax.debug_infs.value, **checked)
+    return Call(
+        q, tuple(_checked_segment(q, *segment) for segment in segments), scale.astype(np.float32), options
+    )
+
+
+def _without_hidden_keys(segment: Segment) -> Segment:
+    k, v, mask = segment
+    if (finite := mask._finite_keys()) is None:
+        return segment
+    seen = finite[:, :, None, None]
+    return Segment(jnp.where(seen, k, 0), jnp.where(seen, v, 0), mask)
+
+
+def _in_32_bits(leaf: Array) -> Array:
+    """Passes run without 64-bit mode. Only a selection's flags can be wider, and only their sign counts."""
+    return jnp.sign(leaf).astype(jnp.float32) if leaf.dtype.itemsize > 4 else leaf
+
+
+def prepare(call: Call) -> Call:
+    """Gives a checked call the positive, per-sample scale that kernels rely on."""
+    q, segments, scale, options = jax.tree.map(_in_32_bits, call)
+    layouts = [layout_of(segment.mask) for segment in segments]
+    if options.known_scale is None or options.known_scale <= 0:
+        # The sign moves into q, which is exact, and carries a traced scale's gradient.
+        size = lax.stop_gradient(jnp.where(scale == 0, 1, abs(scale)))
+        real = layouts[-1].real_rows()
+        q = (zero_padding(q, real and real[0]) * (scale / size)).astype(q.dtype)
+        scale = size
+        if options.known_scale is not None:
+            options = dataclasses.replace(options, known_scale=abs(options.known_scale) or 1.0)
+    scale = jnp.broadcast_to(scale, q.shape[:1])
+    for layout in layouts:
+        scale = jnp.where(layout.sound(), scale, jnp.nan)
+    return Call(q, tuple(map(_without_hidden_keys, segments)), scale, options)
