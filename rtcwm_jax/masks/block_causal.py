@@ -16,7 +16,7 @@ from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.pictures.outline import Outline, name_bands, outline_of
 from rtcwm_jax.masks.tables.algebra import Joined
 from rtcwm_jax.masks.tables.intervals import Intervals
-from rtcwm_jax.masks.tables.layout import Layout
+from rtcwm_jax.masks.tables.layout import Layout, RunStructure
 from rtcwm_jax.masks.window import reach_or_none
 
 PerChunk = Int32[np.ndarray, " chunks"]
@@ -59,7 +59,10 @@ class FrameMask(Mask):
         else:
             seen = [(oldest, end), (none, sink)]
         parts = [self._seeing(first, end) for first, end in seen if end.any()]
-        return parts[0] if len(parts) == 1 else Joined("|", parts)
+        runs = RunStructure(
+            len(self._lengths), (self._lengths, np.full(frames * (1 + self._forced), self._frame_rows))
+        )
+        return Joined("|", parts, runs) if parts[1:] else dataclasses.replace(parts[0], run_structure=runs)
 
     def _outline(self, sample: int, head: int) -> Outline:
         kinds = ("clean", "noisy") if self._forced else ("chunk",)

@@ -11,6 +11,7 @@ from jaxtyping import Bool, Int32
 from pallas_kernels.bits import AnyArray, namespace
 from rtcwm_jax import checks
 from rtcwm_jax.geometry import (
+    DUV,
     LAST_CHUNK,
     RELEASED,
     ROLE_NAMES,
@@ -25,6 +26,7 @@ from rtcwm_jax.geometry import (
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.pictures.outline import Outline
 from rtcwm_jax.masks.run_mask import outline_runs
+from rtcwm_jax.masks.tables.layout import RunGroup, RunStructure
 from rtcwm_jax.masks.tables.runs import Runs
 
 
@@ -46,6 +48,23 @@ _NEEDS_CAPACITY = "; pass capacity= to df_mask to use traced or per-sample value
 _HIGHEST = Span(checks.MAX_ROWS, checks.MAX_ROWS, checks.MAX_ROWS, checks.MAX_RUNS, LAST_CHUNK, 1)
 
 
+@dataclasses.dataclass(frozen=True)
+class _SpanRuns(Runs):
+    geometry: Geometry = RELEASED
+
+    def runs(self) -> RunStructure:
+        """Puts the proxy chunks in one chain, and the static rows and the first video chunks in another."""
+        structure, window, rows = super().runs(), self.geometry.span_chunks, self.q_rows
+        video_chunks = structure.q_runs - len(span_labels(0, self.geometry))
+        roles = np.array(span_labels(video_chunks, self.geometry))[:, 0]
+        static, proxy, video = (np.flatnonzero(roles == role).tolist() for role in (STATIC, DUV, VIDEO))
+        proxies = [RunGroup((run,), max(rows // window, 1), may_be_short=True) for run in proxy]
+        videos = [RunGroup((run,), self.geometry.chunk_rows) for run in video]
+        growing = [RunGroup(tuple(static), rows, may_be_short=True), *videos[:window]]
+        # Later video chunks have lost sight of the first, so each is a chain of its own.
+        return structure._replace(chains=[proxies, growing, *([chunk] for chunk in videos[window:])])
+
+
 def _span_layout(span: Span, rows: int, geometry: Geometry) -> Runs:
     """`span` holds [batch or 1] arrays. There is a run for every video chunk that `rows` has room for."""
     xp = namespace(*span)
@@ -64,7 +83,7 @@ def _span_layout(span: Span, rows: int, geometry: Geometry) -> Runs:
     allows: Bool[AnyArray, "batch runs runs"] = df_allows(
         role[:, None], chunk[:, :, None], role, chunk[:, None, :], sees_first[:, :, None], geometry=geometry
     )
-    return Runs(lengths, lengths, allows, rows, rows)
+    return _SpanRuns(lengths, lengths, allows, rows, rows, geometry=geometry)
 
 
 @jax.tree_util.register_static

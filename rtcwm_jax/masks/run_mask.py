@@ -125,12 +125,14 @@ class PaddedRunMask(Mask):
 
     def _layout(self) -> Layout:
         q_lengths, kv_lengths, allows = map(jnp.asarray, jax.tree.leaves(self))
+        runs = Runs(q_lengths, kv_lengths, allows, *self._capacities, self._most_patterns)
         if not self._staircase:
-            return Runs(q_lengths, kv_lengths, allows, *self._capacities, self._most_patterns)
+            return runs
         allows = unfolded(allows)
         first = allows.argmax(2).astype(jnp.int32)
         end = first + allows.astype(jnp.int32).sum(2, dtype=jnp.int32)
-        return run_intervals(q_lengths, kv_lengths, first, end, *self._capacities)
+        intervals = run_intervals(q_lengths, kv_lengths, first, end, *self._capacities)
+        return dataclasses.replace(intervals, run_structure=runs.runs())
 
     def _outline(self, sample: int, head: int) -> Outline:
         return _labelled_outline(self, (self._q_lengths, self._kv_lengths, self._allows), sample)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Int32
 from pallas_kernels import bits
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles
 from rtcwm_jax.masks.base import Mask
-from rtcwm_jax.masks.tables.layout import Diagonal, Layout
+from rtcwm_jax.masks.tables.layout import Diagonal, Layout, RunStructure, equal_runs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,6 +28,9 @@ class KeyCount(Layout):
     def real_rows(self) -> tuple[Int32[Array, " batch"], Int32[Array, " batch"]]:
         """An unsound sample sees every key, so that NaN reaches all of it."""
         return jnp.full_like(self.count, self.q_rows), jnp.where(self.sound(), self.count, self.kv_rows)
+
+    def runs(self) -> RunStructure:
+        return equal_runs(self, 1, self.q_rows, self.kv_rows)
 
     def allowed(
         self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]

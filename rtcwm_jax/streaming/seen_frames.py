@@ -9,11 +9,15 @@ from jaxtyping import Array, Bool, Int32
 
 from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.masks.tables.blocks import Blocks
+from rtcwm_jax.masks.tables.layout import RunStructure, equal_runs
 
 
 @dataclasses.dataclass(frozen=True)
 class _PartlyWritten(Blocks):
     written_rows: Int32[Array, " batch"] | None
+
+    def runs(self) -> RunStructure:
+        return equal_runs(self, self.keep.shape[2], self.q_rows, self.kv_rows)
 
     def real_rows(self) -> tuple[Int32[Array, " batch"], Int32[Array, " batch"]] | None:
         if self.written_rows is None:

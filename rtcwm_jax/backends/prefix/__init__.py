@@ -14,7 +14,6 @@ from rtcwm_jax.backends.prefix.plan import Plan, Rows
 from rtcwm_jax.backends.prefix.unmasked import Cudnn, InBlocks
 from rtcwm_jax.masks.causal import causal
 from rtcwm_jax.masks.run_mask import everything
-from rtcwm_jax.masks.window import Window
 
 # cuDNN aligns a causal call's first query with the first key, so missing queries are made up and computed.
 _MAX_CAUSAL_KEYS_A_QUERY = 16
@@ -23,7 +22,7 @@ _SMALLEST_ROOM = 128  # one tile of queries
 
 def _with_causal_as_option(call: Call) -> Call:
     k, v, mask = call.segments[0]
-    if not isinstance(mask, Window) or mask != causal(mask.shape[2], kv_rows=mask.shape[3]):
+    if mask != causal(mask.shape[2], kv_rows=mask.shape[3]):
         return call
     return call.with_options(is_causal=True)._replace(segments=(Segment(k, v, everything(*mask.shape[2:])),))
 

@@ -2,37 +2,20 @@
 
 import functools
 
+import jax
 import numpy as np
 from jaxtyping import Int32
 
 from rtcwm_jax.backends.interface import Call
 from rtcwm_jax.backends.prefix.plan import MAX_CALLS, Cuts, Plan
 from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.masks.block_causal import FrameMask
-from rtcwm_jax.masks.df_mask import StaticSpanMask
-from rtcwm_jax.masks.documents import StaticDocuments
-from rtcwm_jax.masks.run_mask import StaticRunMask
-from rtcwm_jax.masks.tables.runs import Runs
 
 Starts = Int32[np.ndarray, " runs"]
 
 
 def takes(call: Call) -> bool:
-    kinds = StaticRunMask, StaticSpanMask, FrameMask, StaticDocuments
-    return len(call.segments) == 1 and isinstance(call.segments[0].mask, kinds)
-
-
-def _starts(mask: Mask) -> list[Starts]:
-    """The first row of each run of queries, and of keys, within which the mask does not change."""
-    if isinstance(mask, FrameMask):
-        lengths = mask._lengths, np.full(mask.shape[3] // mask._frame_rows, mask._frame_rows)
-    elif isinstance(mask, StaticDocuments):
-        lengths = np.array(mask._lengths), np.array(mask._lengths)
-    else:
-        runs = layout_of(mask)
-        assert isinstance(runs, Runs)
-        lengths = np.asarray(runs.q_lengths[0]), np.asarray(runs.kv_lengths[0])
-    return [(x.cumsum() - x)[x > 0].astype(np.int32) for x in lengths]
+    mask = call.segments[0].mask
+    return len(call.segments) == 1 and not jax.tree.leaves(mask) and layout_of(mask).runs() is not None
 
 
 def _cuts(starts: Starts, rows: int, taken: np.ndarray) -> Cuts:
@@ -44,22 +27,25 @@ def _cuts(starts: Starts, rows: int, taken: np.ndarray) -> Cuts:
 
 @functools.lru_cache(maxsize=16)
 def _plan(mask: Mask) -> Plan | str:
-    """Or why there is none."""
-    layout, (q_starts, kv_starts) = layout_of(mask), _starts(mask)
-    # A whole span has a prefix form in any geometry: a call for each chunk, and one for the static rows.
-    most = max(MAX_CALLS, 2 * mask.geometry.span_chunks + 1 if isinstance(mask, StaticSpanMask) else 0)
-    askers: dict[bytes, list[int]] = {}
+    """Plans a call for each distinct set of visible keys, or says why that cannot be done."""
+    layout = layout_of(mask)
+    runs = layout.runs()
+    assert runs and runs.lengths
+    q_starts, kv_starts = ((x.cumsum() - x)[x > 0].astype(np.int32) for x in runs.lengths)
+    # Calls that take prefixes of just two orders of the keys, as those of a whole span do, may be any number.
+    most = max(MAX_CALLS, sum(map(len, (runs.chains or [])[:2])))
+    runs_by_keys: dict[bytes, list[int]] = {}
     for first in range(0, len(q_starts), MAX_CALLS):
         allows = np.asarray(layout.allowed(q_starts[first : first + MAX_CALLS], kv_starts))[0, 0]
         for run in np.flatnonzero(allows.any(1)).tolist():
-            askers.setdefault(allows[run].tobytes(), []).append(first + run)
-        if len(askers) > most:
+            runs_by_keys.setdefault(allows[run].tobytes(), []).append(first + run)
+        if len(runs_by_keys) > most:
             return f"the mask's prefix form would need more than {most} calls"
-    if not askers:
+    if not runs_by_keys:
         return "a mask that allows no pair has no prefix form"
-    asking = np.array([np.isin(np.arange(len(q_starts)), runs) for runs in askers.values()])
-    seen = np.array([np.frombuffer(keys, bool) for keys in askers])
-    return Plan(_cuts(q_starts, mask.shape[2], asking), _cuts(kv_starts, mask.shape[3], seen), None)
+    queries = np.array([np.isin(np.arange(len(q_starts)), runs) for runs in runs_by_keys.values()])
+    seen = np.array([np.frombuffer(keys, bool) for keys in runs_by_keys])
+    return Plan(_cuts(q_starts, mask.shape[2], queries), _cuts(kv_starts, mask.shape[3], seen), None)
 
 
 def refusal(call: Call) -> str | None:

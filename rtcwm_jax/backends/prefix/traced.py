@@ -1,74 +1,48 @@
 """Runs of traced lengths, and caches: each call gets fixed buffers, and how many of their rows count.
 
-Calls whose keys are prefixes of one order share one buffer of keys. Those calls are a *chain*.
+The calls of one chain take prefixes of one order of the keys, so they share one buffer of keys.
 """
 
+import functools
 import itertools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
-from pallas_kernels.bits import AnyArray
 from rtcwm_jax.backends.interface import Call
 from rtcwm_jax.backends.prefix.plan import MAX_CALLS, Gathers, Lengths, Order, Plan
-from rtcwm_jax.geometry import DUV, STATIC, VIDEO, span_labels
+from rtcwm_jax.checks import usual_modes
 from rtcwm_jax.masks.base import Mask, layout_of
-from rtcwm_jax.masks.df_mask import PaddedSpanMask
-from rtcwm_jax.masks.run_mask import PaddedRunMask, StaticRunMask
-from rtcwm_jax.masks.tables.layout import each_sample, rank
-from rtcwm_jax.masks.tables.runs import Runs
-from rtcwm_jax.streaming.first_keys import FirstKeys
-from rtcwm_jax.streaming.seen_frames import SeenFrames
+from rtcwm_jax.masks.tables.layout import Chains, RunGroup
 
 _MAX_CHAINS = 8  # each is a copy of the keys and values
 
 
-class _Askers(NamedTuple):
-    """The queries of one call: runs that see the same keys, and the most rows that they can have."""
-
-    runs: list[int]
-    room: int
-    is_loose: bool = False  # they may be far fewer, and still some
-
-
-def _span_chains(mask: PaddedSpanMask) -> list[list[_Askers]]:
-    rows, geometry = mask.capacity, mask.geometry
-    roles = np.array(span_labels(rows // geometry.chunk_rows, geometry))[:, 0]
-    static, proxy, video = (np.flatnonzero(roles == role).tolist() for role in (STATIC, DUV, VIDEO))
-    proxies = [_Askers([run], max(rows // geometry.span_chunks, 1), True) for run in proxy]
-    videos = [_Askers([run], geometry.chunk_rows) for run in video]
-    # Later video chunks have lost sight of the first, so each needs an order of its own.
-    growing, sliding = videos[: geometry.span_chunks], videos[geometry.span_chunks :]
-    return [proxies, [_Askers(static, rows, True), *growing], *([chunk] for chunk in sliding)]
-
-
-def _count_query_runs(mask: Mask) -> int | None:
-    match mask:
-        case FirstKeys():
-            return 1
-        case SeenFrames():
-            return mask.seen.shape[1]
-        case StaticRunMask():
-            return len(mask._q_lengths)
-        case PaddedRunMask():
-            return mask._q_lengths.shape[-1]
-    return None
-
-
-def _chains(call: Call) -> list[list[_Askers]] | None:
-    """A cache's masks have one run of queries, or all the same runs of equal length."""
-    masks = [segment.mask for segment in call.segments]
-    if isinstance(masks[0], PaddedSpanMask):
-        return _span_chains(masks[0])
-    counts = [_count_query_runs(mask) or 0 for mask in masks]
-    if not all(counts):
+@functools.lru_cache(maxsize=64)
+@usual_modes()
+def _chains_of_shapes(tree: Any, shapes: tuple[jax.ShapeDtypeStruct, ...], rows: int) -> Chains | None:
+    masks = tree.unflatten(shapes)
+    found: list[Any] = []
+    jax.eval_shape(lambda masks: found.extend(layout_of(mask).runs() for mask in masks), masks)
+    if not all(runs and runs.keys_by_run for runs in found):
         return None
-    is_loose = len(masks) == 1
-    room = call.q.shape[1] if is_loose else call.q.shape[1] // max(counts)
-    return [[_Askers([run], room, is_loose)] for run in range(max(counts))]
+    if found[0].chains:
+        return found[0].chains
+    # A cache's masks have one run of queries, or all the same runs of equal length.
+    count, is_cache = max(runs.q_runs for runs in found), len(masks) > 1
+    return [[RunGroup((run,), rows // count if is_cache else rows, not is_cache)] for run in range(count)]
+
+
+def _chains(call: Call) -> Chains | None:
+    """Chains follow from the masks' shapes, so asking for them computes nothing on a device."""
+    leaves, tree = jax.tree.flatten([segment.mask for segment in call.segments])
+    return _chains_of_shapes(
+        tree, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves), call.q.shape[1]
+    )
 
 
 def refusal(call: Call) -> str | None:
@@ -82,11 +56,6 @@ def refusal(call: Call) -> str | None:
     return None
 
 
-def _run_of_row(lengths: Int32[AnyArray, "batch runs"], rows: int) -> Int32[AnyArray, "batch rows"]:
-    """Padding is one run more."""
-    return each_sample(lambda each: rank(each.cumsum(), np.arange(rows, dtype=np.int32)), lengths)
-
-
 class _View(NamedTuple):
     """What the queries see of one segment."""
 
@@ -95,17 +64,9 @@ class _View(NamedTuple):
 
     @classmethod
     def of(cls, mask: Mask, batch: int) -> "_View":
-        layout, (q_rows, kv_rows) = layout_of(mask), mask.shape[2:]
-        if isinstance(layout, Runs):
-            q_lengths, kv_lengths, allows = layout._repaired()
-            run_of_key = _run_of_row(kv_lengths, kv_rows)[:, None]
-            runs = _run_of_row(q_lengths, q_rows)
-            sees = jnp.take_along_axis(allows, run_of_key, 2, mode="fill", fill_value=False)
-        else:
-            run_rows, queries = q_rows // (_count_query_runs(mask) or 1), np.arange(q_rows, dtype=np.int32)
-            runs = jnp.asarray(queries[None] // run_rows)
-            sees = jnp.asarray(layout.allowed(queries[::run_rows], np.arange(kv_rows, dtype=np.int32))[:, 0])
-        return cls(*(jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in (runs, sees)))
+        runs = layout_of(mask).runs()
+        assert runs and runs.keys_by_run
+        return cls(*(jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in runs.keys_by_run()))
 
 
 def plan(call: Call) -> Plan:
@@ -119,7 +80,7 @@ def plan(call: Call) -> Plan:
     query_orders, key_orders = [], []
     chains = _chains(call) or []
     for chain in chains:
-        seen = jnp.stack([sees[:, askers.runs[0]] for askers in chain], 1)
+        seen = jnp.stack([sees[:, group.runs[0]] for group in chain], 1)
         queries = []
         for (own_runs, room, _), sees_any in zip(chain, seen.any(2).T, strict=True):
             asks = jnp.isin(finest.run_of_query, np.array(own_runs, np.int32)) & sees_any[:, None]
@@ -131,5 +92,5 @@ def plan(call: Call) -> Plan:
     counts = (jnp.concatenate([order.lengths for order in each]) for each in (query_orders, key_orders))
     # A call that nobody asks for gets one query of zeros, whose result is not read.
     lengths = list(map(Lengths, *(jnp.maximum(count, 1) for count in counts)))
-    loose = frozenset(index for index, askers in enumerate(itertools.chain(*chains)) if askers.is_loose)
+    loose = frozenset(index for index, group in enumerate(itertools.chain(*chains)) if group.may_be_short)
     return Plan(Gathers(query_orders), Gathers(key_orders), lengths, loose)

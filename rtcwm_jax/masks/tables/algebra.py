@@ -13,7 +13,7 @@ from jaxtyping import Bool, Int32, UInt32
 
 from pallas_kernels.bits import AnyArray, namespace
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, concatenate, number_tiles
-from rtcwm_jax.masks.tables.layout import Layout, built_once, each_sample
+from rtcwm_jax.masks.tables.layout import Layout, RunStructure, built_once, each_sample
 from rtcwm_jax.masks.tables.partial_masks import check_bank, compact, distinct, tidy
 
 Sign = Literal["&", "|"]
@@ -77,6 +77,10 @@ class Joined(Layout):
 
     sign: Sign
     parts: Sequence[Layout]
+    run_structure: RunStructure | None = None
+
+    def runs(self) -> RunStructure | None:
+        return self.run_structure
 
     @property
     def static(self) -> bool:

@@ -21,6 +21,7 @@ from rtcwm_jax.masks.tables.layout import (
     Diagonal,
     Layout,
     RealRows,
+    RunStructure,
     built_once,
     each_sample,
     lengths_fit,
@@ -83,6 +84,10 @@ class Intervals(Layout):
     real: RealRows = None
     is_sound: Bool[AnyArray, " batch"] | None = None
     repeats_last_key: bool = True  # in a ragged tile, as every layout does until its keys are limited
+    run_structure: RunStructure | None = None
+
+    def runs(self) -> RunStructure | None:
+        return self.run_structure
 
     @property
     def static(self) -> bool:
@@ -164,7 +169,8 @@ def run_intervals(
         return xp.where(sound[:, None], first, 0), xp.where(sound[:, None], end, kv_rows)
 
     if xp is np:
-        return Intervals(edges, q_rows, kv_rows)
+        runs = RunStructure(q_lengths.shape[1], (q_lengths[0], kv_lengths[0]))
+        return Intervals(edges, q_rows, kv_rows, run_structure=runs)
     real_q, real_kv = (
         jnp.where(sound, lengths.sum(1, dtype=jnp.int32), rows)
         for lengths, rows in ((q_lengths, q_rows), (kv_lengths, kv_rows))

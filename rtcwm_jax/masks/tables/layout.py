@@ -3,7 +3,7 @@
 import abc
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,6 +22,36 @@ Diagonal = Int32[AnyArray, " batch"] | None  # query i sees no key after i + dia
 TILE = 128  # The side of a tile in stored tables and in pictures.
 # Up to this many comparisons, making them all is one short kernel, and quicker than bisecting.
 _FEW_COMPARISONS = 2**22
+
+
+class RunGroup(NamedTuple):
+    """Runs of queries that see the same keys, and the most rows that they can have together."""
+
+    runs: tuple[int, ...]
+    capacity: int
+    may_be_short: bool = False  # They may have far fewer rows than that, and still some.
+
+
+# In a chain, each group sees all the keys that the group before it sees.
+Chains = list[list[RunGroup]]
+# The run that each query is in, and the keys that each run sees.
+KeysByRun = tuple[Int32[AnyArray, "batch q_rows"], Bool[AnyArray, "batch q_runs kv_rows"]]
+
+
+class RunStructure(NamedTuple):
+    """A mask as runs of consecutive queries that see the same keys, for a backend that takes no tables.
+
+    Attributes:
+        q_runs: how many runs of queries there are.
+        lengths: the lengths of the runs of queries and of keys, if they are static.
+        keys_by_run: works out what each run sees, if the lengths may be traced.
+        chains: the runs in chains, if the layout knows that their keys are nested whatever the lengths.
+    """
+
+    q_runs: int
+    lengths: tuple[Int32[np.ndarray, " q_runs"], Int32[np.ndarray, " kv_runs"]] | None = None
+    keys_by_run: Callable[[], KeysByRun] | None = None
+    chains: Chains | None = None
 
 
 class Layout(abc.ABC):
@@ -59,6 +89,10 @@ class Layout(abc.ABC):
     def _most_traced_partial(self, block_q: int, block_kv: int) -> int:
         return MAX_ROWS**2
 
+    def runs(self) -> RunStructure | None:
+        """Describes the mask as runs of queries, if it has that form."""
+        return None
+
     def real_rows(self) -> RealRows:
         """How many queries and keys come before the padding, if there can be any."""
         return None
@@ -66,6 +100,17 @@ class Layout(abc.ABC):
     def sound(self) -> Bool[AnyArray, " batch"]:
         """False for a sample whose traced values cannot be right."""
         return np.ones(1, bool)
+
+
+def equal_runs(layout: Layout, q_runs: int, q_rows: int, kv_rows: int) -> RunStructure:
+    """Describes a layout whose runs of queries all have one length."""
+
+    def keys_by_run() -> KeysByRun:
+        run_rows, queries = q_rows // q_runs, np.arange(q_rows, dtype=np.int32)
+        run_of_query = jnp.asarray(queries[None] // run_rows)
+        return run_of_query, layout.allowed(queries[::run_rows], np.arange(kv_rows, dtype=np.int32))[:, 0]
+
+    return RunStructure(q_runs, keys_by_run=keys_by_run)
 
 
 def built_once(tile_map: Callable[[Any, int, int], TileMap]) -> Callable[[Any, int, int], TileMap]:

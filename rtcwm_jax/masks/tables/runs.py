@@ -18,8 +18,10 @@ from pallas_kernels.bits import AnyArray, namespace
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles
 from rtcwm_jax.checks import broadcast_size
 from rtcwm_jax.masks.tables.layout import (
+    KeysByRun,
     Layout,
     RealRows,
+    RunStructure,
     TileFlags,
     built_once,
     each_sample,
@@ -36,6 +38,11 @@ Patterns = UInt32[AnyArray, "partial block_q words"]
 
 def _most_kinds(runs: int, rows: int, block: int) -> int:
     return min(count_tiles(rows, block), 2 * runs + 1)
+
+
+def _run_of_row(lengths: Int32[AnyArray, "batch runs"], rows: int) -> Int32[AnyArray, "batch rows"]:
+    """Numbers each row's run. The padding counts as one run more."""
+    return each_sample(lambda each: rank(each.cumsum(), np.arange(rows, dtype=np.int32)), lengths)
 
 
 class _Axis(NamedTuple):
@@ -143,6 +150,16 @@ class Runs(Layout):
             return None
         q_lengths, kv_lengths, _ = self._repaired()
         return q_lengths.sum(1, dtype=jnp.int32), kv_lengths.sum(1, dtype=jnp.int32)
+
+    def runs(self) -> RunStructure:
+        lengths = (self.q_lengths[0], self.kv_lengths[0]) if self.static else None
+        return RunStructure(self.q_lengths.shape[1], lengths, self._keys_by_run)
+
+    def _keys_by_run(self) -> KeysByRun:
+        q_lengths, kv_lengths, allows = self._repaired()
+        run_of_key = _run_of_row(kv_lengths, self.kv_rows)[:, None]
+        run_of_query = _run_of_row(q_lengths, self.q_rows)
+        return run_of_query, jnp.take_along_axis(allows, run_of_key, 2, mode="fill", fill_value=False)
 
     def _each_sample(self, function: Callable[[Lengths, Lengths, Allows], Any]) -> Any:
         """Maps `function` over the samples, each with a last run of padding that nothing sees."""
