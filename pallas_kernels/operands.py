@@ -39,14 +39,14 @@ class Outputs(NamedTuple):
     lse: PerQuery  # natural log; -inf where a row sees no key
 
 
-class Kept(NamedTuple):
+class Residuals(NamedTuple):
     """What a forward pass leaves for the backward."""
 
     out: Queries
     lse: PerQuery
     # What rounding to 16 bits took from `out`. A row that attends mostly to one key has ds = p * (dp - delta)
     # with dp and delta nearly equal, and a delta from the rounded `out` alone puts dq off by several percent.
-    remainder: Queries | None = None
+    rounding_error: Queries | None = None
 
 
 class Gradients(NamedTuple):
@@ -88,14 +88,14 @@ def trusted(lse: PerQuery) -> PerQuery:
     return jnp.where(abs(lse) < _LARGEST_LSE, lse, jnp.nan)
 
 
-def softmax_terms(outputs: Kept, cotangents: Outputs) -> tuple[PerQuery, PerQuery]:
+def lse_and_delta(outputs: Residuals, cotangents: Outputs) -> tuple[PerQuery, PerQuery]:
     """(lse, delta), for which p = exp(s - lse) and ds = p * (dp - delta).
 
     A row that saw no key gets lse = +inf and delta = 0, which silences it whatever finite cotangents it has.
     """
     out = outputs.out.astype(jnp.float32)
-    if outputs.remainder is not None:
-        out += outputs.remainder
+    if outputs.rounding_error is not None:
+        out += outputs.rounding_error
     delta = (out * cotangents.out.astype(jnp.float32)).sum(-1) - cotangents.lse
     blind = outputs.lse == -jnp.inf
     return jnp.where(blind, jnp.inf, trusted(outputs.lse)), jnp.where(blind, 0, delta)

@@ -30,37 +30,39 @@ def count_tiles(rows: int, block: int) -> int:
 class TileMap:
     """Every tile's slot, and the bank. Pairs outside the arrays mean nothing until `limit_keys`."""
 
-    slots: Int32[AnyArray, "batch heads q_tiles kv_tiles"]
-    patterns: UInt32[AnyArray, "batch slots block_q words"]
+    mask_index: Int32[AnyArray, "batch heads q_tiles kv_tiles"]
+    partial_masks: UInt32[AnyArray, "batch slots block_q words"]
     block_kv: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(
         cls,
-        slots: Int32[AnyArray, "batch heads q_tiles kv_tiles"],
+        mask_index: Int32[AnyArray, "batch heads q_tiles kv_tiles"],
         partial: UInt32[AnyArray, "batch partial block_q words"],
         block_kv: int,
     ) -> "TileMap":
         """The map whose slots from `FIRST_PARTIAL` on are the `partial` patterns."""
         fixed = bits.pack(np.repeat([[False], [True]], block_kv, axis=1))[:, None]
         fixed = np.broadcast_to(fixed, (1, FIRST_PARTIAL, *partial.shape[2:]))
-        return cls(slots.astype(np.int32), concatenate([fixed, partial], axis=1), block_kv)
+        return cls(mask_index.astype(np.int32), concatenate([fixed, partial], axis=1), block_kv)
 
     @classmethod
     def of_bits(
         cls, tiles: UInt32[AnyArray, "batch heads q_tiles kv_tiles block_q words"], block_kv: int
     ) -> "TileMap":
         """The map that gives each tile a pattern of its own."""
-        bank = tiles.reshape(tiles.shape[0], -1, *tiles.shape[-2:])
-        return cls.of(number_tiles(tiles, block_kv, FIRST_PARTIAL), bank, block_kv)
+        partial_masks = tiles.reshape(tiles.shape[0], -1, *tiles.shape[-2:])
+        return cls.of(index_tiles(tiles, block_kv, FIRST_PARTIAL), partial_masks, block_kv)
 
     @property
     def block_q(self) -> int:
-        return self.patterns.shape[2]
+        return self.partial_masks.shape[2]
 
     def transposed(self) -> "TileMap":
         """The same mask as the keys see it."""
-        return TileMap(self.slots.swapaxes(2, 3), bits.transpose(self.patterns, self.block_kv), self.block_q)
+        return TileMap(
+            self.mask_index.swapaxes(2, 3), bits.transpose(self.partial_masks, self.block_kv), self.block_q
+        )
 
 
 def concatenate(arrays: Sequence[AnyArray], axis: int) -> AnyArray:
@@ -70,7 +72,7 @@ def concatenate(arrays: Sequence[AnyArray], axis: int) -> AnyArray:
     return xp.concatenate([xp.broadcast_to(array, lead + array.shape[axis:]) for array in arrays], axis)
 
 
-def number_tiles(
+def index_tiles(
     tiles: UInt32[AnyArray, "batch *grid block_q words"], block_kv: int, first: int
 ) -> Int32[AnyArray, "batch *grid"]:
     """Slots for tiles whose patterns stand in a bank, in order, from slot `first`."""
@@ -86,8 +88,8 @@ def limit_keys(tiles: TileMap, kv_rows: int, diagonal: Int32[AnyArray, " batch"]
     block_q, block_kv = tiles.block_q, tiles.block_kv
     if diagonal is None and kv_rows % block_kv == 0:
         return tiles
-    xp = namespace(tiles.slots, diagonal)
-    q_tiles, kv_tiles = tiles.slots.shape[2:]
+    xp = namespace(tiles.mask_index, diagonal)
+    q_tiles, kv_tiles = tiles.mask_index.shape[2:]
     if diagonal is None:
         limit, crossed = xp.full((1, 1, q_tiles, block_q), kv_rows, xp.int32), 1
     else:
@@ -98,56 +100,56 @@ def limit_keys(tiles: TileMap, kv_rows: int, diagonal: Int32[AnyArray, " batch"]
     # Only the few tiles of each row that the limit crosses need a new pattern.
     first = limit[..., :1] // block_kv
     column = first + xp.arange(crossed, dtype=xp.int32)
-    old_slots = xp.take_along_axis(tiles.slots, xp.minimum(column, kv_tiles - 1), axis=3)
-    old = tiles.patterns[np.arange(len(tiles.patterns))[:, None, None, None], old_slots]
+    old_index = xp.take_along_axis(tiles.mask_index, xp.minimum(column, kv_tiles - 1), axis=3)
+    old = tiles.partial_masks[np.arange(len(tiles.partial_masks))[:, None, None, None], old_index]
     new = old & bits.leading_ones(limit[..., None, :] - column[..., None] * block_kv, old.shape[-1])
-    new_slots = number_tiles(new, block_kv, first=tiles.patterns.shape[1])
+    new_index = index_tiles(new, block_kv, first=tiles.partial_masks.shape[1])
 
     past = xp.arange(kv_tiles, dtype=xp.int32) - first
-    slots = xp.where(past < 0, tiles.slots, EMPTY)
+    mask_index = xp.where(past < 0, tiles.mask_index, EMPTY)
     for index in range(crossed):
-        slots = xp.where(past == index, new_slots[..., index, None], slots)
-    bank = concatenate([tiles.patterns, new.reshape(len(new), -1, *new.shape[-2:])], axis=1)
-    return TileMap(slots.astype(xp.int32), bank, block_kv)
+        mask_index = xp.where(past == index, new_index[..., index, None], mask_index)
+    partial_masks = concatenate([tiles.partial_masks, new.reshape(len(new), -1, *new.shape[-2:])], axis=1)
+    return TileMap(mask_index.astype(xp.int32), partial_masks, block_kv)
 
 
 def join_keys(maps: Sequence[TileMap]) -> TileMap:
     """One map over several key arrays, each starting on a new tile."""
     if len(maps) == 1:
         return maps[0]
-    slots, shift = [], 0
+    mask_index, shift = [], 0
     for tiles in maps:
-        slots.append(tiles.slots + (tiles.slots >= FIRST_PARTIAL) * np.int32(shift))
-        shift += tiles.patterns.shape[1] - FIRST_PARTIAL
-    bank = concatenate([tiles.patterns[:, FIRST_PARTIAL:] for tiles in maps], axis=1)
-    return TileMap.of(concatenate(slots, axis=3), bank, maps[0].block_kv)
+        mask_index.append(tiles.mask_index + (tiles.mask_index >= FIRST_PARTIAL) * np.int32(shift))
+        shift += tiles.partial_masks.shape[1] - FIRST_PARTIAL
+    partial_masks = concatenate([tiles.partial_masks[:, FIRST_PARTIAL:] for tiles in maps], axis=1)
+    return TileMap.of(concatenate(mask_index, axis=3), partial_masks, maps[0].block_kv)
 
 
 class TileLists(NamedTuple):
     """For each row of tiles, the ones to visit: the full tiles in order, then the partial ones.
 
-    Entries past `live` repeat the first tile with slot `EMPTY`, so a kernel may round its count up.
+    Entries past `active` repeat the first tile with slot `EMPTY`, so a kernel may round its count up.
     """
 
     full: Int32[AnyArray, "batch heads rows"]
-    live: Int32[AnyArray, "batch heads rows"]
+    active: Int32[AnyArray, "batch heads rows"]
     tiles: Int32[AnyArray, "batch heads rows entries"]
-    slots: Int32[AnyArray, "batch heads rows entries"]
-    patterns: UInt32[AnyArray, "batch slots block words"]
+    mask_index: Int32[AnyArray, "batch heads rows entries"]
+    partial_masks: UInt32[AnyArray, "batch slots block words"]
 
 
 def list_tiles(tiles: TileMap, multiple: int = 1) -> TileLists:
     """The lists of `tiles`, with room for a whole number of steps of `multiple` entries."""
-    xp = namespace(tiles.slots)
-    slots, entries = tiles.slots, tiles.slots.shape[3]
-    rank = (slots != FULL).astype(xp.int32) + (slots == EMPTY)
+    xp = namespace(tiles.mask_index)
+    mask_index, entries = tiles.mask_index, tiles.mask_index.shape[3]
+    rank = (mask_index != FULL).astype(xp.int32) + (mask_index == EMPTY)
     order = xp.sort(rank * entries + xp.arange(entries, dtype=xp.int32), axis=3) % entries
-    ordered = xp.take_along_axis(slots, order, axis=3)
+    ordered = xp.take_along_axis(mask_index, order, axis=3)
     order, ordered = (xp.pad(x, [(0, 0)] * 3 + [(0, -entries % multiple)]) for x in (order, ordered))
     return TileLists(
-        full=(slots == FULL).sum(3, dtype=xp.int32),
-        live=(slots != EMPTY).sum(3, dtype=xp.int32),
+        full=(mask_index == FULL).sum(3, dtype=xp.int32),
+        active=(mask_index != EMPTY).sum(3, dtype=xp.int32),
         tiles=xp.where(ordered == EMPTY, order[..., :1], order),
-        slots=ordered,
-        patterns=tiles.patterns,
+        mask_index=ordered,
+        partial_masks=tiles.partial_masks,
     )

@@ -13,7 +13,7 @@ import jax
 import numpy as np
 
 from rtcwm_jax.geometry import Geometry
-from rtcwm_jax.masks.block_causal import FrameMask
+from rtcwm_jax.masks.block_causal import BlockCausalMask
 from rtcwm_jax.masks.block_selection import BlockSelection
 from rtcwm_jax.masks.combination import Combination
 from rtcwm_jax.masks.df_mask import DenseDF, PaddedSpanMask, Span, StaticSpanMask
@@ -38,7 +38,7 @@ STORED: dict[Any, str] = {
     BlockSelection: "BlockSelection keep block_q block_kv seq_q seq_kv",
     Combination: "Combination _operands _sign",
     DenseDF: f"DenseDF {_STATIC_SPAN}",
-    FrameMask: "FrameMask _frame_rows _chunks _window _sink _forced",
+    BlockCausalMask: "FrameMask _frame_rows _chunks _window _sink _forced",
     Geometry: "Geometry frame_rows chunk_frames span_chunks positions",
     KVCache: "KVCache static_k static_v static_rows _proxy _video geometry",
     PackedSpan: "PackedSpan x mask positions _proxy_rows _placer",

@@ -233,10 +233,12 @@ def test_the_tables_of_a_partly_filled_array_are_those_of_the_run_mask():
         for_each = []
         for mask in (FirstKeys(counts, 5, 100), general):
             tiles = tile_map(mask, 4, 40)
-            patterns = jax.vmap(lambda bank, slots: bank[slots])(tiles.patterns, tiles.slots)
+            partial_masks = jax.vmap(lambda partial_masks, mask_index: partial_masks[mask_index])(
+                tiles.partial_masks, tiles.mask_index
+            )
             layout = layout_of(mask)
             for_each.append(
-                (patterns, mask.to_dense(), mask.tiles(4, 40), layout.real_rows(), layout.sound())
+                (partial_masks, mask.to_dense(), mask.tiles(4, 40), layout.real_rows(), layout.valid())
             )
         return for_each
 

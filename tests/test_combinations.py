@@ -33,9 +33,9 @@ def assert_exact(mask, dense, tile):
     np.testing.assert_array_equal(pairs, dense, strict=True)
     np.testing.assert_array_equal(drawn(table)[..., : dense.shape[2], : dense.shape[3]], dense)
     inside = as_tiles(dense, *tile, mode="edge")
-    for flags in (full, np.asarray(table.slots) == FULL):
+    for flags in (full, np.asarray(table.mask_index) == FULL):
         np.testing.assert_array_equal(flags, inside.all((4, 5)), strict=True)
-    for flags in (np.asarray(full) | np.asarray(partial), np.asarray(table.slots) != EMPTY):
+    for flags in (np.asarray(full) | np.asarray(partial), np.asarray(table.mask_index) != EMPTY):
         np.testing.assert_array_equal(flags, inside.any((4, 5)), strict=True)
 
 

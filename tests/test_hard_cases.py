@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from pallas_kernels.hopper import order
+from pallas_kernels.hopper import scheduler
 from rtcwm_jax import devices
 from tests import cases, hard_cases
 
@@ -29,10 +29,10 @@ def test_tangents(make, table_backend):
 
 
 @needs_hopper
-@pytest.mark.parametrize(("more_queries", "cores"), [(False, 1), (True, 1), (True, order.CORES)])
-def test_long_rows_whole_and_in_three_warpgroups(more_queries, cores, monkeypatch):
+@pytest.mark.parametrize(("more_queries", "sms"), [(False, 1), (True, 1), (True, scheduler.NUM_SMS)])
+def test_long_rows_whole_and_in_three_warpgroups(more_queries, sms, monkeypatch):
     """One core takes rows whole. More split them, in parts too short to keep an offset under `grad`."""
-    monkeypatch.setattr(order, "CORES", cores)
+    monkeypatch.setattr(scheduler, "NUM_SMS", sms)
     jax.clear_caches()
     for make in hard_cases.LONG_ROWS:
         case = hard_cases.with_more_queries(make()) if more_queries else make()
@@ -54,7 +54,7 @@ def test_long_rows_whole_and_in_three_warpgroups(more_queries, cores, monkeypatc
     ],
 )
 def test_blocks_that_take_job_after_job(make, reproducible, monkeypatch):
-    monkeypatch.setattr(order, "CORES", 2)
+    monkeypatch.setattr(scheduler, "NUM_SMS", 2)
     jax.clear_caches()
     hard_cases.check_forward(make(), "hopper")
     make().check("hopper", reproducible=reproducible)
@@ -69,9 +69,11 @@ def test_each_length_of_step_for_few_keys(keys):
 
 
 @needs_hopper
-@pytest.mark.parametrize(("reproducible", "cores"), [(False, 2), (False, order.CORES), (True, order.CORES)])
-def test_groups_of_heads_whole_and_in_parts(reproducible, cores, monkeypatch):
-    monkeypatch.setattr(order, "CORES", cores)
+@pytest.mark.parametrize(
+    ("reproducible", "sms"), [(False, 2), (False, scheduler.NUM_SMS), (True, order.CORES)]
+)
+def test_groups_of_heads_whole_and_in_parts(reproducible, sms, monkeypatch):
+    monkeypatch.setattr(scheduler, "NUM_SMS", sms)
     jax.clear_caches()
     hard_cases.causal_rows_in_heads_that_overfill_l2().check("hopper", reproducible=reproducible)
     jax.clear_caches()

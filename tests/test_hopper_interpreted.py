@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from pallas_kernels.hopper import order
+from pallas_kernels.hopper import scheduler
 from pallas_kernels.private_jax import interpreting
 from rtcwm_jax.core.attention import attend_segments
 from tests import cases, hard_cases
@@ -83,7 +83,7 @@ def test_few_queries(make):
     "make", [hard_cases.one_key_dominates_each_long_row, hard_cases.a_leap_near_the_end_of_float32]
 )
 def test_the_offset_catches_up_with_a_dominant_key(make, monkeypatch):
-    monkeypatch.setattr(order, "CORES", 1)  # so that the row is not split
+    monkeypatch.setattr(scheduler, "NUM_SMS", 1)  # so that the row is not split
     with interpreted(detect_races=False):
         make().check("hopper")
 
@@ -94,7 +94,7 @@ def test_steps_as_short_as_few_keys():
 
 
 def test_groups_of_query_heads_add_up(monkeypatch):
-    monkeypatch.setattr(order, "_SHARED_BYTES", 600_000)  # two heads' worth
+    monkeypatch.setattr(scheduler, "_L2_BUDGET", 600_000)  # two heads' worth
     inputs = random_inputs(130, heads=8, kv_heads=2, dim=128)
     with interpreted(detect_races=False):
         cases.Case(inputs, None, dense_causal(130, 130), {"is_causal": True}).check("hopper")

@@ -163,7 +163,7 @@ def test_a_rule_stores_equal_patterns_once_and_says_if_fine_tiles_pay():
             lambda b, h, q, kv: (q // 128 + kv // 64) % 3 == 0,
         )
     )
-    assert layout_of(strided).tile_map(64, 192).patterns.shape[1] == 4  # blank, filled, whole and ragged
+    assert layout_of(strided).tile_map(64, 192).partial_masks.shape[1] == 4  # blank, filled, whole and ragged
     assert (strided._blocks, scattered._blocks) == (None, (128, 64))
 
 
@@ -194,7 +194,7 @@ def test_a_rule_is_evaluated_in_any_mode():
 
 
 def test_a_rule_too_irregular_to_store_is_refused(monkeypatch):
-    monkeypatch.setattr(tabulate, "MAX_PATTERNS", 3)
+    monkeypatch.setattr(tabulate, "MAX_PARTIAL_MASKS", 3)
     with pytest.raises(ValueError, match="more than 3 different partial tiles"):
         masks.from_function(lambda b, h, q, kv: q * kv % 11 == 1, ROWS)
 
@@ -242,7 +242,7 @@ def _table_bytes(build, documents, tile):
         return layout_of(checked_mask("mask", build(lengths), (1, 36_000, 1), 36_000)).tile_map(*tile)
 
     tiles = jax.eval_shape(table, jax.ShapeDtypeStruct((documents,), np.int32))
-    return 4 * (tiles.slots.size + tiles.patterns.size)
+    return 4 * (tiles.mask_index.size + tiles.partial_masks.size)
 
 
 @pytest.mark.parametrize(

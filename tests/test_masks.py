@@ -78,7 +78,7 @@ def test_tables_of_a_span_ten_times_as_long_take_little_memory():
     tiles = tile_map(mask, 128, 128)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert tiles.slots.shape == (1, 1, 2830, 2830)
+    assert tiles.mask_index.shape == (1, 1, 2830, 2830)
     assert peak < 2**28
 
 
@@ -103,8 +103,8 @@ def test_an_unsound_traced_layout_shows_as_seeing_nothing():
 def test_tables_of_frame_sized_blocks_are_not_per_pair(block):
     blocks = -(-36288 // block)
     mask = rj.BlockSelection(np.ones((1, 56, blocks, blocks), bool), block, block, 36288, 36288)
-    patterns = jax.eval_shape(lambda mask: tile_map(mask, 128, 64), mask).patterns
-    assert patterns.size * 4 < 2**23
+    partial_masks = jax.eval_shape(lambda mask: tile_map(mask, 128, 64), mask).partial_masks
+    assert partial_masks.size * 4 < 2**23
 
 
 def traced(build):

@@ -25,15 +25,15 @@ def with_nan_past(rows, *arrays):
     ]
 
 
-class Careless(unmasked.InBlocks):
+class Careless(unmasked.InXla):
     """NaN in every row of the results and gradients that cuDNN need not write."""
 
     def forward(self):
         out, lse = super().forward()
         return *with_nan_past(self.lengths.queries, out), lse
 
-    def backward(self, kept, dout):
-        dq, dk, dv = super().backward(kept, dout)
+    def backward(self, residuals, dout):
+        dq, dk, dv = super().backward(residuals, dout)
         return *with_nan_past(self.lengths.queries, dq), *with_nan_past(self.lengths.keys, dk, dv)
 
 
@@ -48,7 +48,7 @@ def span_in_capacity(inputs, samples):
 
 
 def test_one_compilation_serves_every_span_in_a_capacity(monkeypatch):
-    monkeypatch.setattr(prefix, "InBlocks", Careless)
+    monkeypatch.setattr(prefix, "InXla", Careless)
     inputs = random_inputs(CAPACITY, batch=2, kv_heads=1)
     for samples in [
         [(7, 6, 4, 3, 0, 1), (20, 8, 3, 2, 0, 0)],

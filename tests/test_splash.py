@@ -64,18 +64,20 @@ def test_the_private_names_that_we_call_are_still_there():
 
 
 def test_idle_steps_come_first_and_name_what_will_be_needed():
-    slots = np.array([[[3, EMPTY, FULL, 2], [EMPTY, 3, EMPTY, EMPTY], [EMPTY] * 4]], np.int32)
-    (tile, action, pattern, _) = steps.in_rounds(tuple, slots, np.zeros((4, 1, 32), np.uint32), False, 2, ())
+    mask_index = np.array([[[3, EMPTY, FULL, 2], [EMPTY, 3, EMPTY, EMPTY], [EMPTY] * 4]], np.int32)
+    (tile, action, partial_mask, _) = steps.in_rounds(
+        tuple, mask_index, np.zeros((4, 1, 32), np.uint32), False, 2, ()
+    )
     skip, masked, unmasked = kernels.SKIP, kernels.MASKED, kernels.UNMASKED
     assert action[0].tolist() == [[unmasked, masked, masked], [skip, skip, masked], [skip] * 3]
     assert tile[0, :2].tolist() == [[2, 0, 3], [1, 1, 1]]
-    assert pattern[0].tolist() == [[1, 1, 0], [1, 1, 1], [0, 0, 0]]
+    assert partial_mask[0].tolist() == [[1, 1, 0], [1, 1, 1], [0, 0, 0]]
 
 
 @pytest.fixture
 def little_memory(monkeypatch):
     """Tests that use this have shapes of their own, since compiled programs are cached by shape."""
-    monkeypatch.setattr(plan, "_BANK_BYTES", 0)
+    monkeypatch.setattr(plan, "_UNPACKED_BYTES", 0)
     monkeypatch.setattr(plan, "_GROUP_BYTES", 0)
 
 
@@ -88,7 +90,7 @@ def test_traced_spans_are_exact_in_groups_of_heads_and_rounds_of_patterns(little
         return tree.unflatten([np.array(head_rows, np.int32), *leaves[1:]])
 
     chosen = plan_for(*inputs, mask(37, 3))
-    assert chosen.kv_heads_at_once == 1 and chosen.bank_size < mask(37, 3).tiles(*chosen.tile)[1][0].sum()
+    assert chosen.kv_heads_at_once == 1 and chosen.max_unpacked < mask(37, 3).tiles(*chosen.tile)[1][0].sum()
     allowed = np.stack([dense_span(37, 60, 5, 6, capacity=431), dense_span(3, 60, 5, 2, capacity=431)])
     sound = both_passes(*inputs, mask(37, 3), backend="splash")
     assert_accurate(sound, *inputs, allowed[:, None])
@@ -107,11 +109,11 @@ def test_a_selection_finer_than_any_tile_is_exact_with_tables_for_one_head_at_a_
 
 @pytest.mark.slow
 def test_several_heads_tables_share_each_round(monkeypatch):
-    monkeypatch.setattr(plan, "_BANK_BYTES", 6 * 4 * 128 * 128)
+    monkeypatch.setattr(plan, "_UNPACKED_BYTES", 6 * 4 * 128 * 128)
     inputs = random_inputs(302, heads=4, kv_heads=2, dim=8, dtype=np.float32)
     mask = selection(302, 1, 1, heads=4)
     chosen = plan_for(*inputs, mask)
-    assert chosen.tables_fit(kv_heads=1) and (chosen.kv_heads_at_once, chosen.bank_size) == (1, 6)
+    assert chosen.tables_fit(kv_heads=1) and (chosen.kv_heads_at_once, chosen.max_unpacked) == (1, 6)
     assert_accurate(both_passes(*inputs, mask, backend="splash"), *inputs, mask.keep)
 
 

@@ -11,7 +11,7 @@ from flax import nnx, serialization
 from jax import export
 
 import rtcwm_jax as rj
-from rtcwm_jax.streaming.timeline import Lane
+from rtcwm_jax.streaming.timeline import TimelineRow
 from tests import dense_models as dense
 
 GEOMETRY = rj.Geometry(frame_rows=2, chunk_frames=1, span_chunks=3)
@@ -134,10 +134,10 @@ def test_an_empty_batch_gives_an_empty_result(make):
 
 def test_a_cache_draws_what_it_holds_and_what_its_next_step_sees():
     cache = jax.jit(lambda: rolling(window=5).reset(np.array([False, True])))()
-    assert cache._lanes()[:3] == [
-        Lane("sample 0 of 2, a step of 1", [0, 3, 4, 5, 6], [0, 4, 5, 6], [7]),
-        Lane("sample 0 of 2, a step of 3", [0, 3, 4, 5, 6], [0, 6], [7, 8, 9]),
-        Lane("sample 1 of 2, a step of 1", [], [], [0]),
+    assert cache._timeline()[:3] == [
+        TimelineRow("sample 0 of 2, a step of 1", [0, 3, 4, 5, 6], [0, 4, 5, 6], [7]),
+        TimelineRow("sample 0 of 2, a step of 3", [0, 3, 4, 5, 6], [0, 6], [7, 8, 9]),
+        TimelineRow("sample 1 of 2, a step of 1", [], [], [0]),
     ]
     assert repr(cache) in cache._repr_html_() and "image/png" in cache._repr_html_()
     assert jax.eval_shape(rolling)._repr_html_() is None
@@ -147,7 +147,10 @@ def test_a_cache_draws_what_it_holds_and_what_its_next_step_sees():
         cache = rj.KVCache.create(K, V, proxy_chunk_rows=1, geometry=GEOMETRY)
         return cache.push_proxy(K[:, :3], V[:, :3]).push_video(K[:, :2], V[:, :2])
 
-    assert with_proxy()._lanes() == [Lane("proxy", [0, 1, 2], [0, 1], []), Lane("video", [0], [0], [1])]
+    assert with_proxy()._timeline() == [
+        TimelineRow("proxy", [0, 1, 2], [0, 1], []),
+        TimelineRow("video", [0], [0], [1]),
+    ]
     assert "image/png" in with_proxy()._repr_html_()
 
 

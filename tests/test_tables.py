@@ -29,9 +29,14 @@ def as_tiles(dense, block_q, block_kv, **padding):
 
 def drawn(tiles):
     """The pairs that a kernel would see, padding included."""
-    slots, bank = np.asarray(tiles.slots), bits.unpack(np.asarray(tiles.patterns), tiles.block_kv)
-    pairs = bank[np.arange(len(slots))[:, None, None, None] % len(bank), slots].swapaxes(3, 4)
-    return pairs.reshape(*slots.shape[:2], slots.shape[2] * tiles.block_q, -1)
+    mask_index, partial_masks = (
+        np.asarray(tiles.mask_index),
+        bits.unpack(np.asarray(tiles.partial_masks), tiles.block_kv),
+    )
+    pairs = partial_masks[
+        np.arange(len(mask_index))[:, None, None, None] % len(partial_masks), mask_index
+    ].swapaxes(3, 4)
+    return pairs.reshape(*mask_index.shape[:2], mask_index.shape[2] * tiles.block_q, -1)
 
 
 def check(mask, dense, block_q, block_kv, causal=None):
@@ -44,9 +49,9 @@ def check(mask, dense, block_q, block_kv, causal=None):
 
     build = compiled_map if jax.tree.leaves(mask) else tile_map
     plain = build(mask, block_q, block_kv, False)
-    np.testing.assert_array_equal(plain.slots != tables.EMPTY, full | partial)
+    np.testing.assert_array_equal(plain.mask_index != tables.EMPTY, full | partial)
     whole = slice(kv_rows // block_kv)
-    np.testing.assert_array_equal(plain.slots[..., whole] == tables.FULL, full[..., whole])
+    np.testing.assert_array_equal(plain.mask_index[..., whole] == tables.FULL, full[..., whole])
     tiles = plain if causal is None else build(mask, block_q, block_kv, True)
     pairs = drawn(tiles)
     np.testing.assert_array_equal(pairs[:, :, :q_rows, :kv_rows], dense if causal is None else dense & causal)
@@ -113,14 +118,14 @@ def test_blocks_larger_than_tiles_that_they_do_not_line_up_with():
     dense = keep.repeat(24, 2).repeat(48, 3)[:, :, :301, :500]
     mask = rj.BlockSelection(keep, 24, 48, 301, 500)
     tiles = tile_map(mask, 16, 32)
-    assert tiles.patterns.shape[1] < tiles.slots[0].size // 10  # far from a pattern for each tile
+    assert tiles.partial_masks.shape[1] < tiles.mask_index[0].size // 10  # far from a pattern for each tile
     check(mask, dense, 16, 32)
 
 
 def test_a_key_padding_mask_is_not_expanded():
     mask = pair_mask(np.ones((2, 1, 1, 4096), bool), 4096, 4096)
-    patterns = jax.eval_shape(lambda mask: tile_map(mask, 128, 128), mask).patterns
-    assert patterns.shape == (2, tables.FIRST_PARTIAL + 32, 128, 4)
+    partial_masks = jax.eval_shape(lambda mask: tile_map(mask, 128, 128), mask).partial_masks
+    assert partial_masks.shape == (2, tables.FIRST_PARTIAL + 32, 128, 4)
 
 
 @pytest.mark.parametrize("tile", [(64, 128), (80, 176), (16, 40)])
@@ -134,15 +139,17 @@ def test_transposing_and_joining(tile):
     np.testing.assert_array_equal(drawn(joined), np.concatenate([drawn(tiles) for tiles in maps], 3))
     for transposed in (joined.transposed(), jax.jit(tables.TileMap.transposed)(joined)):
         np.testing.assert_array_equal(drawn(transposed), drawn(joined).mT)
-        np.testing.assert_array_equal(transposed.transposed().patterns, joined.patterns)
+        np.testing.assert_array_equal(transposed.transposed().partial_masks, joined.partial_masks)
 
 
 @pytest.mark.parametrize("build", [tables.list_tiles, compiled_lists])
 def test_lists_hold_full_then_partial_tiles(build):
-    slots = np.array(list(itertools.product([0, 1, 5], repeat=3)), np.int32)
-    lists = build(tables.TileMap(slots[None, None], np.zeros((1, 6, 1, 1), np.uint32), 32), 2)
-    for row, full, live, tiles, listed in zip(slots, *(np.asarray(x)[0, 0] for x in lists[:4]), strict=True):
+    mask_index = np.array(list(itertools.product([0, 1, 5], repeat=3)), np.int32)
+    lists = build(tables.TileMap(mask_index[None, None], np.zeros((1, 6, 1, 1), np.uint32), 32), 2)
+    for row, full, active, tiles, listed in zip(
+        mask_index, *(np.asarray(x)[0, 0] for x in lists[:4]), strict=True
+    ):
         assert list(tiles[:full]) == list(np.flatnonzero(row == 1))
-        assert list(tiles[full:live]) == list(np.flatnonzero(row == 5))
-        assert list(listed) == [1] * full + [5] * (live - full) + [0] * (4 - live)
-        assert set(tiles[live:]) == {tiles[0]}
+        assert list(tiles[full:active]) == list(np.flatnonzero(row == 5))
+        assert list(listed) == [1] * full + [5] * (active - full) + [0] * (4 - active)
+        assert set(tiles[active:]) == {tiles[0]}

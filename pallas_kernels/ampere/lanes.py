@@ -7,40 +7,40 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 
 from pallas_kernels.gpu import ptx
-from pallas_kernels.gpu.tiles import SLAB
+from pallas_kernels.gpu.smem import SLAB
 
-Lane = mgpu.FragmentedArray  # an integer that differs between threads, with Python's arithmetic
+PerThread = mgpu.FragmentedArray  # an integer that differs between threads, with Python's arithmetic
 
 WARP, WARPGROUP = 32, 128  # threads
 ROW_BYTES, CHUNK_BYTES = 2 * SLAB, 16
 
 
-def _lane(value: ir.Value) -> Lane:
+def _per_thread(value: ir.Value) -> PerThread:
     return mgpu.FragmentedArray.splat(value, (), is_signed=False)
 
 
-def thread() -> Lane:
+def thread() -> PerThread:
     """The thread's number in its block."""
-    return _lane(mgpu.thread_idx())
+    return _per_thread(mgpu.thread_idx())
 
 
-def wide(x: Lane) -> Lane:
+def wide(x: PerThread) -> PerThread:
     return x.astype(ir.IntegerType.get_signless(64), is_signed=False)
 
 
-def address(ref: ir.Value) -> Lane:
-    return _lane(ptx.address(ref))
+def address(ref: ir.Value) -> PerThread:
+    return _per_thread(ptx.address(ref))
 
 
-def swizzled(tile: ir.Value, row: Lane, chunk: Lane | int) -> Lane:
+def swizzled(tile: ir.Value, row: PerThread, chunk: PerThread | int) -> PerThread:
     """The address of the `chunk`th 16 bytes of a tile's row."""
     start = address(tile) + (chunk // 8 * tile.type.shape[1] + row) * ROW_BYTES
     return start + (chunk ^ row) % 8 * CHUNK_BYTES
 
 
-def run(lines: Iterable[str], inputs: Sequence[Lane | ir.Value] = (), updates: Any = None) -> Any:
+def run(lines: Iterable[str], inputs: Sequence[PerThread | ir.Value] = (), updates: Any = None) -> Any:
     """Runs PTX in which `$n` names the float32 registers of the tile `updates`, and then the `inputs`."""
-    values = [x.registers.item() if isinstance(x, Lane) else x for x in inputs]
+    values = [x.registers.item() if isinstance(x, PerThread) else x for x in inputs]
     before = [] if updates is None else ptx.registers(updates)
     after = ptx.assemble(list(lines), values, "f" * len(before), before)
-    return None if updates is None else ptx.as_tile(after, updates.shape[0])
+    return None if updates is None else ptx.as_accumulator(after, updates.shape[0])

@@ -9,10 +9,10 @@ from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
-from pallas_kernels.ampere.matmul import Product
-from pallas_kernels.ampere.memory import ByCpAsync, ByTma
-from pallas_kernels.gpu.launch import run_blocks
-from pallas_kernels.gpu.schedule import Schedule, Visits, hide, read_words
+from pallas_kernels.ampere.copies import ByCpAsync, ByTma
+from pallas_kernels.gpu.launch import launch_kernel
+from pallas_kernels.gpu.ptx import Accumulator
+from pallas_kernels.gpu.tile_lists import KernelTables, TileList, apply_mask, load_mask_words
 from pallas_kernels.operands import Index
 from pallas_kernels.private_jax import interpreting
 
@@ -21,33 +21,33 @@ class Chip(NamedTuple):
     """What differs between the GPUs."""
 
     tma: bool
-    roomy: bool  # a block may have 163 KiB of shared memory or more, and not just 99
+    large_smem: bool  # a block may have 163 KiB of shared memory or more, and not just 99
 
 
-class Place(NamedTuple):
+class CtaCoord(NamedTuple):
     sample: Index
     head: Index
-    row: Index  # of tiles
+    block: Index
 
 
-class Route:
+class TileCursor:
     """The steps of one row of a schedule."""
 
-    def __init__(self, schedule: Schedule, place: Place) -> None:
-        self._visits = Visits(schedule, *place)
+    def __init__(self, tables: KernelTables, coord: CtaCoord) -> None:
+        self._tiles = TileList(tables, *coord)
         # A row with nothing to visit takes one step over an empty pattern, so pipelines have no special case.
-        self.steps = jnp.maximum(self._visits.steps(), 1)
-        self._full_steps = self._visits.full_steps()
+        self.steps = jnp.maximum(self._tiles.steps(), 1)
+        self._full_steps = self._tiles.full_steps()
 
     def tile(self, step: Index | int) -> Index:
         """The tile of a step, or of the last one."""
-        return self._visits.tile(jnp.minimum(step, self.steps - 1))
+        return self._tiles.tile(jnp.minimum(step, self.steps - 1))
 
-    def masked(self, step: Index, scores: Product) -> Product:
+    def masked(self, step: Index, scores: Accumulator) -> Accumulator:
         """Hidden pairs at -inf. Steps over full tiles read no pattern."""
 
-        def partial(scores: Product) -> Product:
-            return hide(scores, read_words(self._visits.pattern(step)))
+        def partial(scores: Accumulator) -> Accumulator:
+            return apply_mask(scores, load_mask_words(self._tiles.partial_mask(step)))
 
         return lax.cond(step < self._full_steps, lambda scores: scores, partial, scores)
 
@@ -65,28 +65,28 @@ def launch(
     tiles: Any,
     arrivals: tuple[int, ...],
 ) -> tuple[Array, ...]:
-    """Calls `body(place, copies, inputs, outputs, tiles, barriers)` for each row of `inputs.schedule`.
+    """Calls `body(coord, copies, inputs, outputs, tiles, barriers)` for each row of `inputs.tables`.
 
     Blocks start head by head, so that those running together share the streamed arrays in L2.
     """
-    rows = inputs.schedule.longest_first.shape[1]
+    blocks = inputs.tables.longest_first.shape[1]
 
     def kernel(inputs: Any, *refs: Any) -> None:
         *outputs, (tiles, barriers, stand_ins) = refs
-        block = lax.axis_index("block")
-        sample, head = lax.div(block, heads * rows), lax.rem(lax.div(block, rows), heads)
-        place = Place(sample, head, inputs.schedule.row(sample, lax.rem(block, rows)))
+        cta = lax.axis_index("cta")
+        sample, head = lax.div(cta, heads * blocks), lax.rem(lax.div(cta, blocks), heads)
+        coord = CtaCoord(sample, head, inputs.tables.block_by_rank(sample, lax.rem(cta, blocks)))
         copies = (ByTma if chip.tma else ByCpAsync)(sample, warpgroups, *stand_ins)
-        body(place, copies, inputs, outputs, tiles, barriers)
+        body(coord, copies, inputs, outputs, tiles, barriers)
 
     barriers = [plgpu.Barrier(num_arrivals=count) if chip.tma else None for count in arrivals]
     stand_ins = [plgpu.Barrier(num_arrivals=count) if interpreting() else None for count in (warpgroups, 1)]
-    return run_blocks(
+    return launch_kernel(
         name,
         kernel,
-        blocks=batch * heads * rows,
+        ctas=batch * heads * blocks,
         warpgroups=warpgroups,
         inputs=inputs,
         outputs=outputs,
-        scratch=(tiles, barriers, stand_ins),
+        smem=(tiles, barriers, stand_ins),
     )

@@ -1,4 +1,4 @@
-"""Launching a kernel."""
+"""Launching a Mosaic GPU kernel with the settings that all of ours need."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,23 +8,23 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array
 
 
-def run_blocks(
+def launch_kernel(
     name: str,
     kernel: Callable[..., None],
     *,
-    blocks: int,
+    ctas: int,
     warpgroups: int,
     inputs: Any,
     outputs: tuple[jax.ShapeDtypeStruct, ...],
-    scratch: Any,
+    smem: Any,
 ) -> tuple[Array, ...]:
-    """Calls `kernel(inputs, *outputs, scratch)` along the axes "block" and "warpgroup"."""
+    """Runs `kernel(inputs, *outputs, smem)` in each warpgroup. It can read the axes "cta" and "warpgroup"."""
     call = plgpu.kernel(
         kernel,
         out_type=outputs,
-        scratch_types=[scratch],
-        grid=(blocks,),
-        grid_names=("block",),
+        scratch_types=[smem],
+        grid=(ctas,),
+        grid_names=("cta",),
         num_threads=warpgroups,
         thread_name="warpgroup",
         kernel_name=name,

@@ -19,10 +19,15 @@ from pallas_kernels.operands import Index
 from pallas_kernels.private_jax import interpreting, wgmma_fragment
 
 Ref = Any
+Accumulator = Float32[Array, "rows columns"]  # It is a matmul's result, in a warpgroup's registers.
 
 SWIZZLED = (plgpu.SwizzleTransform(128),)  # type: ignore[abstract]
-# How a warpgroup's registers hold a product, one value for each of its rows, and one for each column.
-TILE, PER_ROW, PER_COLUMN = plgpu.Layout.WGMMA, plgpu.Layout.WGMMA.reduce(1), plgpu.Layout.WGMMA.reduce(0)
+# These are the register layouts of an accumulator, of a value for each of its rows, and for each column.
+ACCUMULATOR, PER_ROW, PER_COLUMN = (
+    plgpu.Layout.WGMMA,
+    plgpu.Layout.WGMMA.reduce(1),
+    plgpu.Layout.WGMMA.reduce(0),
+)
 # jax 0.11 has no such field, and does not need it.
 _READ_ONLY = plgpu.RefType(**{"write": False} if hasattr(plgpu.RefType, "write") else {})  # type: ignore[arg-type]
 
@@ -37,28 +42,31 @@ def inlined(
     returns: Array | jax.ShapeDtypeStruct | None = None,
     read_only: Ref = None,
 ) -> Any:
-    """`emit(*arguments)` in MLIR. Arrays are scalars, `PER_ROW` or `TILE`; 16-bit tiles are swizzled.
+    """Lowers to the MLIR that `emit(*arguments)` builds.
 
-    If one of them is a ref to a kernel's input, it must also be given as `read_only`.
+    Arrays must be scalars, `PER_ROW` or `ACCUMULATOR`, and 16-bit tiles in shared memory must be swizzled.
+    If an argument is a ref to a kernel's input, it must also be given as `read_only`.
     """
 
     def kind(x: Array | Ref) -> Any:
         if in_registers(x):
-            return PER_ROW if x.ndim == 1 else TILE
+            return PER_ROW if x.ndim == 1 else ACCUMULATOR
         if x is read_only:
             return _READ_ONLY
         is_tile = x.dtype.itemsize == 2 and jax.typeof(getattr(x, "ref", x)).memory_space == plgpu.SMEM
         return plgpu.RefType(SWIZZLED if is_tile else ())
 
     kinds = tuple(map(kind, arguments))
-    result = None if returns is None else plgpu.ShapeDtypeStruct(returns.shape, returns.dtype, layout=TILE)
+    result = (
+        None if returns is None else plgpu.ShapeDtypeStruct(returns.shape, returns.dtype, layout=ACCUMULATOR)
+    )
     return plgpu.inline_mgpu(arg_types=kinds, return_type=result)(lambda _, *x: emit(*x))(*arguments)
 
 
 def assemble(
     lines: Sequence[str], inputs: Sequence[ir.Value], results: str = "", updates: Sequence[ir.Value] = ()
 ) -> list[ir.Value]:
-    """One block of PTX. `results` has an "f" or an "r" for each; they start as `updates`, if given.
+    """Emits inline PTX. `results` has an "f" or an "r" for each; they start as `updates`, if given.
 
     In `lines`, the results are numbered from $0, and the inputs after them.
     """
@@ -81,7 +89,7 @@ def assemble(
 
 
 def operands(first: int, count: int) -> str:
-    """A vector of consecutive operands."""
+    """Spells a PTX vector of consecutive operands."""
     return "{" + ", ".join(f"${first + index}" for index in range(count)) + "}"
 
 
@@ -90,7 +98,7 @@ def _integer(bits: int) -> ir.Type:
 
 
 def address(ref: ir.Value) -> ir.Value:
-    """32 bits in shared memory, 64 in global."""
+    """Returns the address, which has 32 bits in shared memory and 64 in global."""
     return llvm.ptrtoint(_integer(32 if mgpu.utils.is_smem_ref(ref) else 64), mgpu.utils.memref_ptr(ref))
 
 
@@ -99,19 +107,19 @@ def slab_bytes(tile: ir.Value) -> int:
 
 
 def thread() -> ir.Value:
-    """The thread's number in its warpgroup."""
+    """Returns the thread's number in its warpgroup."""
     return arith.andi(mgpu.thread_idx(), mgpu.c(127, _integer(32)))
 
 
 def registers(tile: mgpu.FragmentedArray) -> list[ir.Value]:
-    """A thread's part of a tile: for each 8 columns, two from its upper row and two from its lower."""
+    """Lists a thread's fragment: for each 8 columns, two values of its upper row and two of its lower."""
     pairs = tile.registers.flat
     if isinstance(tile.mlir_dtype, ir.F32Type):
         return [vector.extract(pair, [], [index]) for pair in pairs for index in range(pair.type.shape[0])]
     return [mgpu.utils.bitcast(pair, _integer(32)) for pair in pairs]
 
 
-def as_tile(values: Sequence[ir.Value], rows: int = 64) -> mgpu.FragmentedArray:
+def as_accumulator(values: Sequence[ir.Value], rows: int = 64) -> mgpu.FragmentedArray:
     """Undoes `registers`, for float32."""
     kind, pairs = ir.VectorType.get((2,), ir.F32Type.get()), np.empty(len(values) // 2, object)
     pairs[:] = [vector.from_elements(kind, values[i : i + 2]) for i in range(0, len(values), 2)]
@@ -128,7 +136,7 @@ def _scalar(lines: Sequence[str], *inputs: ir.Value, result: Any = _INDEX) -> mg
 
 
 def uniform(value: Shaped[Array, ""]) -> Shaped[Array, ""]:
-    """Shows ptxas that all threads have this value, so that it keeps what follows from it once a warp."""
+    """Shows ptxas that the value is warp-uniform, so that what follows from it can use uniform registers."""
     if interpreting():
         return value
     lines = ["shfl.sync.idx.b32 $0, $1, 0, 31, -1"]
@@ -136,11 +144,11 @@ def uniform(value: Shaped[Array, ""]) -> Shaped[Array, ""]:
     return inlined(lambda x: _scalar(lines, x.registers.item(), result=kind), value, returns=kind)
 
 
-def draw(counters: Ref, index: Index | int, cell: Ref, *, publish: bool = False) -> Index:
-    """Adds 1 to a counter in global memory for the whole warpgroup, and gives what it held.
+def atomic_increment(counters: Ref, index: Index | int, broadcast: Ref, *, acq_rel: bool = False) -> Index:
+    """Adds 1 to a counter in global memory, once for the whole warpgroup, and returns its old value.
 
-    With `publish`, it also sees all that was written before the earlier draws. `cell` is an int32[1] in
-    shared memory.
+    With `acq_rel`, it also sees all that was written before the earlier increments. `broadcast` is the
+    int32[1] in shared memory through which the value reaches all threads.
     """
     if interpreting():
         number = counters[index]
@@ -150,21 +158,21 @@ def draw(counters: Ref, index: Index | int, cell: Ref, *, publish: bool = False)
         ".reg .pred first",
         "setp.eq.u32 first, $3, 0",
         "bar.sync $4, 128",
-        f"@first atom.{'acq_rel' if publish else 'relaxed'}.gpu.global.add.s32 $0, [$1], 1",
+        f"@first atom.{'acq_rel' if acq_rel else 'relaxed'}.gpu.global.add.s32 $0, [$1], 1",
         "@first st.shared.s32 [$2], $0",
         "bar.sync $4, 128",
         "ld.shared.s32 $0, [$2]",
     ]
 
-    def emit(counter: ir.Value, cell: ir.Value) -> mgpu.FragmentedArray:
+    def emit(counter: ir.Value, broadcast: ir.Value) -> mgpu.FragmentedArray:
         barrier = mgpu.utils.warpgroup_barrier_idx(sync=False)
-        return _scalar(lines, address(counter), address(cell), thread(), barrier)
+        return _scalar(lines, address(counter), address(broadcast), thread(), barrier)
 
-    return uniform(inlined(emit, counters.at[jax.ds(index, 1)], cell, returns=_INDEX))
+    return uniform(inlined(emit, counters.at[jax.ds(index, 1)], broadcast, returns=_INDEX))
 
 
 def all_below(values: Float32[Array, "64 8"], limit: float, *, per_warp: bool = False) -> Bool[Array, ""]:
-    """One answer for the warpgroup or, with no wait, one for each warp's 16 rows. NaN is below nothing."""
+    """Votes over the warpgroup or, with no barrier, over each warp's 16 rows. NaN is below nothing."""
     if interpreting():
         return (values < limit).all()
     lines = [
@@ -182,7 +190,7 @@ def all_below(values: Float32[Array, "64 8"], limit: float, *, per_warp: bool = 
     return (below if per_warp else uniform(below)) == 1
 
 
-def fence() -> None:
+def fence_proxy_async() -> None:
     """Orders a thread's own reads and writes of shared memory before TMA's and wgmma's later ones.
 
     It is `plgpu.commit_smem` without the wait for the other threads, for use before a barrier's arrival.
@@ -192,8 +200,8 @@ def fence() -> None:
     return inlined(lambda: assemble(["fence.proxy.async.shared::cta"], []))
 
 
-def end_block() -> None:
-    """Ends the basic block. ptxas moves a wait for a product above any arithmetic in the wait's own block."""
+def end_basic_block() -> None:
+    """Ends the basic block. ptxas moves a wgmma's wait above all arithmetic in the wait's own block."""
     if not interpreting():
         lines = [
             ".reg .pred never",
@@ -204,7 +212,7 @@ def end_block() -> None:
         inlined(lambda: assemble(lines, [mgpu.utils.warpgroup_barrier_idx(sync=True)]))
 
 
-def keep_apart() -> None:
-    """Ends a branch that is much like another. Merged, they would keep the addresses of both in registers."""
+def prevent_branch_merge() -> None:
+    """Keeps a branch from being merged with a similar one, which would keep both's addresses in registers."""
     if not interpreting():
         inlined(lambda: assemble([".reg .b32 unused"], []))

@@ -1,14 +1,14 @@
-"""The forward pass, with the weights passed to the second product in registers.
+"""The forward pass: S = Q K^T, softmax, and O += P V with P passed in registers.
 
-Softmax does not depend on what is taken from the scores, and bfloat16 has float32's range. So once each row
-has seen a key, the sweep stops following the maximum, and keeps its offset. If the sums then grow too large,
-the warpgroup fails, and follows the maximum throughout its retry.
+Softmax is shift-invariant and bfloat16 has float32's range, so in bfloat16 we freeze the running max after
+the first unmasked step and skip the rescale. If an accumulator then nears overflow, the warpgroup stores
+nothing, and the work tile is recomputed with the full online softmax.
 
-A backward pass needs more. Where one key dominates a row, its weight must be exactly 1: rounded, it shifts
-the output, and dq there is a small difference of terms that hold the output. So under `grad`, a step that
-adds much to a row's total moves the offset to its largest score after all.
+A backward pass needs more. Where one key dominates a row, its P must be exactly 1, since a rounded P shifts O
+and dQ there is a small difference of terms that hold O. So under `grad`, a step that adds much to a row's sum
+does update the max and rescale.
 
-Barriers that make the warpgroups take turns are no faster.
+FlashAttention-3's ping-pong barriers between the warpgroups are no faster here, so there are none.
 """
 
 import enum
@@ -23,212 +23,222 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32
 
 from pallas_kernels.gpu import ptx
-from pallas_kernels.gpu.ptx import Ref
-from pallas_kernels.gpu.rows import LOG2_E
-from pallas_kernels.gpu.schedule import hide
-from pallas_kernels.hopper import head_packing, key_stream, matmul, memory, split_keys
-from pallas_kernels.hopper.key_stream import Streams, Warpgroup
-from pallas_kernels.hopper.matmul import PerRow, Product, scale_rows
-from pallas_kernels.hopper.memory import Source
-from pallas_kernels.hopper.order import Index
-from pallas_kernels.hopper.softmax import Softmax
-from pallas_kernels.hopper.tiling import QueryTiling, Sizes, forward_tiling, packed_heads
-from pallas_kernels.operands import Kept, Operands, TileSource
+from pallas_kernels.gpu.ptx import Accumulator, Ref
+from pallas_kernels.gpu.row_stats import LOG2_E, PerRow
+from pallas_kernels.gpu.smem import SLAB
+from pallas_kernels.gpu.tile_lists import apply_mask
+from pallas_kernels.hopper import pack_gqa, q_stationary, split_kv, wgmma
+from pallas_kernels.hopper.q_stationary import Consumer, Sources
+from pallas_kernels.hopper.softmax import Softmax, scale_rows, thread_row_sums
+from pallas_kernels.hopper.tiling import QStationaryTiling, Sizes, forward_tiling, packed_heads
+from pallas_kernels.hopper.tma import TmaSource
+from pallas_kernels.operands import Index, Operands, Residuals, TileSource
 from pallas_kernels.tables import TileMap, count_tiles, join_keys
 
-# Far enough below 2^128 that parts can be merged: their sums add up without overflow, and a part whose
-# factor underflows had no share that float32 could hold.
-_LARGEST_TOTAL, _LARGEST_SUM = 2.0**96, 2.0**120
-# Under `grad`, a step that adds this share to a total may hold a dominant key. A row's first steps all do,
-# and for them it is cheaper to follow the maximum than to catch up with it.
-_LARGE_SHARE, _FIRST_STEPS = 0.5, 4
-_PART_COST = 3  # in steps
+# These are far enough below 2^128 that splits can be combined: their accumulators add up without overflow,
+# and a split whose rescale factor underflows had no share that float32 could hold.
+_MAX_ROW_SUM, _MAX_O = 2.0**96, 2.0**120
+# Under `grad`, a step that adds this share to a row's sum may hold a dominant key.
+_LARGE_SHARE = 0.5
+# A row's first steps all add that much, so under `grad` it is cheaper to keep the max online for this many.
+_ONLINE_STEPS = 4
+_SPLIT_COST = 3  # Starting a split and storing its accumulators takes as long as this many steps.
 
 
-class _Step(enum.Enum):
-    MASKED = enum.auto()  # hides pairs, and follows the maximum
-    FOLLOWING = enum.auto()
-    FIXED = enum.auto()
+class _StepKind(enum.Enum):
+    """A work tile's steps come in this order. The first two kinds update the running max."""
+
+    MASKED = enum.auto()
+    ONLINE = enum.auto()
+    FROZEN = enum.auto()
 
 
-class _Sums(NamedTuple):
+class _ForwardState(NamedTuple):
     softmax: Softmax
-    weighted: Product
-    weights: Array | None = None  # with `overlap`: the last step's, whose values are not yet added
+    o: Accumulator
+    p: Array | None = None  # With `overlap`, this is the previous step's P, whose P V is not yet in `o`.
 
 
-class _Weighed(NamedTuple):
+class _SoftmaxStep(NamedTuple):
     softmax: Softmax
-    weights: Product
-    decay: PerRow | None = None  # by which earlier sums shrink, if the offset moved
-    lags: Bool[Array, ""] | None = None  # the offset should have
+    p: Accumulator
+    rescale: PerRow | None = None  # A step that updates the max gives this factor for `o`.
+    needs_new_max: Bool[Array, ""] | None = None  # A frozen step under `grad` says this for each warp.
 
 
-def _catch_up(softmax: Softmax, weighted: Product, weights: Product) -> tuple[Softmax, Product, Product]:
-    largest = weights.max(1)
-    softmax, decay = softmax.raise_to(softmax.offset + jnp.log2(largest))
-    # After a larger leap the decay could underflow, and lose the step. NaN makes the warpgroup fail.
-    decay = jnp.where(largest < _LARGEST_TOTAL, decay, jnp.nan)
-    return softmax, scale_rows(weighted, decay), scale_rows(weights, decay)
+def _update_max_from_p(
+    softmax: Softmax, o: Accumulator, p: Accumulator
+) -> tuple[Softmax, Accumulator, Accumulator]:
+    """Updates the max after a frozen step has already exponentiated its scores."""
+    largest = p.max(1)
+    softmax, rescale = softmax.with_max(softmax.row_max + jnp.log2(largest))
+    # After a larger jump the factor could underflow and lose the step. NaN gets the work tile recomputed.
+    rescale = jnp.where(largest < _MAX_ROW_SUM, rescale, jnp.nan)
+    return softmax, scale_rows(o, rescale), scale_rows(p, rescale)
 
 
-class _Sweep:
-    def __init__(self, own: Warpgroup, tiling: QueryTiling, for_backward: bool) -> None:
-        self.own, self.tiling, self.for_backward = own, tiling, for_backward
-        self.scale = own.scale() * LOG2_E
-        self.q = memory.read(own.resident) if tiling.holds_queries else own.resident
+class _Mainloop:
+    def __init__(self, consumer: Consumer, tiling: QStationaryTiling, for_backward: bool) -> None:
+        self.consumer, self.tiling, self.for_backward = consumer, tiling, for_backward
+        self.scale_log2 = consumer.scale() * LOG2_E
+        self.q = wgmma.load_operand(consumer.q) if tiling.q_in_registers else consumer.q
 
-    def _start_scores(self, turn: Index) -> Product:
-        return matmul.start(self.q, self.own.k.take(turn), flip_b=True)
+    def _issue_qk(self, count: Index) -> Accumulator:
+        return wgmma.issue(self.q, self.consumer.k.consumer_wait(count), transpose_b=True)
 
-    def _weigh(self, kind: _Step, turn: Index, before: Softmax, scores: Product, later: int = 0) -> _Weighed:
-        """Waits for the scores, and turns them into weights."""
-        words = self.own.words(turn) if kind is _Step.MASKED else None
-        scores = matmul.finish(scores, later)
-        self.own.k.release(turn)
-        if kind is not _Step.FIXED:
-            return _Weighed(*before.absorb(scores if words is None else hide(scores, words), self.scale))
-        softmax, weights = before.weigh(scores, self.scale)
+    def _softmax(
+        self, kind: _StepKind, count: Index, before: Softmax, scores: Accumulator, in_flight: int = 0
+    ) -> _SoftmaxStep:
+        """Waits for the scores, and turns them into P."""
+        words = self.consumer.mask_words(count) if kind is _StepKind.MASKED else None
+        scores = wgmma.wait(scores, in_flight)
+        self.consumer.k.consumer_release(count)
+        if kind is not _StepKind.FROZEN:
+            scores = scores if words is None else apply_mask(scores, words)
+            return _SoftmaxStep(*before.online_step(scores, self.scale_log2))
+        softmax, p = before.frozen_step(scores, self.scale_log2)
         if not self.for_backward:
-            return _Weighed(softmax, weights)
-        excess = softmax.totals - before.totals * (1 + _LARGE_SHARE)  # up to 1, it holds no new maximum
-        return _Weighed(softmax, weights, lags=~ptx.all_below(excess, 1, per_warp=True))
+            return _SoftmaxStep(softmax, p)
+        # A new max has a P above 1, so a step that adds less than 1 beyond the share has no dominant one.
+        excess = softmax.row_sum - before.row_sum * (1 + _LARGE_SHARE)
+        return _SoftmaxStep(softmax, p, needs_new_max=~ptx.all_below(excess, 1, per_warp=True))
 
-    def _align(self, weighted: Product, step: _Weighed) -> _Sums:
-        """Brings the earlier sums and the step's weights to one offset, and rounds the weights."""
-        sums = (
-            step.softmax,
-            weighted if step.decay is None else scale_rows(weighted, step.decay),
-            step.weights,
-        )
-        if step.lags is not None:
-            sums = lax.cond(step.lags, _catch_up, lambda *same: same, *sums)
-        return _Sums(*sums[:2], sums[2].astype(self.own.resident.dtype))
+    def _rescale(self, o: Accumulator, step: _SoftmaxStep) -> _ForwardState:
+        """Brings `o` and the step's P to the same max, and rounds P for the second matmul."""
+        state = step.softmax, o if step.rescale is None else scale_rows(o, step.rescale), step.p
+        if step.needs_new_max is not None:
+            state = lax.cond(step.needs_new_max, _update_max_from_p, lambda *same: same, *state)
+        return _ForwardState(*state[:2], state[2].astype(self.consumer.q.dtype))
 
-    def _add_values(self, turn: Index, sums: _Sums, values: Ref) -> _Sums:
-        weighted = matmul.finish(matmul.start(sums.weights, values, sums.weighted))
-        self.own.v.release(turn)
-        return _Sums(sums.softmax, weighted)
+    def _add_pv(self, count: Index, state: _ForwardState, v: Ref) -> _ForwardState:
+        o = wgmma.wait(wgmma.issue(state.p, v, state.o))
+        self.consumer.v.consumer_release(count)
+        return _ForwardState(state.softmax, o)
 
-    def _in_turn(self, kind: _Step, turn: Index, sums: _Sums) -> _Sums:
-        """Scores, softmax and values one after another: other warpgroups keep the tensor cores busy."""
-        own, scores = self.own, self._start_scores(turn)
-        if kind is not _Step.FIXED:
-            pl.when(turn == own.first_turn)(own.release_last_job)
-        sums = self._align(sums.weighted, self._weigh(kind, turn, sums.softmax, scores))
-        return self._add_values(turn, sums, own.v.take(turn))
+    def _sequential_step(self, kind: _StepKind, count: Index, state: _ForwardState) -> _ForwardState:
+        """Runs Q K^T, softmax and P V one after another. Other warpgroups keep the tensor cores busy."""
+        consumer, scores = self.consumer, self._issue_qk(count)
+        if kind is not _StepKind.FROZEN:
+            pl.when(count == consumer.first_count)(consumer.release_previous_q)
+        state = self._rescale(state.o, self._softmax(kind, count, state.softmax, scores))
+        return self._add_pv(count, state, consumer.v.consumer_wait(count))
 
-    def _overlapped(self, kind: _Step, turn: Index, sums: _Sums) -> _Sums:
-        """As in FlashAttention-3, the softmax runs while the tensor cores add the step before's values."""
-        own, scores = self.own, self._start_scores(turn)
-        weighted = matmul.start(sums.weights, own.v.tile(turn - 1), sums.weighted)
-        weighed = self._weigh(kind, turn, sums.softmax, scores, later=1)
-        weighed = matmul.settle(weighed._replace(lags=None))._replace(lags=weighed.lags)
-        own.v.take(turn)  # here, it also does the work of `ptx.end_block`
-        weighted = matmul.finish(weighted)
-        own.v.release(turn - 1)
-        return self._align(weighted, weighed)
+    def _overlapped_step(self, kind: _StepKind, count: Index, state: _ForwardState) -> _ForwardState:
+        """Runs the softmax under the previous step's P V: FlashAttention-3's intra-warpgroup overlap."""
+        consumer, scores = self.consumer, self._issue_qk(count)
+        o = wgmma.issue(state.p, consumer.v.tile(count - 1), state.o)
+        step = self._softmax(kind, count, state.softmax, scores, in_flight=1)
+        step = wgmma.materialize(step._replace(needs_new_max=None))._replace(needs_new_max=step.needs_new_max)
+        consumer.v.consumer_wait(count)  # Waiting here also does the work of `ptx.end_basic_block`.
+        o = wgmma.wait(o)
+        consumer.v.consumer_release(count - 1)
+        return self._rescale(o, step)
 
-    def _begin_overlapped(self) -> tuple[Softmax, Array]:
-        own, turn = self.own, self.own.first_turn
+    def _overlapped_prologue(self) -> tuple[Softmax, Array]:
+        """Computes the first step's P, which has no earlier P V to hide under."""
+        consumer, count = self.consumer, self.consumer.first_count
 
-        def begin(kind: _Step) -> tuple[Softmax, Array]:
-            softmax, weights, _, _ = self._weigh(kind, turn, Softmax.empty(), self._start_scores(turn))
-            return softmax, weights.astype(own.resident.dtype)
+        def first_step(kind: _StepKind) -> tuple[Softmax, Array]:
+            softmax, p, _, _ = self._softmax(kind, count, Softmax.empty(), self._issue_qk(count))
+            return softmax, p.astype(consumer.q.dtype)
 
-        masked = ptx.uniform(own.job.masked_steps) > 0
-        begun = lax.cond(masked, lambda: begin(_Step.MASKED), lambda: begin(_Step.FOLLOWING))
-        own.release_last_job()
-        own.v.take(turn)
-        return begun
+        masked = ptx.uniform(consumer.work.masked_steps) > 0
+        first = lax.cond(masked, lambda: first_step(_StepKind.MASKED), lambda: first_step(_StepKind.ONLINE))
+        consumer.release_previous_q()
+        consumer.v.consumer_wait(count)
+        return first
 
-    def run(self, fixes_offset: bool) -> _Sums:
-        own, overlap = self.own, self.tiling.overlap
-        step = self._overlapped if overlap else self._in_turn
-        sums, turn = _Sums(Softmax.empty(), matmul.zeros(own.resident.shape[0] * matmul.SLAB)), own.first_turn
+    def run(self, freezes_max: bool) -> _ForwardState:
+        consumer, overlap = self.consumer, self.tiling.overlap
+        step = self._overlapped_step if overlap else self._sequential_step
+        state = _ForwardState(Softmax.empty(), wgmma.zeros(consumer.q.shape[0] * SLAB))
+        count = consumer.first_count
         if overlap:
-            softmax, weights = self._begin_overlapped()
-            sums, turn = _Sums(softmax, sums.weighted, weights), turn + 1
+            softmax, p = self._overlapped_prologue()
+            state, count = _ForwardState(softmax, state.o, p), count + 1
 
-        def until(steps: Index, kind: _Step) -> None:
-            nonlocal sums, turn
-            end = jnp.maximum(own.turn_after(steps), turn)
-            sums, turn = lax.fori_loop(turn, end, functools.partial(step, kind), sums), end
+        def loop_until(steps: Index, kind: _StepKind) -> None:
+            nonlocal state, count
+            end = jnp.maximum(consumer.count_after(steps), count)
+            state, count = lax.fori_loop(count, end, functools.partial(step, kind), state), end
 
-        until(own.job.masked_steps, _Step.MASKED)
-        if fixes_offset:  # a step that hides nothing shows every row a key
-            job = own.job
-            enough = job.masked_steps + (_FIRST_STEPS if self.for_backward else 1)
-            until(jnp.where(job.retry == 0, jnp.minimum(enough, job.steps), job.steps), _Step.FOLLOWING)
-        until(own.job.steps, _Step.FIXED if fixes_offset else _Step.FOLLOWING)
-        return self._add_values(turn - 1, sums, own.v.tile(turn - 1)) if overlap else sums
-
-
-def _in_range(sums: _Sums) -> Bool[Array, ""]:
-    size: Float32[Array, "64 8"] = matmul.fold(abs(sums.weighted))
-    return ptx.all_below(size + sums.softmax.totals * (_LARGEST_SUM / _LARGEST_TOTAL), _LARGEST_SUM)
+        loop_until(consumer.work.masked_steps, _StepKind.MASKED)
+        if freezes_max:  # After one unmasked step every row has seen a key, and so has a max to freeze.
+            work = consumer.work
+            online = work.masked_steps + (_ONLINE_STEPS if self.for_backward else 1)
+            online = jnp.where(work.recompute == 0, jnp.minimum(online, work.steps), work.steps)
+            loop_until(online, _StepKind.ONLINE)
+        loop_until(consumer.work.steps, _StepKind.FROZEN if freezes_max else _StepKind.ONLINE)
+        return self._add_pv(count - 1, state, consumer.v.tile(count - 1)) if overlap else state
 
 
-def _write(own: Warpgroup, softmax: Softmax, weighted: Product, lse: Ref, out: Ref, *remainder: Ref) -> None:
-    factor, own.own_rows(lse)[...] = softmax.conclude()
-    mean = scale_rows(weighted, factor)
-    own.store(mean, out, via=own.resident)
-    for array in remainder:
-        lost = matmul.settle(mean - mean.astype(out.dtype).astype(jnp.float32))
-        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # it leaves through the same tile
-        own.store(lost, array, via=own.resident)
+def _is_far_from_overflow(state: _ForwardState) -> Bool[Array, ""]:
+    size: Float32[Array, "64 8"] = thread_row_sums(abs(state.o))
+    return ptx.all_below(size + state.softmax.row_sum * (_MAX_O / _MAX_ROW_SUM), _MAX_O)
 
 
-def _attend(operands: Operands, tiles: TileMap, tiling: QueryTiling, for_backward: bool) -> Kept:
+def _store_outputs(
+    consumer: Consumer, softmax: Softmax, o: Accumulator, lse: Ref, out: Ref, *rounding_error: Ref
+) -> None:
+    inverse_sum, consumer.rows_of(lse)[...] = softmax.finalize()
+    o = scale_rows(o, inverse_sum)
+    consumer.store(o, out, staging=consumer.q)
+    for array in rounding_error:
+        error = wgmma.materialize(o - o.astype(out.dtype).astype(jnp.float32))
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # It is staged in the same tile.
+        consumer.store(error, array, staging=consumer.q)
+
+
+def _launch(operands: Operands, tiles: TileMap, tiling: QStationaryTiling, for_backward: bool) -> Residuals:
     q = operands.q
-    fixes_offset = q.dtype == jnp.bfloat16  # float16 weights lack the range
+    freezes_max = q.dtype == jnp.bfloat16  # A float16 P lacks the range.
     batch, rows, heads, dim = q.shape
-    order = key_stream.order_of(operands, tiling)
-    order = order.splitting_the_last(count_tiles(tiles.slots.shape[3], tiling.per_step), _PART_COST)
+    steps = count_tiles(tiles.mask_index.shape[3], tiling.tiles_per_step)
+    scheduler = q_stationary.scheduler_for(operands, tiling).with_last_wave_split(steps, _SPLIT_COST)
     results = (
-        jax.ShapeDtypeStruct((batch, heads, order.rows * tiling.block_q), jnp.float32),
+        jax.ShapeDtypeStruct((batch, heads, scheduler.blocks * tiling.block_q), jnp.float32),
         *[jax.ShapeDtypeStruct(q.shape, q.dtype)] * (1 + for_backward),
     )
 
-    def sweep(own: Warpgroup, *refs: Any) -> Bool[Array, ""] | None:
-        outputs, parts = refs[: len(results)], refs[len(results) :]
-        sums = _Sweep(own, tiling, for_backward).run(fixes_offset)
+    def consume(consumer: Consumer, *refs: Any) -> Bool[Array, ""] | None:
+        outputs, workspace = refs[: len(results)], refs[len(results) :]
+        state = _Mainloop(consumer, tiling, for_backward).run(freezes_max)
 
-        def conclude() -> None:
-            if not order.split:
-                return _write(own, sums.softmax, sums.weighted, *outputs)
-            whole, softmax, weighted = split_keys.merge(own, sums.softmax, sums.weighted, *parts)
-            return pl.when(whole)(lambda: _write(own, softmax, weighted, *outputs))
+        def epilogue() -> None:
+            if not scheduler.split_blocks:
+                return _store_outputs(consumer, state.softmax, state.o, *outputs)
+            is_complete, softmax, o = split_kv.combine(consumer, state.softmax, state.o, *workspace)
+            return pl.when(is_complete)(lambda: _store_outputs(consumer, softmax, o, *outputs))
 
-        if not fixes_offset:
-            conclude()
+        if not freezes_max:
+            epilogue()
             return None
-        sound = _in_range(sums) | (ptx.uniform(own.job.retry) != 0)
-        pl.when(sound)(conclude)
-        return ~sound
+        valid = _is_far_from_overflow(state) | (ptx.uniform(consumer.work.recompute) != 0)
+        pl.when(valid)(epilogue)
+        return ~valid
 
-    # Only the values need an edge tile: hiding a pair replaces its score, NaN or not.
-    values = Source.of(operands.v, operands.kv_rows, tiling.block_kv)
-    lse, *like_q = key_stream.run(
+    # Only V needs its padding zeroed. Masking replaces a score, whether or not it is NaN.
+    values = TmaSource.of(operands.v, operands.kv_rows, tiling.block_kv)
+    lse, *like_q = q_stationary.launch(
         "attention_forward",
-        sweep,
-        Streams((Source.of([q]),), (Source.of(operands.k),), (values,)),
+        consume,
+        Sources((TmaSource.of([q]),), (TmaSource.of(operands.k),), (values,)),
         operands.scale,
         tiles,
         tiling,
-        order,
-        outputs=results + split_keys.part_types(order, tiling, dim),
-        counters=order.split * tiling.warpgroups,
+        scheduler,
+        outputs=results + split_kv.workspace_types(scheduler, tiling, dim),
+        counters=scheduler.split_blocks * tiling.consumers,
     )[: len(results)]
-    return Kept(like_q[0], lse.swapaxes(1, 2)[:, :rows], *like_q[1:])
+    return Residuals(like_q[0], lse.swapaxes(1, 2)[:, :rows], *like_q[1:])
 
 
-def forward(operands: Operands, tiles: TileSource, sizes: Sizes, *, keep_remainder: bool) -> Kept:
+def forward(operands: Operands, tiles: TileSource, sizes: Sizes, *, keep_rounding_error: bool) -> Residuals:
     tiling = forward_tiling(sizes)
     heads = packed_heads(sizes, tiling)
-    table = head_packing.pack_tiles(
+    table = pack_gqa.pack_tiles(
         join_keys(tiles(tiling.block_q // heads, tiling.block_kv)), heads, tiling.block_q
     )
-    packed = operands._replace(q=head_packing.pack(operands.q, heads))
-    kept = _attend(packed, table, tiling, keep_remainder)
-    return jax.tree.map(lambda x: head_packing.unpack(x, heads), kept)
+    packed = operands._replace(q=pack_gqa.pack(operands.q, heads))
+    residuals = _launch(packed, table, tiling, for_backward=keep_rounding_error)
+    return jax.tree.map(lambda x: pack_gqa.unpack(x, heads), residuals)

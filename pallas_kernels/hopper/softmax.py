@@ -1,40 +1,72 @@
 """FlashAttention's online softmax, in base 2, on a warpgroup's 64 rows."""
 
-from typing import NamedTuple
+import functools
+import operator
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
-from pallas_kernels.gpu.rows import NO_KEY_YET, along_rows, normalise, per_row
-from pallas_kernels.hopper import matmul
-from pallas_kernels.hopper.matmul import PerRow, Product
-from pallas_kernels.hopper.tiling import WARPGROUP_ROWS
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ptx import Accumulator
+from pallas_kernels.gpu.row_stats import INITIAL_MAX, PerRow, broadcast_rows, finalize_rows, full_rows
+from pallas_kernels.hopper import wgmma
+from pallas_kernels.hopper.tiling import WGMMA_M
+from pallas_kernels.private_jax import interpreting
+
+
+def scale_rows(values: Accumulator, factors: PerRow) -> Accumulator:
+    return values * broadcast_rows(factors, values.shape[1])
+
+
+def thread_row_sums(values: Accumulator) -> Float32[Array, "64 8"]:
+    """Sums each row as far as needs no shuffle, which leaves two columns for each thread of a quad."""
+
+    def add_up(values: Any) -> Any:
+        return functools.reduce(operator.add, (values[:, i : i + 8] for i in range(0, values.shape[1], 8)))
+
+    if interpreting():
+        return add_up(values)
+    # It is inlined because Pallas's layout inference takes seconds over this many slices.
+    return ptx.inlined(add_up, values, returns=jax.ShapeDtypeStruct((WGMMA_M, 8), jnp.float32))
 
 
 class Softmax(NamedTuple):
-    offset: PerRow  # what is taken from the scaled scores: the largest that `absorb` has seen
-    totals: Float32[Array, "64 8"]  # of the weights; threads add theirs together only at the end
+    """The running state of each row.
+
+    Attributes:
+        row_max: the largest scaled score that an online step has seen. Frozen steps may exceed it.
+        row_sum: the sum of P, as `thread_row_sums`. The threads add theirs together only in `finalize`.
+    """
+
+    row_max: PerRow
+    row_sum: Float32[Array, "64 8"]
 
     @classmethod
     def empty(cls) -> "Softmax":
-        return cls(per_row(WARPGROUP_ROWS, NO_KEY_YET), matmul.zeros(8))
+        return cls(full_rows(WGMMA_M, INITIAL_MAX), wgmma.zeros(8))
 
-    def weigh(self, scores: Product, scale: Float32[Array, ""]) -> tuple["Softmax", Product]:
-        """The new state and the step's weights, with the offset as it stands."""
-        weights = jnp.exp2(scores * scale - along_rows(self.offset, scores.shape[1]))
-        return Softmax(self.offset, self.totals + matmul.fold(weights)), weights
+    def with_max(self, row_max: PerRow) -> tuple["Softmax", PerRow]:
+        """Raises the max to at least `row_max`. Returns the new state, and the rescale factor for O."""
+        row_max = jnp.maximum(self.row_max, row_max)
+        rescale = jnp.exp2(self.row_max - row_max)
+        return Softmax(row_max, scale_rows(self.row_sum, rescale)), rescale
 
-    def raise_to(self, offset: PerRow) -> tuple["Softmax", PerRow]:
-        """The state at an offset no lower than this one, and the factor by which earlier sums shrink."""
-        offset = jnp.maximum(self.offset, offset)
-        decay = jnp.exp2(self.offset - offset)
-        return Softmax(offset, matmul.scale_rows(self.totals, decay)), decay
+    def frozen_step(
+        self, scores: Accumulator, scale_log2: Float32[Array, ""]
+    ) -> tuple["Softmax", Accumulator]:
+        """Returns the new state and P, and leaves the max as it is."""
+        p = jnp.exp2(scores * scale_log2 - broadcast_rows(self.row_max, scores.shape[1]))
+        return Softmax(self.row_max, self.row_sum + thread_row_sums(p)), p
 
-    def absorb(self, scores: Product, scale: Float32[Array, ""]) -> tuple["Softmax", Product, PerRow]:
-        """`weigh`, at the running maximum."""
-        raised, decay = self.raise_to(scores.max(1) * scale)
-        return *raised.weigh(scores, scale), decay
+    def online_step(
+        self, scores: Accumulator, scale_log2: Float32[Array, ""]
+    ) -> tuple["Softmax", Accumulator, PerRow]:
+        """Updates the max. Returns the new state, P, and the rescale factor for O."""
+        updated, rescale = self.with_max(scores.max(1) * scale_log2)
+        return *updated.frozen_step(scores, scale_log2), rescale
 
-    def conclude(self) -> tuple[PerRow, PerRow]:
-        """The factor that turns weighted sums into means, and the natural log-sum-exp."""
-        return normalise(self.offset, self.totals.sum(1))
+    def finalize(self) -> tuple[PerRow, PerRow]:
+        """Returns 1 / row sum, by which O is normalised, and the natural log-sum-exp."""
+        return finalize_rows(self.row_max, self.row_sum.sum(1))

@@ -1,7 +1,9 @@
-"""Forward mode: the output and its tangent in one pass of six products.
+"""Forward-mode differentiation (JVP): the output and its tangent in one pass, with six matmuls a step.
 
-With weights p and the scores' tangent t, the log-sum-exp's tangent is the mean of t under p, and the
-output's is the mean of t * v + v's tangent, less the output times that.
+Here dQ, dK, dV and dS are tangents, with dS = scale * (Q dK^T + dQ K^T). For a normalised P,
+
+    dLSE = rowsum(P * dS)
+    dO = (P * dS) V + P dV - dLSE * O
 """
 
 from typing import NamedTuple
@@ -10,60 +12,58 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
-from pallas_kernels.gpu.ptx import Ref
-from pallas_kernels.gpu.rows import LOG2_E
-from pallas_kernels.gpu.schedule import hide
-from pallas_kernels.hopper import key_stream, matmul
-from pallas_kernels.hopper.key_stream import Streams, Warpgroup, side_by_side
-from pallas_kernels.hopper.matmul import Product, scale_rows
-from pallas_kernels.hopper.memory import Source
-from pallas_kernels.hopper.order import Index
-from pallas_kernels.hopper.softmax import Softmax
+from pallas_kernels.gpu.ptx import Accumulator, Ref
+from pallas_kernels.gpu.row_stats import LOG2_E
+from pallas_kernels.gpu.tile_lists import apply_mask
+from pallas_kernels.hopper import q_stationary, wgmma
+from pallas_kernels.hopper.q_stationary import Consumer, Sources, unstack
+from pallas_kernels.hopper.softmax import Softmax, scale_rows, thread_row_sums
 from pallas_kernels.hopper.tiling import Sizes, tangent_tiling
-from pallas_kernels.operands import Keys, Operands, Outputs, Queries, TileSource
+from pallas_kernels.hopper.tma import TmaSource
+from pallas_kernels.operands import Index, Keys, Operands, Outputs, Queries, TileSource
 from pallas_kernels.tables import join_keys
 
 
-class _Sums(NamedTuple):
+class _TangentState(NamedTuple):
     softmax: Softmax
-    weighted: Product
-    tangent_totals: Float32[Array, "64 8"]
-    tangent_weighted: Product
+    o: Accumulator
+    dlse: Float32[Array, "64 8"]
+    do: Accumulator  # It lacks the last term, which the epilogue takes off.
 
 
-def _sweep(own: Warpgroup, out: Ref, lse: Ref, out_tangent: Ref, lse_tangent: Ref) -> None:
-    q, dq = side_by_side(own.resident, 2)
-    scale = own.scale()
-    own.release_last_job()
+def _consume(consumer: Consumer, out: Ref, lse: Ref, out_tangent: Ref, lse_tangent: Ref) -> None:
+    q, dq = unstack(consumer.q, 2)
+    scale = consumer.scale()
+    consumer.release_previous_q()
 
-    def step(masked: bool, turn: Index, sums: _Sums) -> _Sums:
-        swapped_keys = own.k.take(turn)
-        scores = matmul.start(q, side_by_side(swapped_keys, 2)[1], flip_b=True)
-        moves = matmul.start(own.resident, swapped_keys, flip_b=True)  # q . dk + dq . k
-        words = own.words(turn) if masked else None
-        scores = matmul.finish(scores, later=1)
-        scores = scores if words is None else hide(scores, words)
-        softmax, p, decay = matmul.settle(sums.softmax.absorb(scores, scale * LOG2_E))
-        weighted, totals, tangent = matmul.settle([scale_rows(x, decay) for x in sums[1:]])
-        v, dv = side_by_side(own.v.take(turn), 2)
-        moved = matmul.settle((p * (matmul.finish(moves) * scale)).astype(q.dtype))
-        own.k.release(turn)
+    def step(masked: bool, count: Index, state: _TangentState) -> _TangentState:
+        dk_and_k = consumer.k.consumer_wait(count)
+        scores = wgmma.issue(q, unstack(dk_and_k, 2)[1], transpose_b=True)
+        ds = wgmma.issue(consumer.q, dk_and_k, transpose_b=True)  # [Q dQ] [dK K]^T has both terms.
+        words = consumer.mask_words(count) if masked else None
+        scores = wgmma.wait(scores, in_flight=1)
+        scores = scores if words is None else apply_mask(scores, words)
+        softmax, p, rescale = wgmma.materialize(state.softmax.online_step(scores, scale * LOG2_E))
+        o, dlse, do = wgmma.materialize([scale_rows(x, rescale) for x in state[1:]])
+        v, dv = unstack(consumer.v.consumer_wait(count), 2)
+        p_ds = wgmma.materialize((p * (wgmma.wait(ds) * scale)).astype(q.dtype))
+        consumer.k.consumer_release(count)
         p = p.astype(q.dtype)
-        weighted = matmul.start(p, v, weighted)
-        tangent = matmul.start(moved, v, matmul.start(p, dv, tangent))
-        # Summed as rounded, so that on a peaked row the two large terms cancel.
-        totals += matmul.fold(moved.astype(jnp.float32))
-        weighted, tangent = matmul.finish((weighted, tangent))
-        own.v.release(turn)
-        return _Sums(softmax, weighted, totals, tangent)
+        o = wgmma.issue(p, v, o)
+        do = wgmma.issue(p_ds, v, wgmma.issue(p, dv, do))
+        # It is summed after rounding, so that on a peaked row the two large terms of dO cancel.
+        dlse += thread_row_sums(p_ds.astype(jnp.float32))
+        o, do = wgmma.wait((o, do))
+        consumer.v.consumer_release(count)
+        return _TangentState(softmax, o, dlse, do)
 
-    blank = matmul.zeros(out.shape[3])
-    sums = own.masked_then_full(step, _Sums(Softmax.empty(), blank, matmul.zeros(8), blank))
-    factor, own.own_rows(lse)[...] = sums.softmax.conclude()
-    own.own_rows(lse_tangent)[...] = shift = sums.tangent_totals.sum(1) * factor
-    mean = scale_rows(sums.weighted, factor)
-    own.store(mean, out, via=q)
-    own.store(scale_rows(sums.tangent_weighted, factor) - scale_rows(mean, shift), out_tangent, via=dq)
+    zeros = wgmma.zeros(out.shape[3])
+    state = consumer.mainloop(step, _TangentState(Softmax.empty(), zeros, wgmma.zeros(8), zeros))
+    inverse_sum, consumer.rows_of(lse)[...] = state.softmax.finalize()
+    consumer.rows_of(lse_tangent)[...] = dlse = state.dlse.sum(1) * inverse_sum
+    o = scale_rows(state.o, inverse_sum)
+    consumer.store(o, out, staging=q)
+    consumer.store(scale_rows(state.do, inverse_sum) - scale_rows(o, dlse), out_tangent, staging=dq)
 
 
 def tangent(
@@ -74,23 +74,24 @@ def tangent(
     dk: tuple[Keys, ...],
     dv: tuple[Keys, ...],
 ) -> tuple[Outputs, Outputs]:
-    """The results, and their tangents."""
+    """Returns the outputs, and their tangents."""
     q, tiling = operands.q, tangent_tiling(sizes)
-    order = key_stream.order_of(operands, tiling)
-    streams = Streams(
-        tuple(Source.of([x], [operands.q_rows], tiling.block_q) for x in (q, dq)),
-        tuple(Source.of(arrays, operands.kv_rows, tiling.block_kv) for arrays in (dk, operands.k)),
-        tuple(Source.of(arrays, operands.kv_rows, tiling.block_kv) for arrays in (operands.v, dv)),
+    scheduler = q_stationary.scheduler_for(operands, tiling)
+    sources = Sources(
+        tuple(TmaSource.of([x], [operands.q_rows], tiling.block_q) for x in (q, dq)),
+        tuple(TmaSource.of(arrays, operands.kv_rows, tiling.block_kv) for arrays in (dk, operands.k)),
+        tuple(TmaSource.of(arrays, operands.kv_rows, tiling.block_kv) for arrays in (operands.v, dv)),
     )
-    per_query = jax.ShapeDtypeStruct((order.batch, order.heads, order.rows * tiling.block_q), jnp.float32)
-    out, lse, out_tangent, lse_tangent = key_stream.run(
+    padded_rows = scheduler.blocks * tiling.block_q
+    per_query = jax.ShapeDtypeStruct((scheduler.batch, scheduler.heads, padded_rows), jnp.float32)
+    out, lse, out_tangent, lse_tangent = q_stationary.launch(
         "attention_tangent",
-        _sweep,
-        streams,
+        _consume,
+        sources,
         operands.scale,
         join_keys(tiles(tiling.block_q, tiling.block_kv)),
         tiling,
-        order,
+        scheduler,
         outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype), per_query) * 2,
     )
     lse, lse_tangent = (x.swapaxes(1, 2)[:, : q.shape[1]] for x in (lse, lse_tangent))

@@ -1,4 +1,7 @@
-"""How each pass cuts a call into work. Every choice follows from the call's sizes. Times are an H200's."""
+"""Tile sizes, stages and other options of each kernel, by rules over the call's shape.
+
+The gains and losses in the comments were measured on an H200, unless they name an H100.
+"""
 
 import dataclasses
 import math
@@ -8,128 +11,155 @@ import jax
 
 from pallas_kernels.tables import count_tiles
 
-WARPGROUP_ROWS = 64  # rows of a product that one warpgroup holds
+WGMMA_M = 64  # Each consumer warpgroup holds this many rows of a matmul's result.
 # A backward step of 80 queries leaves no register spare. With the code that jax 0.12 writes, ptxas gives up
-# and runs its products one at a time.
+# and serialises its wgmmas.
 _TUNED_JAX = (0, 11)
 
 
 class Sizes(NamedTuple):
+    """What the rules know of a call.
+
+    Attributes:
+        q_rows, kv_rows: the sequence lengths. `kv_rows` counts all the key arrays.
+        sparse_blocks: the (queries, keys) in a block, if the mask keeps scattered blocks.
+    """
+
     q_rows: int
-    kv_rows: int  # of all the key arrays
+    kv_rows: int
     heads: int
     kv_heads: int
     dim: int
     mask_per_head: bool
-    blocks: tuple[int, int] | None  # the (queries, keys) of the scattered blocks that the mask keeps
+    sparse_blocks: tuple[int, int] | None
 
     @property
-    def selective(self) -> bool:
-        """Tiles that straddle the mask's blocks would add work."""
-        return self.blocks is not None
+    def is_block_sparse(self) -> bool:
+        """Under such a mask, tiles that straddle its blocks would add work."""
+        return self.sparse_blocks is not None
 
 
 @dataclasses.dataclass(frozen=True)
-class QueryTiling:
-    """For the passes in which a block keeps a tile of queries, and keys stream past it."""
+class QStationaryTiling:
+    """The options of the forward, tangent and dq kernels.
 
-    warpgroups: int  # that compute, each with 64 queries
-    block_kv: int  # keys in a tile of the table
-    per_step: int = 1  # tiles, from anywhere, that are gathered into one product
-    query_stages: int = 2  # with 2, the next queries arrive while the last ones' output leaves
-    key_stages: int = 2
-    overlap: bool = False  # a step's softmax runs under the same warpgroup's earlier product
-    holds_queries: bool = False  # in registers, so that no step reads them from shared memory
-    keeps_pace: bool = False  # a warpgroup past the last query works on zeros, and does not stand by
-    draws_early: bool = False  # the next job is looked up, and its queries reach L2, before a stage is free
-    loader_registers: int = 40  # a thread; 24 leaves 240 for the others, and 40 leaves 232
+    Attributes:
+        consumers: the consumer warpgroups, each of which has 64 queries.
+        block_kv: the keys in a tile of the mask's table.
+        tiles_per_step: how many such tiles, from anywhere in the sequence, are gathered into one matmul.
+        q_stages: with 2, the next Q arrives while the previous output is being stored.
+        overlap: a step's softmax runs under the same warpgroup's previous P V.
+        q_in_registers: no step then reads Q from shared memory.
+        computes_padding: a consumer whose rows are all past the last query computes on zeros anyway.
+        prefetches_work: the next work tile is looked up, and its Q brought into L2, before a stage is empty.
+        producer_registers: for each thread. 24 leaves 240 for each of two consumers, and 40 leaves 232.
+    """
+
+    consumers: int
+    block_kv: int
+    tiles_per_step: int = 1
+    q_stages: int = 2
+    kv_stages: int = 2
+    overlap: bool = False
+    q_in_registers: bool = False
+    computes_padding: bool = False
+    prefetches_work: bool = False
+    producer_registers: int = 40
 
     @property
     def block_q(self) -> int:
-        return self.warpgroups * WARPGROUP_ROWS
+        return self.consumers * WGMMA_M
 
     @property
-    def step_keys(self) -> int:
-        return self.block_kv * self.per_step
+    def keys_per_step(self) -> int:
+        return self.block_kv * self.tiles_per_step
 
 
 @dataclasses.dataclass(frozen=True)
-class KeyTiling:
-    """For the backward pass, in which a block keeps a tile of keys, and queries stream past it."""
+class KvStationaryTiling:
+    """The options of the dk and dv kernel.
 
-    block_kv: int  # of 128, each of the two warpgroups takes half; of 64, each takes half of the queries
+    Attributes:
+        block_kv: with 128, each of the two consumers takes half of the keys, and with 64 half of the queries.
+        fuses_dq: this kernel also adds up dq. Otherwise dq has a kernel of its own.
+    """
+
+    block_kv: int
     block_q: int
-    adds_dq: bool  # or else dq has a pass of its own
+    fuses_dq: bool
 
     @property
     def splits_queries(self) -> bool:
-        return self.block_kv == WARPGROUP_ROWS
+        return self.block_kv == WGMMA_M
 
 
-def forward_tiling(sizes: Sizes) -> QueryTiling:
-    # With few keys most of the time goes to starting and ending a tile. Drawing early gains up to 6% there,
-    # on an H100, but takes uniform registers that a long row's loop needs.
+def forward_tiling(sizes: Sizes) -> QStationaryTiling:
+    # With few keys most of the time goes to prologues and epilogues. Prefetching the next work tile gains up
+    # to 6% there on an H100, but takes uniform registers that a long mainloop needs.
     few_keys = sizes.kv_rows <= 1024
-    # A third warpgroup covers more of that time: 8% at 512 keys. It cannot overlap or hold its queries.
-    if few_keys and sizes.q_rows >= 4 * sizes.kv_rows and not sizes.selective:
+    # A third consumer hides more of that time, 8% at 512 keys. It leaves no registers for overlap or for Q.
+    if few_keys and sizes.q_rows >= 4 * sizes.kv_rows and not sizes.is_block_sparse:
         # Steps no longer than the keys need gain 4% at 77 keys and 11% at 257, on an H100.
-        step_keys = 16 * count_tiles(sizes.kv_rows, 16 * count_tiles(sizes.kv_rows, 128))
-        return QueryTiling(3, max(step_keys, 64), draws_early=True, loader_registers=32)
-    # At head dim 64 the softmax weighs twice as much, and three warpgroups have the registers to overlap it:
-    # 8% to 14% faster on an H100. With few queries or short causal rows, the larger tile wastes as much.
-    if sizes.dim == 64 and sizes.q_rows > 256 and not few_keys and not sizes.selective:
-        # Four stages gain 9% at 2048 causal rows and 3% at 4096, but lose 2% at 18,000 unmasked ones.
-        key_stages = 4 if sizes.kv_rows <= 4096 else 2
-        return QueryTiling(3, 128, key_stages=key_stages, overlap=True, loader_registers=32)
-    # Steps of 160 or 192 keys leave no registers for the queries, and are 3% to 8% slower.
-    block_kv = 64 if sizes.selective else 128
-    # Blocks that stay in step share their keys in L2, and one with a warpgroup less runs ahead, which costs
-    # the streaming step 2%. With few queries, the work on zeros would be too large a share.
-    keeps_pace = sizes.q_rows > 2048
-    # At head dim 64 steps are short, and four stages hide more of the keys' way from memory. On an H100 they
-    # gain 11% at 256 queries, and 4% for short causal rows or a selection. At 128 a third gains nothing.
-    key_stages = 4 if sizes.dim == 64 else 2
-    return QueryTiling(
+        keys_per_step = 16 * count_tiles(sizes.kv_rows, 16 * count_tiles(sizes.kv_rows, 128))
+        return QStationaryTiling(3, max(keys_per_step, 64), prefetches_work=True, producer_registers=32)
+    # At head dim 64 the softmax weighs twice as much, and three consumers have the registers to overlap it,
+    # which gains 8% to 14% on an H100. With few queries or short causal sequences the larger tile wastes as
+    # much.
+    if sizes.dim == 64 and sizes.q_rows > 256 and not few_keys and not sizes.is_block_sparse:
+        # Four stages gain 9% at 2048 causal tokens and 3% at 4096, but lose 2% at 18,000 unmasked ones.
+        kv_stages = 4 if sizes.kv_rows <= 4096 else 2
+        return QStationaryTiling(3, 128, kv_stages=kv_stages, overlap=True, producer_registers=32)
+    # Steps of 160 or 192 keys leave no registers for Q, and are 3% to 8% slower.
+    block_kv = 64 if sizes.is_block_sparse else 128
+    # CTAs that stay in step share K and V in L2. One whose second consumer skips runs ahead, which costs 2%
+    # at 5040 queries x 36,215 keys. With few queries, the work on zeros would be too large a share.
+    computes_padding = sizes.q_rows > 2048
+    # At head dim 64 steps are short, and four stages hide more of the loads' latency. On an H100 they gain
+    # 11% at 256 queries, and 4% for short causal sequences or a block-sparse mask. At 128 a third gains
+    # nothing.
+    kv_stages = 4 if sizes.dim == 64 else 2
+    return QStationaryTiling(
         2,
         block_kv,
         128 // block_kv,
-        key_stages=key_stages,
+        kv_stages=kv_stages,
         overlap=True,
-        holds_queries=True,
-        keeps_pace=keeps_pace,
-        draws_early=few_keys,
+        q_in_registers=True,
+        computes_padding=computes_padding,
+        prefetches_work=few_keys,
     )
 
 
-def packed_heads(sizes: Sizes, tiling: QueryTiling) -> int:
-    """How many query heads of one kv head share a tile."""
+def packed_heads(sizes: Sizes, tiling: QStationaryTiling) -> int:
+    """Says how many query heads of one kv head `pack_gqa` puts in one tile."""
     heads = 1 if sizes.mask_per_head else sizes.heads // sizes.kv_heads
-    if sizes.q_rows * heads > tiling.block_q:  # then each tile must start at a query's first head
+    if sizes.q_rows * heads > tiling.block_q:  # Each tile must then start at a query's first head.
         heads = math.gcd(heads, tiling.block_q)
-    apart, packed = (count_tiles(sizes.q_rows * n, tiling.block_q) for n in (1, heads))
+    unpacked, packed = (count_tiles(sizes.q_rows * n, tiling.block_q) for n in (1, heads))
     # Packing copies q and the output, which pays only if it saves a good share of the tiles.
-    return heads if packed <= 0.8 * apart * heads else 1
+    return heads if packed <= 0.8 * unpacked * heads else 1
 
 
-def dq_tiling(sizes: Sizes) -> QueryTiling:
-    block_kv = 64 if sizes.selective else 128
-    # At head dim 128, shared memory has room for only one tile of q and dout.
-    return QueryTiling(2, block_kv, per_step=128 // block_kv, query_stages=128 // sizes.dim)
+def dq_tiling(sizes: Sizes) -> QStationaryTiling:
+    block_kv = 64 if sizes.is_block_sparse else 128
+    # At head dim 128, shared memory has room for only one stage of Q and dO.
+    return QStationaryTiling(2, block_kv, tiles_per_step=128 // block_kv, q_stages=128 // sizes.dim)
 
 
-def tangent_tiling(sizes: Sizes) -> QueryTiling:
-    # Two arrays of scores and two of sums fill the registers at 80 keys. With 64 it is 6% slower.
-    block_kv = 64 if sizes.selective else 80
-    return QueryTiling(2, block_kv, query_stages=128 // sizes.dim, loader_registers=24)
+def tangent_tiling(sizes: Sizes) -> QStationaryTiling:
+    # S, dS, O and dO fill the registers at 80 keys. With 64 it is 6% slower.
+    block_kv = 64 if sizes.is_block_sparse else 80
+    return QStationaryTiling(2, block_kv, q_stages=128 // sizes.dim, producer_registers=24)
 
 
-def backward_tiling(sizes: Sizes, reproducible: bool) -> KeyTiling:
-    # 128 keys would visit the queries of either half: 1.7 times the work if 30% of the blocks are kept.
-    # With 64, each product would add twice as much to dq's sum, which is costly, so dq has its own pass.
-    if sizes.blocks and sizes.blocks[1] % 128:
-        return KeyTiling(64, 128, adds_dq=False)
+def backward_tiling(sizes: Sizes, reproducible: bool) -> KvStationaryTiling:
+    # Under sparse blocks of 64 keys, 128 would visit the queries of either half, which is 1.7 times the work
+    # if 30% are kept. With 64 a fused dq would need twice the atomic adds, which are costly, so dq goes
+    # apart.
+    if sizes.sparse_blocks and sizes.sparse_blocks[1] % 128:
+        return KvStationaryTiling(64, 128, fuses_dq=False)
     # Shared memory's bandwidth is the limit, and K and V are read once a step, so steps are as long as the
-    # registers allow. But 80 queries straddle a mask's blocks and diagonal, which costs short rows more.
-    fits_80 = jax.__version_info__[:2] == _TUNED_JAX and not sizes.selective and sizes.q_rows > 2048
+    # registers allow. But 80 queries straddle a mask's blocks and diagonal, which costs short sequences more.
+    fits_80 = jax.__version_info__[:2] == _TUNED_JAX and not sizes.is_block_sparse and sizes.q_rows > 2048
     block_q = 128 if sizes.dim == 64 else 80 if fits_80 else 64
-    return KeyTiling(128, block_q, adds_dq=not reproducible)
+    return KvStationaryTiling(128, block_q, fuses_dq=not reproducible)

@@ -30,11 +30,11 @@ class Steps(NamedTuple):
 
     tile: Int[Array, "#heads rows steps"]
     action: Int[Array, "#heads rows steps"]
-    pattern: Int[Array, "#heads rows steps"] | None
-    bank: Bool[Array, "patterns block_rows block_columns"] | None
+    partial_mask: Int[Array, "#heads rows steps"] | None
+    partial_masks: Bool[Array, "patterns block_rows block_columns"] | None
 
 
-class BackwardInputs(NamedTuple):
+class SplashBackwardInputs(NamedTuple):
     q: QueryRows
     k: KeyRows
     v: KeyRows
@@ -47,9 +47,9 @@ def _mask_info(steps: Steps) -> Any:
     info = splash_insides().mask_info
     return info(
         data_next=steps.tile,
-        mask_next=steps.pattern,
+        mask_next=steps.partial_mask,
         block_mask=steps.action,
-        partial_mask_blocks=steps.bank,
+        partial_mask_blocks=steps.partial_masks,
         q_sequence=None,
     )
 
@@ -68,7 +68,7 @@ class Kernels:
         unused = dict.fromkeys(("segment_ids", "sinks", "mask_function", "attn_logits_soft_cap"))
         return {**unused, "mask_value": _HIDDEN, "is_mqa": False, "interpret": self.interpret}
 
-    def _backward(self, inputs: BackwardInputs) -> dict[str, Any]:
+    def _backward(self, inputs: SplashBackwardInputs) -> dict[str, Any]:
         return {
             **self._common(),
             **dict(zip(("q", "k", "v", "logsumexp", "do", "di"), inputs, strict=True)),
@@ -93,15 +93,15 @@ class Kernels:
         blind = lse <= _HIDDEN
         return jnp.where(blind[..., None], 0, out), jnp.where(blind, -jnp.inf, lse)
 
-    def dq(self, inputs: BackwardInputs, steps: Steps) -> tuple[QueryRows]:
+    def dq(self, inputs: SplashBackwardInputs, steps: Steps) -> tuple[QueryRows]:
         return (splash_insides().dq(mask_info=_mask_info(steps), **self._backward(inputs)),)
 
-    def dkv(self, inputs: BackwardInputs, steps: Steps) -> tuple[KeyRows, KeyRows]:
+    def dkv(self, inputs: SplashBackwardInputs, steps: Steps) -> tuple[KeyRows, KeyRows]:
         """(dk, dv). The fused kernel would save two matmuls, but stores a dq for every tile of keys."""
-        *tables, bank = steps
+        *tables, partial_masks = steps
         by_column: list[Any] = [table if table is None else table.swapaxes(1, 2) for table in tables]
         _, dk, dv = splash_insides().dkv(
-            mask_info=_mask_info(Steps._make([*by_column, bank])),
+            mask_info=_mask_info(Steps._make([*by_column, partial_masks])),
             bkv_compute=self._block_compute,
             use_fused_bwd_kernel=False,
             **self._backward(inputs),

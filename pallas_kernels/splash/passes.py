@@ -20,18 +20,18 @@ from jaxtyping import Array, Float, Int
 from pallas_kernels.bits import AnyArray
 from pallas_kernels.operands import (
     Gradients,
-    Kept,
     Operands,
     Outputs,
     RealRows,
+    Residuals,
     join_rows,
+    lse_and_delta,
     pad_rows,
-    softmax_terms,
     split_rows,
     zero_padding,
 )
 from pallas_kernels.private_jax import exporting
-from pallas_kernels.splash.kernels import BackwardInputs, Kernels, KeyRows, QueryRows, Steps
+from pallas_kernels.splash.kernels import Kernels, KeyRows, QueryRows, SplashBackwardInputs, Steps
 from pallas_kernels.splash.plan import Plan
 from pallas_kernels.splash.steps import Results, in_rounds
 from pallas_kernels.tables import TileMap, join_keys
@@ -61,9 +61,9 @@ def _row_major(x: Array) -> Array:
 
 
 def _tables(maps: tuple[TileMap, ...]) -> tuple[AnyArray, AnyArray]:
-    """Each sample's `Slots` and `Patterns`."""
+    """Each sample's `MaskIndex` and `PartialMasks`."""
     tiles = join_keys(maps)
-    return tiles.slots, tiles.patterns.swapaxes(2, 3)
+    return tiles.mask_index, tiles.partial_masks.swapaxes(2, 3)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -117,16 +117,21 @@ class _Group:
         by_key: bool = False,
     ) -> list[Array]:
         """`kernel`'s results over this group's tables, as [1, padded rows, heads, ...]."""
-        slots, patterns = (self._of_sample(x)[0] for x in tables)
-        if len(slots) > 1:
-            heads = len(slots) // self.groups
-            slots = lax.dynamic_slice_in_dim(slots, self.index * heads, heads)
+        mask_index, partial_masks = (self._of_sample(x)[0] for x in tables)
+        if len(mask_index) > 1:
+            heads = len(mask_index) // self.groups
+            mask_index = lax.dynamic_slice_in_dim(mask_index, self.index * heads, heads)
         # The TPU's default would round float32 operands to bfloat16, and it refuses "highest" for those.
         with jax.default_matmul_precision(
             "highest" if kernel_dtype(self.operands.q.dtype) == jnp.float32 else "default"
         ):
             results = in_rounds(
-                kernel, slots, patterns, by_key, self.plan.bank_size, tuple(map(jnp.zeros_like, like))
+                kernel,
+                mask_index,
+                partial_masks,
+                by_key,
+                self.plan.max_unpacked,
+                tuple(map(jnp.zeros_like, like)),
             )
         return [x.swapaxes(0, 1)[None] for x in results]
 
@@ -143,23 +148,25 @@ def _each_group(operands: Operands, plan: Plan, compute: Callable[[_Group], Any]
 
 
 def forward(
-    operands: Operands, maps: tuple[TileMap, ...], plan: Plan, interpret: bool, keep_remainder: bool
-) -> Kept:
+    operands: Operands, maps: tuple[TileMap, ...], plan: Plan, interpret: bool, keep_rounding_error: bool
+) -> Residuals:
     kernels, tables = Kernels(*plan.tile, interpret), _tables(maps)
 
-    def attend(group: _Group) -> Kept:
+    def attend(group: _Group) -> Residuals:
         q, k, v = group.qkv()
-        if keep_remainder:
+        if keep_rounding_error:
             q = q.astype(jnp.float32)  # the kernel's output has q's dtype
         lse = jnp.zeros(q.shape[:2], jnp.float32)
         out, lse = group.run(functools.partial(kernels.forward, q, k, v), tables, q, lse)
-        if not keep_remainder:
-            return Kept(out, lse)
+        if not keep_rounding_error:
+            return Residuals(out, lse)
         rounded = lax.optimization_barrier(out.astype(operands.q.dtype))  # or XLA may skip the rounding
-        return Kept(rounded, lse, out - rounded.astype(jnp.float32))
+        return Residuals(rounded, lse, out - rounded.astype(jnp.float32))
 
     lse = jnp.zeros(operands.q.shape[:3], jnp.float32)
-    return _each_group(operands, plan, attend, Kept(operands.q, lse, operands.q if keep_remainder else None))
+    return _each_group(
+        operands, plan, attend, Residuals(operands.q, lse, operands.q if keep_rounding_error else None)
+    )
 
 
 def backward(
@@ -167,16 +174,16 @@ def backward(
     maps: tuple[TileMap, ...],
     plan: Plan,
     interpret: bool,
-    kept: Kept,
+    residuals: Residuals,
     cotangents: Outputs,
 ) -> Gradients:
     kernels, tables = Kernels(*plan.tile, interpret), _tables(maps)
     # Before the loop, so that the output and its remainder need not stay in memory through it.
-    terms = softmax_terms(kept, cotangents)
+    terms = lse_and_delta(residuals, cotangents)
 
     def pull_back(group: _Group) -> Gradients:
         lse, delta, dout = map(group.read, (*terms, cotangents.out))
-        inputs = BackwardInputs(
+        inputs = SplashBackwardInputs(
             *group.qkv(),
             lse=group.by_head(lse, jnp.inf),
             dout=group.like_q(dout),

@@ -11,7 +11,7 @@ MAX_DIM = 512
 # Steps in one kernel's tables. Each takes 12 bytes of the 1 MiB of scalar memory.
 MAX_STEPS = 2**16
 # Unpacked patterns, and the head-major copies of one group of heads, in device memory.
-_BANK_BYTES = 2**29
+_UNPACKED_BYTES = 2**29
 _GROUP_BYTES = 2**30
 # The forward's k and v, and at twice their width q, the LSE, and the output before and after a round.
 _COPIES = 10
@@ -68,14 +68,14 @@ class Plan:
         return kv_heads * self.heads // self.kv_heads if self.tables_per_head else 1
 
     @property
-    def _bank_room(self) -> int:
-        return _BANK_BYTES // (4 * math.prod(self.tile))
+    def _unpacked_room(self) -> int:
+        return _UNPACKED_BYTES // (4 * math.prod(self.tile))
 
     def tables_fit(self, kv_heads: int) -> bool:
         """Whether one kernel has room for the tables and patterns that this many kv heads bring."""
         tables = self._tables(kv_heads)
-        steps, patterns_in_a_row = tables * self.steps, tables * max(self.grid)
-        return tables == 1 or (steps <= MAX_STEPS and patterns_in_a_row <= self._bank_room)
+        steps, masks_in_a_block = tables * self.steps, tables * max(self.grid)
+        return tables == 1 or (steps <= MAX_STEPS and masks_in_a_block <= self._unpacked_room)
 
     @property
     def kv_heads_at_once(self) -> int:
@@ -86,6 +86,6 @@ class Plan:
         return max((n for n in sizes if n * head_bytes <= _GROUP_BYTES and self.tables_fit(n)), default=1)
 
     @property
-    def bank_size(self) -> int:
+    def max_unpacked(self) -> int:
         """Patterns unpacked at once: never fewer than one row or column of tiles can use."""
-        return max(self._bank_room, *self.grid)
+        return max(self._unpacked_room, *self.grid)

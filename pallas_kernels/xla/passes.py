@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
-from pallas_kernels.operands import Gradients, Kept, Operands, Outputs, split_rows, zero_padding
+from pallas_kernels.operands import Gradients, Operands, Outputs, Residuals, split_rows, zero_padding
 from pallas_kernels.tables import TileMap
 from pallas_kernels.xla.walk import Allowed, KeyTiles, QueryTile, Walk
 
@@ -31,7 +31,7 @@ def _each_score(queries: QueryTile, visit: Callable[[KeyTiles, Scores, Any], Any
     return queries.each_step(step, carry)
 
 
-def forward(operands: Operands, maps: tuple[TileMap, ...], wide: bool) -> Kept:
+def forward(operands: Operands, maps: tuple[TileMap, ...], wide: bool) -> Residuals:
     walk = Walk(operands, maps, wide)
 
     def attend(queries: QueryTile, results: Outputs) -> Outputs:
@@ -52,18 +52,18 @@ def forward(operands: Operands, maps: tuple[TileMap, ...], wide: bool) -> Kept:
         return Outputs(queries.write(results.out, out), queries.write(results.lse, lse))
 
     blank = Outputs(jnp.zeros_like(walk.q), jnp.zeros(walk.q.shape[:-1], jnp.float32))
-    return Kept(*(walk.by_row(x, operands.q.shape[1]) for x in walk.each_query_tile(attend, blank)))
+    return Residuals(*(walk.by_row(x, operands.q.shape[1]) for x in walk.each_query_tile(attend, blank)))
 
 
 def backward(
-    operands: Operands, maps: tuple[TileMap, ...], wide: bool, kept: Kept, cotangents: Outputs
+    operands: Operands, maps: tuple[TileMap, ...], wide: bool, residuals: Residuals, cotangents: Outputs
 ) -> Gradients:
     walk = Walk(operands, maps, wide)
-    blind = kept.lse == -jnp.inf
+    blind = residuals.lse == -jnp.inf
     per_query = (
         walk.q,
         walk.by_head(zero_padding(cotangents.out, operands.q_rows)),
-        walk.by_head(jnp.where(blind, jnp.inf, kept.lse), jnp.inf),
+        walk.by_head(jnp.where(blind, jnp.inf, residuals.lse), jnp.inf),
         walk.by_head(jnp.where(blind, 0, cotangents.lse)),
     )
 

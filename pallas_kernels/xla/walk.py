@@ -44,7 +44,7 @@ class Walk:
         )
         self.q = self.by_head(zero_padding(operands.q, operands.q_rows))
         batch, kv_heads, self.group = self.q.shape[:3]
-        _, tables, q_tiles, kv_tiles = tiles.slots.shape
+        _, tables, q_tiles, kv_tiles = tiles.mask_index.shape
         # The samples, kv heads and heads of a group that go through the matmuls together.
         self.at_once = (1, kv_heads, self.group) if tables == 1 else (1, kv_heads if wide else 1, 1)
         self.tiles_at_once = 1
@@ -132,13 +132,15 @@ class _Narrow(QueryTile):
 
     def each_step(self, visit: Callable[[KeyTiles, Allowed, Any], Any], carry: Any) -> Any:
         lists = self.walk.lists
-        row = (self.sample % len(lists.live), self.kv_head * self.walk.group + self.member, self.tile)
+        row = (self.sample % len(lists.active), self.kv_head * self.walk.group + self.member, self.tile)
 
         def step(entry: Index, carry: Any) -> Any:
-            pattern = lists.patterns[self.sample % len(lists.patterns), lists.slots[*row, entry]]
-            return visit(lists.tiles[*row, entry], bits.unpack(pattern, self.walk.block_kv), carry)
+            partial_mask = lists.partial_masks[
+                self.sample % len(lists.partial_masks), lists.mask_index[*row, entry]
+            ]
+            return visit(lists.tiles[*row, entry], bits.unpack(partial_mask, self.walk.block_kv), carry)
 
-        return lax.fori_loop(0, lists.live[row], step, carry)
+        return lax.fori_loop(0, lists.active[row], step, carry)
 
 
 class _Wide(QueryTile):
@@ -161,18 +163,18 @@ class _Wide(QueryTile):
 
     def each_step(self, visit: Callable[[KeyTiles, Allowed, Any], Any], carry: Any) -> Any:
         walk, lists, width = self.walk, self.walk.lists, self.walk.tiles_at_once
-        heads = self.member + jnp.arange(0, lists.live.shape[1], walk.group)
-        rows = (self._samples(lists.live)[..., 0], heads, self.tile)
-        slots = lists.slots[rows]
-        past_the_end = walk.k.shape[2] // walk.block_kv + jnp.arange(slots.shape[2])
-        tiles = jnp.where(slots == EMPTY, past_the_end, lists.tiles[rows])
+        heads = self.member + jnp.arange(0, lists.active.shape[1], walk.group)
+        rows = (self._samples(lists.active)[..., 0], heads, self.tile)
+        mask_index = lists.mask_index[rows]
+        past_the_end = walk.k.shape[2] // walk.block_kv + jnp.arange(mask_index.shape[2])
+        tiles = jnp.where(mask_index == EMPTY, past_the_end, lists.tiles[rows])
 
         def step(index: Index, carry: Any) -> Any:
-            own_tiles, own_slots = (
-                lax.dynamic_slice_in_dim(x, index * width, width, 2) for x in (tiles, slots)
+            own_tiles, own_index = (
+                lax.dynamic_slice_in_dim(x, index * width, width, 2) for x in (tiles, mask_index)
             )
-            patterns = lists.patterns[self._samples(lists.patterns), own_slots].swapaxes(2, 3)
-            allowed = lax.collapse(bits.unpack(patterns, walk.block_kv), 3)[:, :, None]
+            partial_masks = lists.partial_masks[self._samples(lists.partial_masks), own_index].swapaxes(2, 3)
+            allowed = lax.collapse(bits.unpack(partial_masks, walk.block_kv), 3)[:, :, None]
             return visit(own_tiles, allowed, carry)
 
-        return lax.fori_loop(0, (lists.live[rows].max() + width - 1) // width, step, carry)
+        return lax.fori_loop(0, (lists.active[rows].max() + width - 1) // width, step, carry)

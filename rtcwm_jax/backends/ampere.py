@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pallas_kernels.operands import Gradients, Kept, Outputs
+from pallas_kernels.operands import Gradients, Outputs, Residuals
 from pallas_kernels.private_jax import interpreting
 from rtcwm_jax.backends.interface import Call
 from rtcwm_jax.backends.mosaic_gpu import MosaicGpu
@@ -13,8 +13,10 @@ def _chip(call: Call) -> Any:
     from pallas_kernels.ampere.launch import Chip
 
     gpu = call.options.gpu or (HOPPER, 0)  # Mosaic GPU assumes the same when nothing tells it.
-    roomy = gpu in ((8, 0), (8, 7)) or gpu[0] in (9, 10, 11)
-    return Chip(tma=gpu[0] >= HOPPER or interpreting(), roomy=roomy)  # The interpreter has no cp.async.
+    large_smem = gpu in ((8, 0), (8, 7)) or gpu[0] in (9, 10, 11)
+    return Chip(
+        tma=gpu[0] >= HOPPER or interpreting(), large_smem=large_smem
+    )  # The interpreter has no cp.async.
 
 
 class Ampere(MosaicGpu):
@@ -34,15 +36,18 @@ class Ampere(MosaicGpu):
     def adapt(self, call: Call) -> Call:
         return super().adapt(call).with_options(gpu=self._as_gpu or call.options.gpu)
 
-    def forward(self, call: Call) -> Kept:
+    def forward(self, call: Call) -> Residuals:
         from pallas_kernels.ampere.forward import forward
 
         with self._compiling(call):
             return forward(
-                call.operands(), call.tile_maps, _chip(call), keep_remainder=call.options.keeps_remainder
+                call.operands(),
+                call.tile_maps,
+                _chip(call),
+                keep_rounding_error=call.options.keeps_rounding_error,
             )
 
-    def backward(self, call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
+    def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients:
         from pallas_kernels.ampere.backward import backward
 
         with self._compiling(call):
@@ -50,8 +55,8 @@ class Ampere(MosaicGpu):
                 call.operands(),
                 call.tile_maps,
                 _chip(call),
-                kept,
+                residuals,
                 cotangents,
                 reproducible=call.options.reproducible,
-                blocks=call.segments[-1].mask._blocks,
+                sparse_blocks=call.segments[-1].mask._blocks,
             )

@@ -1,7 +1,7 @@
 """`backend="hopper"`: our warp-specialised kernels on TMA and wgmma, for the H100 and the H200."""
 
 from pallas_kernels.hopper.tiling import Sizes
-from pallas_kernels.operands import Gradients, Kept, Outputs
+from pallas_kernels.operands import Gradients, Outputs, Residuals
 from rtcwm_jax.backends.interface import Call, Tangents
 from rtcwm_jax.backends.mosaic_gpu import MosaicGpu
 from rtcwm_jax.devices import HOPPER
@@ -20,15 +20,18 @@ class Hopper(MosaicGpu):
     generations = range(HOPPER, HOPPER + 1)
     has_tangent = True
 
-    def forward(self, call: Call) -> Kept:
+    def forward(self, call: Call) -> Residuals:
         from pallas_kernels.hopper.forward import forward
 
         with self._compiling(call):
             return forward(
-                call.operands(), call.tile_maps, _sizes(call), keep_remainder=call.options.keeps_remainder
+                call.operands(),
+                call.tile_maps,
+                _sizes(call),
+                keep_rounding_error=call.options.keeps_rounding_error,
             )
 
-    def backward(self, call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
+    def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients:
         from pallas_kernels.hopper.backward import backward
 
         with self._compiling(call):
@@ -36,7 +39,7 @@ class Hopper(MosaicGpu):
                 call.operands(),
                 call.tile_maps,
                 _sizes(call),
-                kept,
+                residuals,
                 cotangents,
                 reproducible=call.options.reproducible,
             )

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
-from pallas_kernels.operands import Gradients, Kept, Keys, Operands, Outputs, Queries
+from pallas_kernels.operands import Gradients, Keys, Operands, Outputs, Queries, Residuals
 from pallas_kernels.tables import TileMap
 from rtcwm_jax.masks.base import Mask, layout_of, tile_map
 
@@ -31,7 +31,7 @@ class Options:
     Attributes:
         known_scale: `Call.scale`, or None if it is traced. It is infinite where only its sign matters.
         is_causal: applies to the last segment, since all earlier ones are the past.
-        keeps_remainder: a backward pass will follow, and needs that field of `Kept`.
+        keeps_remainder: a backward pass will follow, and needs that field of `Residuals`.
         gpu: the compute capability to compile for, if the platform is CUDA.
         platform: the one that runs the call. It is known in a branch of `auto`, and in every pass.
         finite_lse: keeps -inf out of the residuals, for `jax_debug_infs`.
@@ -42,7 +42,7 @@ class Options:
     is_causal: bool
     return_lse: bool
     reproducible: bool
-    keeps_remainder: bool = False
+    keeps_rounding_error: bool = False
     gpu: tuple[int, int] | None = None
     platform: str | None = None
     finite_lse: bool = False
@@ -89,12 +89,12 @@ class Backend(abc.ABC):
     A pass is traced only when it is compiled, on one device's share of a call that `adapt` has returned.
 
     Attributes:
-        needs_remainder: whether `backward` wants that field of `Kept`.
+        needs_remainder: whether `backward` wants that field of `Residuals`.
         has_tangent: whether it implements `tangent`. If not, forward mode runs on `xla`.
     """
 
     name: str
-    needs_remainder = False
+    needs_rounding_error = False
     has_tangent = False
 
     def refusal(self, call: Call) -> str | None:
@@ -123,10 +123,10 @@ class Backend(abc.ABC):
         return call
 
     @abc.abstractmethod
-    def forward(self, call: Call) -> Kept: ...
+    def forward(self, call: Call) -> Residuals: ...
 
     @abc.abstractmethod
-    def backward(self, call: Call, kept: Kept, cotangents: Outputs) -> Gradients: ...
+    def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients: ...
 
     def tangent(self, call: Call, tangents: Tangents) -> tuple[Outputs, Outputs]:
         """Computes the outputs and their tangents in one pass."""

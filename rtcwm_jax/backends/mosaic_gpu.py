@@ -30,7 +30,7 @@ class MosaicGpu(Backend):
     gpus: str
     generations: range
     max_tiles = 2**31 - 1
-    needs_remainder = True
+    needs_rounding_error = True
 
     def refusal(self, call: Call) -> str | None:
         _, rows, _, dim = call.q.shape

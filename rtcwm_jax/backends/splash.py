@@ -5,7 +5,7 @@ import math
 # Importing it adds to the key of every trace. Imported during a call, it would recompile the caller once.
 import jax.experimental.pallas.tpu  # noqa: F401
 
-from pallas_kernels.operands import Gradients, Kept, Outputs
+from pallas_kernels.operands import Gradients, Outputs, Residuals
 from pallas_kernels.splash.plan import LANES, MAX_DIM, MAX_STEPS, Plan, Tile, fit_rows, largest_tile
 from rtcwm_jax import devices
 from rtcwm_jax.backends.interface import Backend, Call
@@ -46,7 +46,7 @@ def plan_for(call: Call) -> Plan:
 
 class Splash(Backend):
     name = "splash"
-    needs_remainder = True
+    needs_rounding_error = True
 
     def refusal(self, call: Call) -> str | None:
         if call.q.shape[3] > MAX_DIM:
@@ -81,17 +81,17 @@ class Splash(Backend):
         # The query heads of one kv head share a kernel, and their tables do not fit together.
         return call.with_repeated_kv_heads(plan.heads // plan.kv_heads)
 
-    def forward(self, call: Call) -> Kept:
+    def forward(self, call: Call) -> Residuals:
         from pallas_kernels.splash import passes
 
         plan, interpret = plan_for(call), call.options.platform != "tpu"
         return passes.forward(
-            call.operands(), call.tile_maps(*plan.tile), plan, interpret, call.options.keeps_remainder
+            call.operands(), call.tile_maps(*plan.tile), plan, interpret, call.options.keeps_rounding_error
         )
 
-    def backward(self, call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
+    def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients:
         from pallas_kernels.splash import passes
 
         plan, interpret = plan_for(call), call.options.platform != "tpu"
         maps = call.tile_maps(*plan.tile)
-        return passes.backward(call.operands(), maps, plan, interpret, kept, cotangents)
+        return passes.backward(call.operands(), maps, plan, interpret, residuals, cotangents)

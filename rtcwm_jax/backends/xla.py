@@ -1,6 +1,6 @@
 """`backend="xla"`: plain JAX over the tables. It takes every call, and `jax.jvp` sees through it."""
 
-from pallas_kernels.operands import Gradients, Kept, Operands, Outputs
+from pallas_kernels.operands import Gradients, Operands, Outputs, Residuals
 from pallas_kernels.tables import TileMap
 from pallas_kernels.xla import passes
 from rtcwm_jax.backends.interface import Backend, Call
@@ -29,11 +29,11 @@ def _arguments(call: Call) -> tuple[Operands, tuple[TileMap, ...], bool]:
 class Xla(Backend):
     name = "xla"
 
-    def forward(self, call: Call) -> Kept:
+    def forward(self, call: Call) -> Residuals:
         return passes.forward(*_arguments(call))
 
-    def backward(self, call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
-        return passes.backward(*_arguments(call), kept, cotangents)
+    def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients:
+        return passes.backward(*_arguments(call), residuals, cotangents)
 
 
 XLA = Xla()

@@ -53,7 +53,7 @@ def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: 
     )
 
 
-def _without_hidden_keys(segment: Segment) -> Segment:
+def _zero_masked_keys(segment: Segment) -> Segment:
     k, v, mask = segment
     if (finite := mask._finite_keys()) is None:
         return segment
@@ -80,5 +80,5 @@ def prepare(call: Call) -> Call:
             options = dataclasses.replace(options, known_scale=abs(options.known_scale) or 1.0)
     scale = jnp.broadcast_to(scale, q.shape[:1])
     for layout in layouts:
-        scale = jnp.where(layout.sound(), scale, jnp.nan)
-    return Call(q, tuple(map(_without_hidden_keys, segments)), scale, options)
+        scale = jnp.where(layout.valid(), scale, jnp.nan)
+    return Call(q, tuple(map(_zero_masked_keys, segments)), scale, options)

@@ -62,21 +62,21 @@ def _no_tangents(values: Sequence[Array]) -> list[Any]:
 
 
 def _result_leaves(backend: Backend, derivative: Derivative) -> list[Array]:
-    results = bind(backend, derivative if derivative.order == 1 else derivative._replace(kept=None))
+    results = bind(backend, derivative if derivative.order == 1 else derivative._replace(residuals=None))
     return jax.tree.leaves(results if derivative.cotangents else results.tangent)
 
 
 def _first_tangent(backend: Backend, call: Call, direction: Tangents) -> tuple[list[Array], list[Any]]:
-    """Differentiates attention itself. Only the inputs and the `Kept` stay for the backward pass."""
-    keeps_remainder = backend.needs_remainder and call.q.dtype != jnp.float32
-    kept = bind(backend, Derivative(call.with_options(keeps_remainder=keeps_remainder)))
-    kept = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), kept)
+    """Differentiates attention itself. Only the inputs and the `Residuals` stay for the backward pass."""
+    keeps_rounding_error = backend.needs_rounding_error and call.q.dtype != jnp.float32
+    residuals = bind(backend, Derivative(call.with_options(keeps_rounding_error=keeps_rounding_error)))
+    residuals = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), residuals)
     fused, tangents = bind(
-        backend, Derivative(call.with_options(keeps_remainder=False), kept, None, (direction,))
+        backend, Derivative(call.with_options(keeps_rounding_error=False), residuals, None, (direction,))
     )
-    values = [*map(_either_p.bind, kept[:2], fused)] if fused else [*kept[:2]]
-    remainder = [kept.remainder] if call.options.keeps_remainder else []
-    return values + remainder, [*tangents, *_no_tangents(remainder)]
+    values = [*map(_either_p.bind, residuals[:2], fused)] if fused else [*residuals[:2]]
+    rounding_error = [residuals.rounding_error] if call.options.keeps_rounding_error else []
+    return values + rounding_error, [*tangents, *_no_tangents(rounding_error)]
 
 
 def _replaced(directions: tuple[Tangents, ...], index: int, *new: Tangents) -> tuple[Tangents, ...]:

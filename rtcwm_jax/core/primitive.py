@@ -20,7 +20,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jaxtyping import Array
 
-from pallas_kernels.operands import Gradients, Kept, Outputs, PerQuery
+from pallas_kernels.operands import Gradients, Outputs, PerQuery, Residuals
 from pallas_kernels.private_jax import check_varying_axes, lower_for_one_platform
 from rtcwm_jax.backends.interface import Backend, Call, Segment, Tangents
 from rtcwm_jax.backends.xla import XLA
@@ -35,12 +35,12 @@ class Derivative(NamedTuple):
     """Says which derivative of attention the primitive computes. That of order 0 is attention itself.
 
     It is the derivative along each of `directions` in turn: of the outputs or, given `cotangents`, of the
-    gradients. Any array of the two may be None, which stands for zeros. Only a first derivative has `kept`,
-    which follows from `call` and so is never differentiated.
+    gradients. Any array of the two may be None, which stands for zeros. Only a first derivative has
+    `residuals`, which follows from `call` and so is never differentiated.
     """
 
     call: Call
-    kept: Kept | None = None
+    residuals: Residuals | None = None
     cotangents: Outputs | None = None
     directions: tuple[Tangents, ...] = ()
 
@@ -76,12 +76,12 @@ def _output_types(q: Any) -> Outputs:
     return Outputs(q, q.update(shape=q.shape[:3], dtype=np.dtype(np.float32), sharding=by_row))
 
 
-def _result_types(backend: Backend, derivative: Derivative) -> Kept | JvpResult | Gradients:
+def _result_types(backend: Backend, derivative: Derivative) -> Residuals | JvpResult | Gradients:
     """Gives the types of the results, for a `derivative` whose leaves are types."""
     arrays = jax.tree.map(lambda x: x.update(weak_type=False), arrays_of(derivative.call))
     outputs = _output_types(arrays.dq)
     if derivative.order == 0:
-        return Kept(*outputs, outputs.out if derivative.call.options.keeps_remainder else None)
+        return Residuals(*outputs, outputs.out if derivative.call.options.keeps_rounding_error else None)
     if derivative.cotangents is None:
         return JvpResult(outputs if backend.has_tangent and derivative.order == 1 else None, outputs)
     return arrays
@@ -125,19 +125,25 @@ def _computed_once(call: Call, results: Any) -> Any:
     return jax.tree.map(lambda x: lax.optimization_barrier(x) if x.ndim == 4 else x, results)
 
 
-def _compute(backend: Backend, derivative: Derivative) -> Kept | JvpResult | Gradients:
+def _compute(backend: Backend, derivative: Derivative) -> Residuals | JvpResult | Gradients:
     call = derivative.call
     if derivative.order == 0:
-        kept = _computed_once(call, backend.forward(call))
-        return kept._replace(lse=jnp.maximum(kept.lse, _LOWEST)) if call.options.finite_lse else kept
+        residuals = _computed_once(call, backend.forward(call))
+        return (
+            residuals._replace(lse=jnp.maximum(residuals.lse, _LOWEST))
+            if call.options.finite_lse
+            else residuals
+        )
     derivative = derivative._replace(
         cotangents=derivative.cotangents
         and _filled(derivative.cotangents, _output_types(jax.typeof(call.q))),
         directions=tuple(_filled(direction, arrays_of(call)) for direction in derivative.directions),
     )
-    if derivative.kept and derivative.cotangents:
+    if derivative.residuals and derivative.cotangents:
         return backend.backward(
-            call, derivative.kept._replace(lse=true_lse(call, derivative.kept.lse)), derivative.cotangents
+            call,
+            derivative.residuals._replace(lse=true_lse(call, derivative.residuals.lse)),
+            derivative.cotangents,
         )
     if derivative.order == 1 and backend.has_tangent:
         return JvpResult(*_computed_once(call, backend.tangent(call, *derivative.directions)))
@@ -156,7 +162,7 @@ attention_p.multiple_results = True
 
 
 def bind(backend: Backend, derivative: Derivative) -> Any:
-    """Applies the primitive. It gives `Kept` at order 0, and else `Gradients` or a `JvpResult`."""
+    """Applies the primitive. It gives `Residuals` at order 0, and else `Gradients` or a `JvpResult`."""
     leaves, tree = jax.tree.flatten(derivative)
     results = jax.tree.structure(_result_types(backend, jax.tree.map(jax.typeof, derivative)))
     return jax.tree.unflatten(results, attention_p.bind(*leaves, backend=backend, tree=tree))

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Array, Float32, UInt8
 
 from rtcwm_jax.images import resize
-from rtcwm_jax.images.resize import BANDS, Bytes, Layout
+from rtcwm_jax.images.resize import BANDS, Bytes, PixelLayout
 
 if TYPE_CHECKING:
     import PIL.Image
@@ -95,7 +95,7 @@ def _shape_advice(shape: tuple[int, ...]) -> str:
     return "Convert the image to RGB"
 
 
-def _buffer(rgb: Image) -> tuple[Bytes, Layout]:
+def _buffer(rgb: Image) -> tuple[Bytes, PixelLayout]:
     """The bytes to upload. A host view goes with its gaps, which costs less than packing it on the host."""
     height, width, channels = rgb.shape
     if isinstance(rgb, np.ndarray) and not rgb.flags.c_contiguous:
@@ -104,8 +104,8 @@ def _buffer(rgb: Image) -> tuple[Bytes, Layout]:
         if extent <= min(2 * rgb.size, MAX_BYTES):
             lowest_first = np.flip(rgb, tuple(axis for axis, reach in enumerate(reaches) if reach < 0))
             flat = np.lib.stride_tricks.as_strided(lowest_first, (extent,), (1,), writeable=False)
-            return flat, Layout(height, width, -sum(min(reach, 0) for reach in reaches), rgb.strides)
-    return rgb, Layout(height, width, 0, (width * channels, channels, 1))
+            return flat, PixelLayout(height, width, -sum(min(reach, 0) for reach in reaches), rgb.strides)
+    return rgb, PixelLayout(height, width, 0, (width * channels, channels, 1))
 
 
 def _pieces(buffer: Bytes) -> list[Bytes]:

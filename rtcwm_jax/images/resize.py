@@ -21,7 +21,7 @@ Bytes = UInt8[Array | np.ndarray, "..."]
 Positions = Int[np.ndarray, "..."]
 
 
-class Layout(NamedTuple):
+class PixelLayout(NamedTuple):
     """Where byte (y, x, channel) lies in a flat buffer: `origin + strides . (y, x, channel)`."""
 
     height: int
@@ -63,7 +63,7 @@ def _corners(bands: range) -> tuple[Positions, Positions]:
 
 
 @partial(jax.jit, static_argnames=("layout", "bands"))
-def patches(pieces: list[Bytes], layout: Layout, bands: range) -> Float32[Array, "windows 576 608"]:
+def patches(pieces: list[Bytes], layout: PixelLayout, bands: range) -> Float32[Array, "windows 576 608"]:
     """The resized, normalised patches of these bands. `pieces` hold the image's bytes, in order."""
     buffer = jnp.concatenate(pieces, axis=None)
     if len(pieces) > 1:  # joined once, not again for each byte that is read

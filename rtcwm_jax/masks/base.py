@@ -159,16 +159,16 @@ def chart(
     return chart_of(outline, (q_rows, kv_rows), blocks, views, static_int("head_dim", head_dim, 1), which)
 
 
-def _where_sound(layout: Layout, flags: Any) -> Any:
-    """Booleans have no NaN, so an unsound sample shows as one that sees nothing."""
-    return jax.tree.map(lambda x: x & layout.sound()[:, None, None, None], flags)
+def _where_valid(layout: Layout, flags: Any) -> Any:
+    """Booleans have no NaN, so an invalid sample shows as one that sees nothing."""
+    return jax.tree.map(lambda x: x & layout.valid()[:, None, None, None], flags)
 
 
 def _dense(mask: Mask) -> Any:
     if 0 in mask.shape:
         return np.zeros(mask.shape, bool)
     layout = layout_of(mask)
-    return _where_sound(layout, layout.allowed(*(np.arange(rows, dtype=np.int32) for rows in mask.shape[2:])))
+    return _where_valid(layout, layout.allowed(*(np.arange(rows, dtype=np.int32) for rows in mask.shape[2:])))
 
 
 def _tiles(mask: Mask, block_q: int, block_kv: int) -> Any:
@@ -178,7 +178,7 @@ def _tiles(mask: Mask, block_q: int, block_kv: int) -> Any:
         return (np.zeros((batch, heads, *grid), bool),) * 2
     layout = layout_of(mask)
     # A tile larger than the array is as full as one that just fits, whose patterns are smaller.
-    return _where_sound(layout, layout.tiles(min(block_q, q_rows), min(block_kv, kv_rows)))
+    return _where_valid(layout, layout.tiles(min(block_q, q_rows), min(block_kv, kv_rows)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

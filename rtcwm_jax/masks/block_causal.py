@@ -24,7 +24,7 @@ PerChunk = Int32[np.ndarray, " chunks"]
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, repr=False)
-class FrameMask(Mask):
+class BlockCausalMask(Mask):
     _frame_rows: int
     _chunks: tuple[int, ...]
     _window: int | None
@@ -89,7 +89,7 @@ def checked_chunk_mask(
     if window is not None and sink >= window:
         raise ValueError(f"sink={sink} leaves nothing of window={window}, which counts the sink's frames too")
     frame_rows = checks.static_int("frame_rows", frame_rows, 1)
-    mask = FrameMask(frame_rows, tuple(map(int, frames.tolist())), window, sink, forced)
+    mask = BlockCausalMask(frame_rows, tuple(map(int, frames.tolist())), window, sink, forced)
     checks.static_int("the rows of all chunks", mask.shape[2], 1)
     return mask
 

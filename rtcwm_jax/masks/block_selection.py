@@ -73,12 +73,12 @@ class BlockSelection(Mask):
     def _layout(self) -> Blocks:
         # With the barrier on `keep` itself, XLA would have to store an array that the caller computes.
         zero = unfolded(jnp.zeros((), jax.dtypes.canonicalize_dtype(self.keep.dtype)))
-        kept, sound = self.keep != zero, np.ones(1, bool)
+        kept, valid = self.keep != zero, np.ones(1, bool)
         if self.keep.dtype != bool:
-            # An unsound sample is all visible, so that NaN reaches all of it.
-            sound = (self.keep >= zero).all((1, 2, 3))
-            kept |= ~sound[:, None, None, None]
-        return Blocks(kept, self.block_q, self.block_kv, self.seq_q, self.seq_kv, sound)
+            # An invalid sample is all visible, so that NaN reaches all of it.
+            valid = (self.keep >= zero).all((1, 2, 3))
+            kept |= ~valid[:, None, None, None]
+        return Blocks(kept, self.block_q, self.block_kv, self.seq_q, self.seq_kv, valid)
 
     @property
     def _blocks(self) -> tuple[int, int] | None:

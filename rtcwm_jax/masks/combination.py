@@ -42,15 +42,15 @@ class _Guarded(Layout):
     rows: tuple[int, int]
     shows_padding: bool
 
-    def sound(self) -> Bool[AnyArray, " batch"]:
-        return functools.reduce(operator.and_, (operand.sound() for operand in self.operands))
+    def valid(self) -> Bool[AnyArray, " batch"]:
+        return functools.reduce(operator.and_, (operand.valid() for operand in self.operands))
 
     def real_rows(self) -> RealRows:
         padded = [real for operand in self.operands if (real := operand.real_rows())]
         if not padded:
             return None
         real_q, real_kv = (
-            jnp.where(self.sound(), functools.reduce(jnp.minimum, counts), rows)
+            jnp.where(self.valid(), functools.reduce(jnp.minimum, counts), rows)
             for counts, rows in zip(zip(*padded, strict=True), self.rows, strict=True)
         )
         return real_q, real_kv
@@ -65,10 +65,10 @@ class _Guarded(Layout):
         return self._cleared().allowed(queries, keys)
 
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
-        """An unsound sample is all visible, so that NaN reaches all of it."""
+        """An invalid sample is all visible, so that NaN reaches all of it."""
         tiles = self._cleared().tile_map(block_q, block_kv)
         return dataclasses.replace(
-            tiles, slots=jnp.where(self.sound()[:, None, None, None], tiles.slots, FULL)
+            tiles, mask_index=jnp.where(self.valid()[:, None, None, None], tiles.mask_index, FULL)
         )
 
 

@@ -15,7 +15,7 @@ from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.pictures.outline import Outline, outline_of
 from rtcwm_jax.masks.tables.layout import TILE
 from rtcwm_jax.masks.tables.partial_masks import distinct
-from rtcwm_jax.masks.tables.stored import Chosen, Stored
+from rtcwm_jax.masks.tables.stored import ChosenTable, StoredTable
 from rtcwm_jax.masks.tables.tabulate import Rule, Shape, tabulate, tile_grid
 
 # These take 512 MiB, and are constants of every program that uses the mask.
@@ -30,21 +30,21 @@ class StaticRuleMask(Mask):
     """Inside a `RuleMask`, its heads are that mask's distinct tables."""
 
     _shape: Shape
-    _slots: bytes
-    _patterns: bytes
+    _mask_index: bytes
+    _partial_masks: bytes
 
     @property
     def shape(self) -> Shape:
         return self._shape
 
-    def _layout(self) -> Stored:
-        slots = np.frombuffer(self._slots, np.int32).reshape(tile_grid(self._shape))
-        patterns = np.frombuffer(self._patterns, np.uint32).reshape(1, -1, TILE, TILE // WORD)
-        return Stored(TileMap(slots, patterns, TILE), *self._shape[2:])
+    def _layout(self) -> StoredTable:
+        mask_index = np.frombuffer(self._mask_index, np.int32).reshape(tile_grid(self._shape))
+        partial_masks = np.frombuffer(self._partial_masks, np.uint32).reshape(1, -1, TILE, TILE // WORD)
+        return StoredTable(TileMap(mask_index, partial_masks, TILE), *self._shape[2:])
 
     @property
     def _blocks(self) -> tuple[int, int] | None:
-        live = layout_of(self).tile_map(TILE, _FINE_KEYS).slots != EMPTY
+        live = layout_of(self).tile_map(TILE, _FINE_KEYS).mask_index != EMPTY
         starts = np.arange(0, live.shape[3], 3)
         coarse = np.logical_or.reduceat(live, starts, axis=3).sum((0, 1, 2)) @ np.diff(
             starts, append=live.shape[3]
@@ -53,7 +53,7 @@ class StaticRuleMask(Mask):
 
     def _outline(self, sample: int, head: int) -> Outline:
         stored = self._layout()
-        table = dataclasses.replace(stored.table, slots=stored.table.slots[:, head, None])
+        table = dataclasses.replace(stored.table, mask_index=stored.table.mask_index[:, head, None])
         return outline_of(dataclasses.replace(stored, table=table), self._shape[2:])
 
     def __repr__(self) -> str:
@@ -76,8 +76,8 @@ class RuleMask(Mask):
     def _with_batch_axis(self) -> "RuleMask":
         return jax.tree.map(lambda choice: choice[None] if choice.ndim == 3 else choice, self)
 
-    def _layout(self) -> Chosen:
-        return Chosen(layout_of(self._tables), jnp.asarray(self._choice)[:, :, 0, 0])
+    def _layout(self) -> ChosenTable:
+        return ChosenTable(layout_of(self._tables), jnp.asarray(self._choice)[:, :, 0, 0])
 
     @property
     def _blocks(self) -> tuple[int, int] | None:
@@ -113,6 +113,8 @@ def from_function(
             f"{heads} heads of {rows} x {kv_rows} rows have {total:,}"
         )
     table = tabulate(rule, (batch, heads, rows, kv_rows))
-    slots, choice = distinct(table.slots.reshape(batch * heads, -1))
-    tables = StaticRuleMask((1, len(slots), rows, kv_rows), slots.tobytes(), table.patterns.tobytes())
+    mask_index, choice = distinct(table.mask_index.reshape(batch * heads, -1))
+    tables = StaticRuleMask(
+        (1, len(mask_index), rows, kv_rows), mask_index.tobytes(), table.partial_masks.tobytes()
+    )
     return tables if batch == heads == 1 else RuleMask(choice.reshape(batch, heads, 1, 1), tables)

@@ -54,7 +54,7 @@ def _is_staircase(allows: Bool[np.ndarray, "q_runs kv_runs"]) -> bool:
     return bool((allows.sum(1) == end - first).all() and (np.diff([first, end]) >= 0).all())
 
 
-def _most_patterns(allows: Bool[np.ndarray, "batch q_runs kv_runs"]) -> int | None:
+def _max_partial_masks(allows: Bool[np.ndarray, "batch q_runs kv_runs"]) -> int | None:
     """A bound on the patterns for any lengths, if it saves much. Rounding it up makes recompiling rare.
 
     A partial tile holds a place where neighbours in `allows` differ. That place is a boundary on one axis,
@@ -103,7 +103,7 @@ class PaddedRunMask(Mask):
     _labels: tuple[Labels, Labels] = dataclasses.field(metadata={"static": True})
     # What a concrete `allows` of many runs showed, which keeps the tables small. Only `_examined` sets these.
     _staircase: bool = dataclasses.field(default=False, metadata={"static": True})
-    _most_patterns: int | None = dataclasses.field(default=None, metadata={"static": True})
+    _max_partial_masks: int | None = dataclasses.field(default=None, metadata={"static": True})
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -121,11 +121,11 @@ class PaddedRunMask(Mask):
             return self
         if all(map(_is_staircase, allows)):
             return dataclasses.replace(self, _staircase=True)
-        return dataclasses.replace(self, _most_patterns=_most_patterns(allows))
+        return dataclasses.replace(self, _max_partial_masks=_max_partial_masks(allows))
 
     def _layout(self) -> Layout:
         q_lengths, kv_lengths, allows = map(jnp.asarray, jax.tree.leaves(self))
-        runs = Runs(q_lengths, kv_lengths, allows, *self._capacities, self._most_patterns)
+        runs = Runs(q_lengths, kv_lengths, allows, *self._capacities, self._max_partial_masks)
         if not self._staircase:
             return runs
         allows = unfolded(allows)

@@ -38,16 +38,21 @@ def finite(name: str, value: Any) -> float:
 
 # The backward pass rereads the projections, rather than keeping float32 copies of q and k.
 @functools.partial(jax.checkpoint, static_argnums=(0, 1))
-def _normed_and_turned(
+def _normed_and_rotated(
     rope: Rope, epsilon: float, x: Heads, gain: Float[Array, "*heads dim"], cos: Angles, sin: Angles
 ) -> Heads:
     """An RMS norm over the axes that `gain` has, then the rotation, in float32 and rounded once."""
     over = tuple(range(-gain.ndim, 0))
-    pieces, weights = rope._widened(x), rope._widened(lax.expand_dims(gain, range(4 - gain.ndim)))
+    pieces, weights = (
+        rope._split_channels(x),
+        rope._split_channels(lax.expand_dims(gain, range(4 - gain.ndim))),
+    )
     each_channel_once = pieces[::2] if rope.interleaved else pieces
     squares = sum(jnp.square(piece).sum(over, keepdims=True) for piece in each_channel_once)
     scale = lax.rsqrt(squares / gain.size + epsilon)
-    return rope._joined([p * scale * w for p, w in zip(pieces, weights, strict=True)], cos, sin, x.dtype)
+    return rope._rotate_and_join(
+        [p * scale * w for p, w in zip(pieces, weights, strict=True)], cos, sin, x.dtype
+    )
 
 
 @checks.usual_modes()
@@ -244,7 +249,7 @@ class AttentionLayer(nnx.Module):
         q, k, v = self._qkv(x)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         q, k = (
-            _normed_and_turned(self.rope, self._NORM_EPSILON, array, gain[...], cos, sin)
+            _normed_and_rotated(self.rope, self._NORM_EPSILON, array, gain[...], cos, sin)
             for array, gain in ((q, self.q_gain), (k, self.k_gain))
         )
         return q, k, v

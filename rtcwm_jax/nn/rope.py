@@ -17,21 +17,23 @@ from jaxtyping import Array, Float, Float32, Float64, Int32, Real
 from rtcwm_jax import checks
 from rtcwm_jax.span.positions import checked_grid, frame_cells
 
-_TURN = 2**32  # a phase is a uint32, so that its overflow drops whole turns and nothing else
+_FULL_CIRCLE = 2**32  # a phase is a uint32, so that its overflow drops whole turns and nothing else
 
 Angles = Float32[Array, "#batch #rows pairs"]
 Heads = Float[Array, "batch rows heads dim"]
 Pieces = list[Float32[Array, "batch rows heads channels"]]
 
 
-def _turned(steps: Int32[Array, "batch rows #pairs"], radians: Float64[np.ndarray, " pairs"]) -> Angles:
+def _wrapped_angles(
+    steps: Int32[Array, "batch rows #pairs"], radians: Float64[np.ndarray, " pairs"]
+) -> Angles:
     """steps * radians, less whole turns, to 1e-6 for any int32. In float32 it is 0.03 off at a million."""
-    phase = radians / (2 * np.pi) % 1 * _TURN
+    phase = radians / (2 * np.pi) % 1 * _FULL_CIRCLE
     whole = np.round(phase)
     wrapped = steps.astype(jnp.uint32) * whole.astype(np.uint64).astype(np.uint32)[None, None]
     rest = steps.astype(jnp.float32) * (phase - whole).astype(np.float32)[None, None]
     signed = lax.bitcast_convert_type(wrapped, jnp.int32).astype(jnp.float32)
-    return (signed + rest) * np.float32(2 * np.pi / _TURN)
+    return (signed + rest) * np.float32(2 * np.pi / _FULL_CIRCLE)
 
 
 def check_positions(positions: Any, batch: int, rows: int, axes: int) -> None:
@@ -130,7 +132,7 @@ class Rope:
 
     @functools.partial(jax.jit, static_argnums=0)
     def _apply(self, x: Heads, positions: Array, start: Array) -> Heads:
-        return self._turn(x, self._angles(positions) + self._time_angles(start))
+        return self._rotate(x, self._angles(positions) + self._time_angles(start))
 
     def _angles(self, positions: Real[Array, "batch rows axes"]) -> Angles:
         """Each pair's angle. The whole part of a position turns exactly, however large it is."""
@@ -138,17 +140,17 @@ class Rope:
         place = jnp.concatenate([jnp.repeat(axis, count, axis=2) for axis, count in by_axis], axis=2)
         radians, whole = np.concatenate(self._radians), jnp.round(place).astype(jnp.int32)
         fraction = (place - whole.astype(place.dtype)).astype(jnp.float32)
-        return _turned(whole, radians) + fraction * radians.astype(np.float32)[None, None]
+        return _wrapped_angles(whole, radians) + fraction * radians.astype(np.float32)[None, None]
 
     def _time_angles(self, steps: Int32[Array, " *batch"], step_time: float = 1.0) -> Angles:
         """The angles that `steps` steps of `step_time` along the first axis add."""
         radians = np.pad(np.array(self._radians[0]) * step_time, (0, sum(self.pairs[1:])))
-        return _turned(jnp.reshape(steps, (-1, 1, 1)), radians)
+        return _wrapped_angles(jnp.reshape(steps, (-1, 1, 1)), radians)
 
-    def _turn(self, x: Heads, angles: Angles) -> Heads:
-        return self._joined(self._widened(x), jnp.cos(angles), jnp.sin(angles), x.dtype)
+    def _rotate(self, x: Heads, angles: Angles) -> Heads:
+        return self._rotate_and_join(self._split_channels(x), jnp.cos(angles), jnp.sin(angles), x.dtype)
 
-    def _widened(self, x: Heads) -> Pieces:
+    def _split_channels(self, x: Heads) -> Pieces:
         """The pairs' first channels, their second ones, and the channels that do not turn.
 
         If interleaved, the first two are all the turning channels and each one's partner: on a GPU, taking
@@ -157,24 +159,24 @@ class Rope:
         """
         pairs = sum(self.pairs)
         if self.interleaved:
-            turning, rest = jnp.split(x, [2 * pairs], axis=-1)
+            rotating, rest = jnp.split(x, [2 * pairs], axis=-1)
             pieces = [
-                turning,
-                jnp.flip(turning.reshape(*x.shape[:-1], pairs, 2), -1).reshape(turning.shape),
+                rotating,
+                jnp.flip(rotating.reshape(*x.shape[:-1], pairs, 2), -1).reshape(rotating.shape),
                 rest,
             ]
         else:
             pieces = jnp.split(x, [pairs, 2 * pairs], axis=-1)
         return [piece.astype(jnp.float32) for piece in pieces]
 
-    def _joined(self, pieces: Pieces, cos: Angles, sin: Angles, dtype: DTypeLike) -> Heads:
-        """Turns and joins what `_widened` gave."""
+    def _rotate_and_join(self, pieces: Pieces, cos: Angles, sin: Angles, dtype: DTypeLike) -> Heads:
+        """Turns and joins what `_split_channels` gave."""
         (first, second, rest), cos, sin = pieces, cos[:, :, None], sin[:, :, None]
         if self.interleaved:
-            turned = [first * cos.repeat(2, -1) + second * lax.collapse(jnp.stack([-sin, sin], -1), 3)]
+            rotated = [first * cos.repeat(2, -1) + second * lax.collapse(jnp.stack([-sin, sin], -1), 3)]
         else:
-            turned = [first * cos - second * sin, second * cos + first * sin]
-        return jnp.concatenate([piece.astype(dtype) for piece in (*turned, rest)], axis=-1)
+            rotated = [first * cos - second * sin, second * cos + first * sin]
+        return jnp.concatenate([piece.astype(dtype) for piece in (*rotated, rest)], axis=-1)
 
     def __repr__(self) -> str:
         return f"Rope({self.pairs}, interleaved={self.interleaved})"

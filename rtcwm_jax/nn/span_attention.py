@@ -156,7 +156,7 @@ class SpanAttention(AttentionLayer):
         cache = cache.replace_static(static_k, static_v, jnp.where(opening, -1, static_rows))
         # The window's positions start at time 0, and chunks are stored at their time in the stream.
         later = self.rope._time_angles(cache._first_in_view(), self._chunk_time(cache.geometry))
-        proxy_k = self.rope._turn(k.proxy, later)
+        proxy_k = self.rope._rotate(k.proxy, later)
         return y, cache._with_proxies_in_view(proxy_k, v.proxy, given_proxy_chunks(mask))
 
     def step(
@@ -183,7 +183,7 @@ class SpanAttention(AttentionLayer):
         # Scores depend on differences of time alone. So chunks keep their absolute time, and the static keys
         # move up to the window's start: always from the stored ones, so that no rounding builds up.
         moved = self.rope._time_angles(cache._first_in_view(role), chunk_time)
-        cache = dataclasses.replace(cache, static_k=self.rope._turn(cache.static_k, moved))
+        cache = dataclasses.replace(cache, static_k=self.rope._rotate(cache.static_k, moved))
         return self._output(cache.attend(q, k, v, role=role, **self._options), x), (k, v)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:

@@ -21,7 +21,7 @@ from rtcwm_jax.backends.interface import Call, Segment
 from rtcwm_jax.sharding.find_split import Axes, Split, count_ways
 
 
-class _Heads(NamedTuple):
+class _HeadPadding(NamedTuple):
     """How heads are made to divide among the devices."""
 
     repeats: int  # of each kv head
@@ -30,7 +30,7 @@ class _Heads(NamedTuple):
     blocks: int  # each is padded at its own end, so that no head leaves the devices that hold it
 
     @classmethod
-    def fit(cls, call: Call, head_ways: int, ways: int) -> "_Heads":
+    def fit(cls, call: Call, head_ways: int, ways: int) -> "_HeadPadding":
         """The fewest query heads on each device, and then the fewest repeats."""
         kv_heads = call.segments[0].k.shape[2]
         group = call.q.shape[2] // kv_heads
@@ -109,7 +109,7 @@ def on_many_devices(attend: Callable[[Call], Outputs], call: Call, sharding: Nam
         )
     split = Split.of(sharding.spec)
     head_ways = count_ways(sharding, split.heads)
-    heads = _Heads.fit(call, head_ways, head_ways * count_ways(sharding, split.rows))
+    heads = _HeadPadding.fit(call, head_ways, head_ways * count_ways(sharding, split.rows))
     result = split[:2] if call.q.shape[2] % head_ways else split[:3]
 
     def run(call: Call) -> Outputs:

@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from rtcwm_jax.checks import is_traced
-from rtcwm_jax.streaming.timeline import Lane, timeline_html
+from rtcwm_jax.streaming.timeline import TimelineRow, timeline_html
 
 VERSION = 1
 _COUNTS = {"frames", "chunk", "proxy_chunk"}  # the leaves that count what was pushed
@@ -29,13 +29,13 @@ class Cache(abc.ABC):
         """All that gives the leaves their meaning, besides their shapes."""
 
     @abc.abstractmethod
-    def _lanes(self) -> list[Lane]:
+    def _timeline(self) -> list[TimelineRow]:
         """What the picture of this concrete cache shows."""
 
     def _drawn(self, unit: str) -> str | None:
         if is_traced(self) or not all(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(self)):
             return None
-        return timeline_html(self._lanes(), unit, repr(self))
+        return timeline_html(self._timeline(), unit, repr(self))
 
 
 def _to_state(cache: Cache) -> dict[str, Any]:

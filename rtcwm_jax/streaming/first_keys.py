@@ -22,12 +22,12 @@ class KeyCount(Layout):
     q_rows: int
     kv_rows: int
 
-    def sound(self) -> Bool[Array, " batch"]:
+    def valid(self) -> Bool[Array, " batch"]:
         return (self.count >= 0) & (self.count <= self.kv_rows)
 
     def real_rows(self) -> tuple[Int32[Array, " batch"], Int32[Array, " batch"]]:
-        """An unsound sample sees every key, so that NaN reaches all of it."""
-        return jnp.full_like(self.count, self.q_rows), jnp.where(self.sound(), self.count, self.kv_rows)
+        """An invalid sample sees every key, so that NaN reaches all of it."""
+        return jnp.full_like(self.count, self.q_rows), jnp.where(self.valid(), self.count, self.kv_rows)
 
     def runs(self) -> RunStructure:
         return equal_runs(self, 1, self.q_rows, self.kv_rows)
@@ -51,10 +51,10 @@ class KeyCount(Layout):
         count = self.real_rows()[1][:, None, None, None]
         starts = np.arange(0, self.kv_rows, block_kv, dtype=np.int32)[None, None, None]
         full = np.minimum(starts + block_kv, last_end) <= count
-        slots = jnp.where(full, FULL, jnp.where(starts < count, FIRST_PARTIAL, EMPTY))
-        pattern = bits.leading_ones(count[..., 0] % block_kv, count_tiles(block_kv, bits.WORD))
+        mask_index = jnp.where(full, FULL, jnp.where(starts < count, FIRST_PARTIAL, EMPTY))
+        partial_mask = bits.leading_ones(count[..., 0] % block_kv, count_tiles(block_kv, bits.WORD))
         q_tiles = count_tiles(self.q_rows, block_q)
-        return TileMap.of(slots.repeat(q_tiles, axis=2), pattern.repeat(block_q, axis=2), block_kv)
+        return TileMap.of(mask_index.repeat(q_tiles, axis=2), partial_mask.repeat(block_q, axis=2), block_kv)
 
 
 @jax.tree_util.register_dataclass

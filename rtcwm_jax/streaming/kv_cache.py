@@ -19,7 +19,7 @@ from rtcwm_jax.sharding.placement import placed_as, with_whole_rows
 from rtcwm_jax.streaming.base import Cache
 from rtcwm_jax.streaming.first_keys import FirstKeys
 from rtcwm_jax.streaming.ring import Ring, check_pair
-from rtcwm_jax.streaming.timeline import Lane
+from rtcwm_jax.streaming.timeline import TimelineRow
 
 Count = Int32[Array, ""]
 
@@ -214,14 +214,14 @@ class KVCache(Cache):
     def _sizes(self) -> dict[str, int | str]:
         return {**dataclasses.asdict(self.geometry), "proxy_chunk_rows": self._proxy.unit_rows}
 
-    def _lanes(self) -> list[Lane]:
+    def _timeline(self) -> list[TimelineRow]:
         chunk, window = int(self.chunk), self.geometry.span_chunks
         lanes = []
         for name, ring in (("proxy", self._proxy), ("video", self._video)):
             held = range(max(int(ring.pushed) - ring.places, 0), int(ring.pushed))
             seen = [number for number in held if chunk - window < number <= chunk]
             if ring.unit_rows:
-                lanes.append(Lane(name, list(held), seen, [] if chunk in held else [chunk]))
+                lanes.append(TimelineRow(name, list(held), seen, [] if chunk in held else [chunk]))
         return lanes
 
     def _repr_html_(self) -> str | None:

@@ -19,7 +19,7 @@ from rtcwm_jax.sharding.placement import as_cache, placed_as
 from rtcwm_jax.streaming.base import Cache
 from rtcwm_jax.streaming.ring import Ring, blank_rows, check_pair, unit_at, write
 from rtcwm_jax.streaming.seen_frames import SeenFrames
-from rtcwm_jax.streaming.timeline import Lane
+from rtcwm_jax.streaming.timeline import TimelineRow
 
 Sees = Callable[[Int32[Array, "batch new_frames 1"], Int32[Array, "batch 1 frames"]], Any]
 
@@ -213,7 +213,7 @@ class RollingCache(Cache):
     def _sizes(self) -> dict[str, int | str]:
         return {"frame_rows": self.frame_rows, "window": self.window, "sink": self.sink}
 
-    def _lanes(self) -> list[Lane]:
+    def _timeline(self) -> list[TimelineRow]:
         views = {new: [np.asarray(x)[:_SAMPLES_DRAWN, 0] for x in self._view(new)] for new in _STEPS_DRAWN}
         lanes = []
         for sample in range(min(len(self.frames), _SAMPLES_DRAWN)):
@@ -221,7 +221,7 @@ class RollingCache(Cache):
                 held, own = np.split(frames[sample], [self.window])
                 shown = held[held >= 0], held[seen[sample, : self.window]], own
                 name = f"sample {sample} of {len(self.frames)}, a step of {new}"
-                lanes.append(Lane(name, *(sorted(x.tolist()) for x in shown)))
+                lanes.append(TimelineRow(name, *(sorted(x.tolist()) for x in shown)))
         return lanes
 
     def _repr_html_(self) -> str | None:

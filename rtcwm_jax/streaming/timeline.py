@@ -7,7 +7,7 @@ _FILLS = {"seen": "#2f6fad", "held, not seen": "#d9d9d4", "new": "#f4a340"}
 _MAX_LABELS = 32
 
 
-class Lane(NamedTuple):
+class TimelineRow(NamedTuple):
     """The numbers of the frames or chunks that a cache holds, that its next step sees, and that it brings."""
 
     name: str
@@ -16,7 +16,7 @@ class Lane(NamedTuple):
     new: Sequence[int]
 
 
-def _cells(lane: Lane) -> list[tuple[int, str] | None]:
+def _cells(lane: TimelineRow) -> list[tuple[int, str] | None]:
     """The lane's numbers in order with their states, and None where some are gone."""
     states = dict.fromkeys(lane.held, "held, not seen") | dict.fromkeys(lane.seen, "seen")
     cells: list[tuple[int, str] | None] = []
@@ -27,7 +27,7 @@ def _cells(lane: Lane) -> list[tuple[int, str] | None]:
     return cells
 
 
-def timeline_html(lanes: Sequence[Lane], unit: str, caption: str) -> str:
+def timeline_html(lanes: Sequence[TimelineRow], unit: str, caption: str) -> str:
     """A row of numbered cells for each lane. `unit` is what the numbers count."""
     from matplotlib.patches import Patch  # matplotlib is slow to import.
 

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from pallas_kernels.operands import Gradients, Kept, Outputs, pad_rows, split_rows
+from pallas_kernels.operands import Gradients, Outputs, Residuals, pad_rows, split_rows
 from rtcwm_jax import devices
 from rtcwm_jax.backends.interface import Backend, Call, Segment
 from rtcwm_jax.backends.prefix import static, traced
-from rtcwm_jax.backends.prefix.plan import Plan, Rows
-from rtcwm_jax.backends.prefix.unmasked import Cudnn, InBlocks
+from rtcwm_jax.backends.prefix.plan import CallPlan, Rows
+from rtcwm_jax.backends.prefix.unmasked import Cudnn, InXla
 from rtcwm_jax.masks.causal import causal
 from rtcwm_jax.masks.run_mask import everything
 
@@ -48,22 +48,22 @@ def _cudnn_refusal(call: Call) -> str | None:
     return None
 
 
-def _planned(call: Call) -> tuple[Plan, list[Cudnn | InBlocks]]:
+def _planned(call: Call) -> tuple[CallPlan, list[Cudnn | InXla]]:
     plan = (static if static.takes(call) else traced).plan(call)
     k, v, _ = zip(*call.segments, strict=True)
     queries = plan.queries.spread(call.q)
     keys, values = (plan.keys.spread(jnp.concatenate(x, 1)) for x in (k, v))
-    kind = Cudnn if call.options.platform == "cuda" and not _cudnn_refusal(call) else InBlocks
+    kind = Cudnn if call.options.platform == "cuda" and not _cudnn_refusal(call) else InXla
     each_call = zip(queries, keys, values, plan.lengths or [None] * len(queries), strict=True)
     return plan, [kind(call.options, *arguments) for arguments in each_call]
 
 
-def _spoiled(call: Call, x: Rows) -> Rows:
-    """NaN for an unsound sample. A static mask has none."""
+def _nan_if_invalid(call: Call, x: Rows) -> Rows:
+    """NaN for an invalid sample. A static mask has none."""
     return x if static.takes(call) else x * jnp.sign(call.scale).astype(x.dtype)[:, None, None, None]
 
 
-def _forward_in_least_room(each: Cudnn | InBlocks) -> Outputs:
+def _forward_in_least_room(each: Cudnn | InXla) -> Outputs:
     """cuDNN's forward takes the time of its whole buffer of queries, so it gets the least that fits."""
     room = each.q.shape[1]
     rooms = [room // part for part in (16, 4) if room // part >= _SMALLEST_ROOM] + [room]
@@ -96,17 +96,20 @@ class Prefix(Backend):
     def adapt(self, call: Call) -> Call:
         return _with_causal_as_option(call)
 
-    def forward(self, call: Call) -> Kept:
+    def forward(self, call: Call) -> Residuals:
         plan, calls = _planned(call)
         results = (_forward_in_least_room(x) if i in plan.loose else x.forward() for i, x in enumerate(calls))
         outs, lses = zip(*results, strict=True)
         lse = plan.queries.collect([lse[..., None] for lse in lses])[..., 0]
-        return Kept(_spoiled(call, plan.queries.collect(list(outs))), lse)
+        return Residuals(_nan_if_invalid(call, plan.queries.collect(list(outs))), lse)
 
-    def backward(self, call: Call, kept: Kept, cotangents: Outputs) -> Gradients:
+    def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients:
         """The keys are copied again, so that no copy stays between the passes."""
         plan, calls = _planned(call)
-        by_query = map(plan.queries.spread, (kept.out, kept.lse[..., None], _spoiled(call, cotangents.out)))
+        by_query = map(
+            plan.queries.spread,
+            (residuals.out, residuals.lse[..., None], _nan_if_invalid(call, cotangents.out)),
+        )
         gradients = (
             each.backward(Outputs(out, lse[..., 0]), dout)
             for each, out, lse, dout in zip(calls, *by_query, strict=True)

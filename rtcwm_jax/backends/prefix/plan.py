@@ -11,7 +11,7 @@ MAX_CALLS = 64  # each is compiled on its own
 Rows = Float[Array, "batch rows heads dim"]
 
 
-class Lengths(NamedTuple):
+class CallLengths(NamedTuple):
     """The rows that count, at least one each. The rest are finite, and their results may be anything."""
 
     queries: Int32[Array, " batch"]
@@ -28,10 +28,10 @@ class Routes(Protocol):
         """The sum of the calls' results, with each row back in its place."""
 
 
-class Plan(NamedTuple):
+class CallPlan(NamedTuple):
     queries: Routes
     keys: Routes
-    lengths: list[Lengths] | None  # for each call, unless all its rows count
+    lengths: list[CallLengths] | None  # for each call, unless all its rows count
     loose: frozenset[int] = frozenset()  # the calls whose queries may fill only a part of their buffer
 
 
@@ -39,7 +39,7 @@ def _sum(parts: list[Rows]) -> Rows:
     return jnp.asarray(sum(part.astype(jnp.float32) for part in parts), parts[0].dtype)
 
 
-class Cuts(NamedTuple):
+class StaticRoutes(NamedTuple):
     """Routes for runs of known lengths: each call's are cut out and joined."""
 
     lengths: list[int]
@@ -60,7 +60,7 @@ class Cuts(NamedTuple):
         return jnp.concatenate([_sum(each) for each in terms], 1)
 
 
-class Order(NamedTuple):
+class RowOrder(NamedTuple):
     """An order of an array's rows in which each of some calls takes a prefix."""
 
     sources: Int32[Array, "batch room"]  # the row at each place of the buffer; past the array's end if none
@@ -68,7 +68,7 @@ class Order(NamedTuple):
     lengths: Int32[Array, "calls batch"]
 
     @classmethod
-    def of(cls, taken: Bool[Array, "batch calls rows"], room: int) -> "Order":
+    def of(cls, taken: Bool[Array, "batch calls rows"], room: int) -> "RowOrder":
         """Each call must take all the rows that the one before takes, and at most `room`."""
         batch, _, rows = taken.shape
         new = taken & ~jnp.pad(taken[:, :-1], [(0, 0), (1, 0), (0, 0)])
@@ -83,10 +83,10 @@ def _take(x: Rows, rows: Int32[Array, "batch taken"]) -> Rows:
     return jnp.take_along_axis(x, rows[:, :, None, None], 1, mode="fill", fill_value=0)
 
 
-class Gathers(NamedTuple):
+class TracedRoutes(NamedTuple):
     """Routes that only the device knows: rows go to the front of a fixed buffer, and zeros fill the rest."""
 
-    orders: list[Order]
+    orders: list[RowOrder]
 
     def spread(self, x: Rows) -> list[Rows]:
         return [buffer for order in self.orders for buffer in [_take(x, order.sources)] * len(order.lengths)]

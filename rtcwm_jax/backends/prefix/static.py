@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Int32
 
 from rtcwm_jax.backends.interface import Call
-from rtcwm_jax.backends.prefix.plan import MAX_CALLS, Cuts, Plan
+from rtcwm_jax.backends.prefix.plan import MAX_CALLS, CallPlan, StaticRoutes
 from rtcwm_jax.masks.base import Mask, layout_of
 
 Starts = Int32[np.ndarray, " runs"]
@@ -18,15 +18,15 @@ def takes(call: Call) -> bool:
     return len(call.segments) == 1 and not jax.tree.leaves(mask) and layout_of(mask).runs() is not None
 
 
-def _cuts(starts: Starts, rows: int, taken: np.ndarray) -> Cuts:
+def _cuts(starts: Starts, rows: int, taken: np.ndarray) -> StaticRoutes:
     """`taken` is bool [calls, runs]. Neighbours that the same calls take become one run."""
     differs = np.r_[True, (taken[:, 1:] != taken[:, :-1]).any(0)]
     lengths = np.diff(starts[differs], append=rows)
-    return Cuts(lengths.tolist(), [np.flatnonzero(runs).tolist() for runs in taken[:, differs]])
+    return StaticRoutes(lengths.tolist(), [np.flatnonzero(runs).tolist() for runs in taken[:, differs]])
 
 
 @functools.lru_cache(maxsize=16)
-def _plan(mask: Mask) -> Plan | str:
+def _plan(mask: Mask) -> CallPlan | str:
     """Plans a call for each distinct set of visible keys, or says why that cannot be done."""
     layout = layout_of(mask)
     runs = layout.runs()
@@ -45,7 +45,7 @@ def _plan(mask: Mask) -> Plan | str:
         return "a mask that allows no pair has no prefix form"
     queries = np.array([np.isin(np.arange(len(q_starts)), runs) for runs in runs_by_keys.values()])
     seen = np.array([np.frombuffer(keys, bool) for keys in runs_by_keys])
-    return Plan(_cuts(q_starts, mask.shape[2], queries), _cuts(kv_starts, mask.shape[3], seen), None)
+    return CallPlan(_cuts(q_starts, mask.shape[2], queries), _cuts(kv_starts, mask.shape[3], seen), None)
 
 
 def refusal(call: Call) -> str | None:
@@ -53,10 +53,10 @@ def refusal(call: Call) -> str | None:
     return found if isinstance(found, str) else None
 
 
-def plan(call: Call) -> Plan:
+def plan(call: Call) -> CallPlan:
     mask = call.segments[0].mask
     found, (q_rows, kv_rows) = _plan(mask), mask.shape[2:]
-    assert isinstance(found, Plan)
+    assert isinstance(found, CallPlan)
     if call.options.is_causal and q_rows > kv_rows:  # the first queries see no key
-        return found._replace(queries=Cuts([q_rows - kv_rows, kv_rows], [[1]]))
+        return found._replace(queries=StaticRoutes([q_rows - kv_rows, kv_rows], [[1]]))
     return found

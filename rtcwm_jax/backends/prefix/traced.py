@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Int32
 
 from rtcwm_jax.backends.interface import Call
-from rtcwm_jax.backends.prefix.plan import MAX_CALLS, Gathers, Lengths, Order, Plan
+from rtcwm_jax.backends.prefix.plan import MAX_CALLS, CallLengths, CallPlan, RowOrder, TracedRoutes
 from rtcwm_jax.checks import usual_modes
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.tables.layout import Chains, RunGroup
@@ -69,7 +69,7 @@ class _View(NamedTuple):
         return cls(*(jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in runs.keys_by_run()))
 
 
-def plan(call: Call) -> Plan:
+def plan(call: Call) -> CallPlan:
     """An order of the queries for each call, and of the keys for each chain."""
     views = [_View.of(segment.mask, len(call.q)) for segment in call.segments]
     finest = max(views, key=lambda view: view.sees.shape[1])
@@ -84,13 +84,13 @@ def plan(call: Call) -> Plan:
         queries = []
         for (own_runs, room, _), sees_any in zip(chain, seen.any(2).T, strict=True):
             asks = jnp.isin(finest.run_of_query, np.array(own_runs, np.int32)) & sees_any[:, None]
-            queries.append(Order.of(asks[:, None], room))
-        keys = Order.of(seen, sees.shape[2])
+            queries.append(RowOrder.of(asks[:, None], room))
+        keys = RowOrder.of(seen, sees.shape[2])
         is_asked = jnp.concatenate([order.lengths for order in queries]) > 0
         query_orders += queries
         key_orders.append(keys._replace(lengths=jnp.where(is_asked, keys.lengths, 0)))
     counts = (jnp.concatenate([order.lengths for order in each]) for each in (query_orders, key_orders))
     # A call that nobody asks for gets one query of zeros, whose result is not read.
-    lengths = list(map(Lengths, *(jnp.maximum(count, 1) for count in counts)))
+    lengths = list(map(CallLengths, *(jnp.maximum(count, 1) for count in counts)))
     loose = frozenset(index for index, group in enumerate(itertools.chain(*chains)) if group.may_be_short)
-    return Plan(Gathers(query_orders), Gathers(key_orders), lengths, loose)
+    return CallPlan(TracedRoutes(query_orders), TracedRoutes(key_orders), lengths, loose)

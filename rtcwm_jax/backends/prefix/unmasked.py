@@ -11,7 +11,7 @@ from jaxtyping import Array, Int32
 from pallas_kernels.operands import Keys, Outputs, Queries, pad_rows, trusted
 from pallas_kernels.private_jax import cudnn_attention
 from rtcwm_jax.backends.interface import Options
-from rtcwm_jax.backends.prefix.plan import Lengths, Rows
+from rtcwm_jax.backends.prefix.plan import CallLengths, Rows
 
 _MAX_SCORES = 2**25  # held at once without cuDNN: 128 MiB of float32
 _CUDNN_DIM_STEP = 8
@@ -24,7 +24,7 @@ class _Unmasked(NamedTuple):
     q: Queries
     k: Keys
     v: Keys
-    lengths: Lengths | None
+    lengths: CallLengths | None
 
     def _widened(self, x: Rows, step: int = 1) -> Rows:
         """One head dim for all arrays. Channels of zeros change no score."""
@@ -50,7 +50,7 @@ class Cudnn(_Unmasked):
         q, k, v = (self._widened(x, _CUDNN_DIM_STEP) for x in (self.q, self.k, self.v))
         q, lengths = self._padded(q, self._made_up), self.lengths
         if lengths is None and k.shape[1] == 1:
-            lengths = Lengths(*(jnp.full(len(q), rows, jnp.int32) for rows in (q.shape[1], 1)))
+            lengths = CallLengths(*(jnp.full(len(q), rows, jnp.int32) for rows in (q.shape[1], 1)))
         arrays = q, self._padded(k), self._padded(v)
         assert self.options.known_scale is not None
         return cudnn_attention(arrays, lengths, for_backward, self.options.known_scale, self._is_causal)
@@ -60,16 +60,18 @@ class Cudnn(_Unmasked):
         rows = slice(self._made_up, self._made_up + self.q.shape[1])
         return Outputs(out[:, rows, :, : self.v.shape[3]], lse.mT[:, rows])
 
-    def backward(self, kept: Outputs, dout: Queries) -> tuple[Queries, Keys, Keys]:
-        lse = self._padded(trusted(kept.lse)[..., None], self._made_up)[..., 0].mT
-        out, dout = (self._padded(self._widened(x, _CUDNN_DIM_STEP), self._made_up) for x in (kept.out, dout))
+    def backward(self, residuals: Outputs, dout: Queries) -> tuple[Queries, Keys, Keys]:
+        lse = self._padded(trusted(residuals.lse)[..., None], self._made_up)[..., 0].mT
+        out, dout = (
+            self._padded(self._widened(x, _CUDNN_DIM_STEP), self._made_up) for x in (residuals.out, dout)
+        )
         dq, dk, dv = self._run(lse, out, dout)
         gradients = zip((dq[:, self._made_up :], dk, dv), (self.q, self.k, self.v), strict=True)
         dq, dk, dv = (gradient[:, : x.shape[1], :, : x.shape[3]] for gradient, x in gradients)
         return dq, dk, dv
 
 
-class InBlocks(_Unmasked):
+class InXla(_Unmasked):
     """XLA builds all the scores of a call, so it gets a block of queries at a time, in float32."""
 
     def _attend(self, q: Queries, k: Keys, v: Keys) -> Queries:
@@ -103,5 +105,5 @@ class InBlocks(_Unmasked):
         """Its backward needs no LSE."""
         return Outputs(self._attend(self.q, self.k, self.v), jnp.zeros(self.q.shape[:3], jnp.float32))
 
-    def backward(self, kept: Outputs, dout: Queries) -> tuple[Queries, Keys, Keys]:
+    def backward(self, residuals: Outputs, dout: Queries) -> tuple[Queries, Keys, Keys]:
         return jax.vjp(self._attend, self.q, self.k, self.v)[1](dout)

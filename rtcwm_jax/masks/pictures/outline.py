@@ -29,9 +29,12 @@ def outline_of(
 ) -> Outline:
     """The outline of a static layout, whose pairs are counted in its tables."""
     tiles = limit_keys(layout.tile_map(TILE, TILE), rows[1])
-    slots, in_row = tiles.slots[0, 0], np.bitwise_count(tiles.patterns[0]).sum(2, dtype=np.int32)
+    mask_index, in_row = (
+        tiles.mask_index[0, 0],
+        np.bitwise_count(tiles.partial_masks[0]).sum(2, dtype=np.int32),
+    )
     whole, last = in_row.sum(1, dtype=np.int32), in_row[:, : (rows[0] - 1) % TILE + 1].sum(1)
-    pairs = whole[slots[:-1]].sum(dtype=np.int64) + last[slots[-1]].sum()
+    pairs = whole[mask_index[:-1]].sum(dtype=np.int64) + last[mask_index[-1]].sum()
     return Outline(layout, int(pairs), list(q_bands), list(kv_bands))
 
 

@@ -12,36 +12,38 @@ import numpy as np
 from jaxtyping import Bool, Int32, UInt32
 
 from pallas_kernels.bits import AnyArray, namespace
-from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, concatenate, number_tiles
+from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, concatenate, index_tiles
 from rtcwm_jax.masks.tables.layout import Layout, RunStructure, built_once, each_sample
-from rtcwm_jax.masks.tables.partial_masks import check_bank, compact, distinct, tidy
+from rtcwm_jax.masks.tables.partial_masks import check_size, compact, distinct, tidy
 
 Sign = Literal["&", "|"]
-Slots = Int32[AnyArray, "batch heads q_tiles kv_tiles"]
-Bank = UInt32[AnyArray, "batch slots block_q words"]
+MaskIndex = Int32[AnyArray, "batch heads q_tiles kv_tiles"]
+PartialMasks = UInt32[AnyArray, "batch slots block_q words"]
 
 _OPERATORS: dict[Sign, Callable[[Any, Any], Any]] = {"&": operator.and_, "|": operator.or_}
 # The state of a tile that decides the result whatever the other operand's is.
 _DECISIVE = {"&": EMPTY, "|": FULL}
 
 
-def _new_patterns(sign: Sign, a: TileMap, b: TileMap, mixed: AnyArray, room: int) -> tuple[Slots, Bank]:
+def _new_masks(
+    sign: Sign, a: TileMap, b: TileMap, mixed: AnyArray, room: int
+) -> tuple[MaskIndex, PartialMasks]:
     """Patterns for the `mixed` tiles, of which a sample has at most `room`, and each one's place in them."""
     combine, xp = _OPERATORS[sign], namespace(mixed)
-    left, right = xp.broadcast_arrays(a.slots, b.slots)
+    left, right = xp.broadcast_arrays(a.mask_index, b.mask_index)
     if xp is np:
         places = np.zeros(mixed.shape, np.int32)
         pairs, places[mixed] = distinct(np.stack([left[mixed], right[mixed]], axis=1))
-        return places, combine(a.patterns[:, pairs[:, 0]], b.patterns[:, pairs[:, 1]])
+        return places, combine(a.partial_masks[:, pairs[:, 0]], b.partial_masks[:, pairs[:, 1]])
 
-    ours, theirs = (jnp.asarray(tiles.patterns) for tiles in (a, b))
-    counts = [bank.shape[1] - FIRST_PARTIAL for bank in (ours, theirs)]
+    ours, theirs = (jnp.asarray(tiles.partial_masks) for tiles in (a, b))
+    counts = [partial_masks.shape[1] - FIRST_PARTIAL for partial_masks in (ours, theirs)]
     cause = "two of its operands may be partial in the same tiles; use blocks that are multiples of 64 rows"
-    check_bank(len(mixed) * min(room, math.prod(counts)), a.block_q, a.block_kv, cause)
+    check_size(len(mixed) * min(room, math.prod(counts)), a.block_q, a.block_kv, cause)
     if math.prod(counts) <= room:  # one for every pair of patterns
-        patterns = combine(ours[:, FIRST_PARTIAL:, None], theirs[:, None, FIRST_PARTIAL:])
+        partial_masks = combine(ours[:, FIRST_PARTIAL:, None], theirs[:, None, FIRST_PARTIAL:])
         places = (left - FIRST_PARTIAL) * counts[1] + right - FIRST_PARTIAL
-        return places, patterns.reshape(len(patterns), -1, *patterns.shape[3:])
+        return places, partial_masks.reshape(len(partial_masks), -1, *partial_masks.shape[3:])
 
     def one_for_each_tile(mixed: Any, left: Any, right: Any, ours: Any, theirs: Any) -> tuple[Any, Any]:
         places, tiles = compact(mixed, room)
@@ -52,28 +54,36 @@ def _new_patterns(sign: Sign, a: TileMap, b: TileMap, mixed: AnyArray, room: int
 
 def _join(sign: Sign, a: TileMap, b: TileMap, most_mixed: int) -> TileMap:
     """`most_mixed` bounds the tiles of one sample and head that are partial in both."""
-    xp, decisive = namespace(a.slots, b.slots), _DECISIVE[sign]
-    left, right = xp.asarray(a.slots), xp.asarray(b.slots)
-    shift = a.patterns.shape[1] - FIRST_PARTIAL
-    shifted = namespace(b.slots).where(b.slots > FULL, b.slots + shift, b.slots)
-    slots = xp.where((left == decisive) | (right == decisive), decisive, xp.where(left > FULL, left, shifted))
-    banks = [a.patterns, b.patterns[:, FIRST_PARTIAL:]]
+    xp, decisive = namespace(a.mask_index, b.mask_index), _DECISIVE[sign]
+    left, right = xp.asarray(a.mask_index), xp.asarray(b.mask_index)
+    shift = a.partial_masks.shape[1] - FIRST_PARTIAL
+    shifted = namespace(b.mask_index).where(b.mask_index > FULL, b.mask_index + shift, b.mask_index)
+    mask_index = xp.where(
+        (left == decisive) | (right == decisive), decisive, xp.where(left > FULL, left, shifted)
+    )
+    mask_arrays = [a.partial_masks, b.partial_masks[:, FIRST_PARTIAL:]]
 
     mixed = (left > FULL) & (right > FULL)
     _, heads, q_tiles, kv_tiles = mixed.shape
     room = heads * min(most_mixed, q_tiles * kv_tiles)
-    if mixed.any() if xp is np else room and min(a.patterns.shape[1], b.patterns.shape[1]) > FIRST_PARTIAL:
-        places, patterns = _new_patterns(sign, a, b, mixed, room)
-        own = number_tiles(patterns, a.block_kv, first=sum(bank.shape[1] for bank in banks))
-        slots = xp.where(mixed, each_sample(lambda own, places: own[places], own, places), slots)
-        banks.append(patterns)
-    tiles = TileMap(slots.astype(xp.int32), concatenate(banks, axis=1), a.block_kv)
+    if (
+        mixed.any()
+        if xp is np
+        else room and min(a.partial_masks.shape[1], b.partial_masks.shape[1]) > FIRST_PARTIAL
+    ):
+        places, partial_masks = _new_masks(sign, a, b, mixed, room)
+        own = index_tiles(
+            partial_masks, a.block_kv, first=sum(partial_masks.shape[1] for partial_masks in mask_arrays)
+        )
+        mask_index = xp.where(mixed, each_sample(lambda own, places: own[places], own, places), mask_index)
+        mask_arrays.append(partial_masks)
+    tiles = TileMap(mask_index.astype(xp.int32), concatenate(mask_arrays, axis=1), a.block_kv)
     return tidy(tiles) if xp is np else tiles
 
 
 @dataclasses.dataclass(frozen=True)
 class Joined(Layout):
-    """The pairs that all parts allow, or that any does. Padding and soundness stay with the caller."""
+    """The pairs that all parts allow, or that any does. Padding and validity stay with the caller."""
 
     sign: Sign
     parts: Sequence[Layout]
@@ -91,15 +101,15 @@ class Joined(Layout):
     ) -> Bool[AnyArray, "batch heads queries keys"]:
         return functools.reduce(_OPERATORS[self.sign], (part.allowed(queries, keys) for part in self.parts))
 
-    def _most_traced_partial(self, block_q: int, block_kv: int) -> int:
-        return sum(part.most_partial(block_q, block_kv) for part in self.parts)
+    def _max_traced_partial_tiles(self, block_q: int, block_kv: int) -> int:
+        return sum(part.max_partial_tiles(block_q, block_kv) for part in self.parts)
 
     @built_once
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
         first, *others = sorted(self.parts, key=lambda part: not part.static)  # stay in NumPy for longest
-        tiles, most = first.tile_map(block_q, block_kv), first.most_partial(block_q, block_kv)
+        tiles, most = first.tile_map(block_q, block_kv), first.max_partial_tiles(block_q, block_kv)
         for part in others:
-            its_most = part.most_partial(block_q, block_kv)
+            its_most = part.max_partial_tiles(block_q, block_kv)
             tiles = _join(self.sign, tiles, part.tile_map(block_q, block_kv), min(most, its_most))
             most += its_most
         return tiles
@@ -120,11 +130,15 @@ class Inverted(Layout):
     ) -> Bool[AnyArray, "batch heads queries keys"]:
         return ~self.part.allowed(queries, keys)
 
-    def _most_traced_partial(self, block_q: int, block_kv: int) -> int:
-        return self.part.most_partial(block_q, block_kv)
+    def _max_traced_partial_tiles(self, block_q: int, block_kv: int) -> int:
+        return self.part.max_partial_tiles(block_q, block_kv)
 
     @built_once
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
         tiles = self.part.tile_map(block_q, block_kv)
-        slots = namespace(tiles.slots).where(tiles.slots > FULL, tiles.slots, EMPTY + FULL - tiles.slots)
-        return TileMap.of(slots, tiles.patterns[:, FIRST_PARTIAL:] ^ tiles.patterns[:, FULL, None], block_kv)
+        mask_index = namespace(tiles.mask_index).where(
+            tiles.mask_index > FULL, tiles.mask_index, EMPTY + FULL - tiles.mask_index
+        )
+        return TileMap.of(
+            mask_index, tiles.partial_masks[:, FIRST_PARTIAL:] ^ tiles.partial_masks[:, FULL, None], block_kv
+        )

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Int32
 from pallas_kernels import bits
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles
 from rtcwm_jax.masks.tables.layout import Layout, TileFlags, tile_rows, unfolded
-from rtcwm_jax.masks.tables.partial_masks import check_bank
+from rtcwm_jax.masks.tables.partial_masks import check_size
 
 # A tile that meets this many blocks has at most 256 patterns, so the bank can list them all.
 MAX_CELLS = 8
@@ -56,10 +56,10 @@ class Blocks(Layout):
     block_kv: int
     q_rows: int
     kv_rows: int
-    is_sound: Bool[bits.AnyArray, " batch"]
+    is_valid: Bool[bits.AnyArray, " batch"]
 
-    def sound(self) -> Bool[bits.AnyArray, " batch"]:
-        return self.is_sound
+    def valid(self) -> Bool[bits.AnyArray, " batch"]:
+        return self.is_valid
 
     def allowed(
         self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]
@@ -78,7 +78,7 @@ class Blocks(Layout):
         some_hidden = anywhere(~self.keep)
         return ~some_hidden, some_hidden & anywhere(self.keep)
 
-    def _most_traced_partial(self, block_q: int, block_kv: int) -> int:
+    def _max_traced_partial_tiles(self, block_q: int, block_kv: int) -> int:
         """A tile inside one block is never partial."""
         axes = (self.q_rows, block_q, self.block_q), (self.kv_rows, block_kv, self.block_kv)
         ends = [tile_rows(rows, tile)[:, [0, -1]] // block for rows, tile, block in axes]
@@ -102,25 +102,29 @@ class Blocks(Layout):
         every_cell = int(weights.sum())
         cut = jnp.asarray(queries.cut[:, None]) * len(keys.cell_of_row) + keys.cut
         own = FIRST_PARTIAL + cut * (every_cell - 1) + code - 1
-        slots = jnp.where(code == every_cell, FULL, jnp.where(code == 0, EMPTY, own))
+        mask_index = jnp.where(code == every_cell, FULL, jnp.where(code == 0, EMPTY, own))
 
         cells = (np.arange(1, every_cell)[:, None, None] & weights) != 0
         by_cell = unfolded(jnp.asarray(bits.pack(cells[:, :, keys.cell_of_row])))
-        patterns = by_cell[:, queries.cell_of_row].transpose(1, 3, 0, 2, 4)  # q cut, kv cut, code, row, word
-        return TileMap.of(slots, lax.collapse(patterns, 0, 3)[None], keys.cell_of_row.shape[1])
+        partial_masks = by_cell[:, queries.cell_of_row].transpose(
+            1, 3, 0, 2, 4
+        )  # q cut, kv cut, code, row, word
+        return TileMap.of(mask_index, lax.collapse(partial_masks, 0, 3)[None], keys.cell_of_row.shape[1])
 
     def _from_pairs(self, block_q: int, block_kv: int) -> TileMap:
         """One bit for each pair, except along an axis that is a single block: its tiles are all alike."""
         grid = count_tiles(self.q_rows, block_q), count_tiles(self.kv_rows, block_kv)
         q_rows = self.q_rows if self.keep.shape[2] > 1 else 1
         kv_rows = self.kv_rows if self.keep.shape[3] > 1 else 1
-        patterns = (
+        partial_masks = (
             math.prod(self.keep.shape[:2]) * count_tiles(q_rows, block_q) * count_tiles(kv_rows, block_kv)
         )
         cause = (
             f"blocks of {self.block_q} x {self.block_kv} need a bit for every pair; use multiples of 64 rows"
         )
-        check_bank(patterns, block_q, block_kv, cause)
+        check_size(partial_masks, block_q, block_kv, cause)
         words = bits.pack(_sample(self.keep, 3, self.block_kv, kv_rows, block_kv, 1))
         tiles = TileMap.of_bits(_sample(words, 2, self.block_q, q_rows, block_q, 1).swapaxes(3, 4), block_kv)
-        return dataclasses.replace(tiles, slots=jnp.broadcast_to(tiles.slots, tiles.slots.shape[:2] + grid))
+        return dataclasses.replace(
+            tiles, mask_index=jnp.broadcast_to(tiles.mask_index, tiles.mask_index.shape[:2] + grid)
+        )

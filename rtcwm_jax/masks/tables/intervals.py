@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Int32, UInt32
 
 from pallas_kernels import bits
 from pallas_kernels.bits import AnyArray, namespace
-from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles, number_tiles
+from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles, index_tiles
 from rtcwm_jax.masks.tables.layout import (
     Diagonal,
     Layout,
@@ -50,10 +50,10 @@ def _meetings(low: AnyArray, high: AnyArray, kv_tiles: int, block_kv: int) -> tu
 def _static_map(edges: Int32[np.ndarray, "2 q_tiles block_q"], kv_tiles: int, block_kv: int) -> TileMap:
     crossed, full = _meetings(edges.min(2), edges.max(2), kv_tiles, block_kv)
     rows, columns = np.nonzero(crossed.any(0))
-    slots = np.where(full, np.int32(FULL), np.int32(EMPTY))
-    slots[rows, columns] = FIRST_PARTIAL + np.arange(len(rows))
+    mask_index = np.where(full, np.int32(FULL), np.int32(EMPTY))
+    mask_index[rows, columns] = FIRST_PARTIAL + np.arange(len(rows))
     first, end = edges[:, rows] - columns[:, None].astype(np.int32) * block_kv
-    return tidy(TileMap.of(slots[None, None], _between(first, end, block_kv)[None], block_kv))
+    return tidy(TileMap.of(mask_index[None, None], _between(first, end, block_kv)[None], block_kv))
 
 
 def _along_staircases(
@@ -64,13 +64,13 @@ def _along_staircases(
     diagonals = jnp.arange(len(q_tile) + kv_tiles - 1, dtype=jnp.int32)
     rows = jnp.maximum(jax.vmap(rank, (0, None))(q_tile + low // block_kv, diagonals) - 1, 0)
     first, end = edges[:, rows] - (diagonals - rows)[..., None] * block_kv
-    patterns = _between(first, end, block_kv)
+    partial_masks = _between(first, end, block_kv)
 
     diagonal = q_tile[:, None] + jnp.arange(kv_tiles, dtype=jnp.int32)
-    own = number_tiles(patterns[None], block_kv, FIRST_PARTIAL)[0][:, diagonal]
+    own = index_tiles(partial_masks[None], block_kv, FIRST_PARTIAL)[0][:, diagonal]
     crossed, full = _meetings(low, high, kv_tiles, block_kv)
-    slots = jnp.where(crossed[0], own[0], jnp.where(crossed[1], own[1], jnp.where(full, FULL, EMPTY)))
-    return slots[None], patterns.reshape(-1, *patterns.shape[2:])
+    mask_index = jnp.where(crossed[0], own[0], jnp.where(crossed[1], own[1], jnp.where(full, FULL, EMPTY)))
+    return mask_index[None], partial_masks.reshape(-1, *partial_masks.shape[2:])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,7 +82,7 @@ class Intervals(Layout):
     kv_rows: int
     is_static: bool = True
     real: RealRows = None
-    is_sound: Bool[AnyArray, " batch"] | None = None
+    is_valid: Bool[AnyArray, " batch"] | None = None
     repeats_last_key: bool = True  # in a ragged tile, as every layout does until its keys are limited
     run_structure: RunStructure | None = None
 
@@ -96,8 +96,8 @@ class Intervals(Layout):
     def real_rows(self) -> RealRows:
         return self.real
 
-    def sound(self) -> Bool[AnyArray, " batch"]:
-        return super().sound() if self.is_sound is None else self.is_sound
+    def valid(self) -> Bool[AnyArray, " batch"]:
+        return super().valid() if self.is_valid is None else self.is_valid
 
     def allowed(
         self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]
@@ -105,7 +105,7 @@ class Intervals(Layout):
         first, end = (edge[:, None, queries, None] for edge in self.edges())
         return (first <= keys) & (end > keys)
 
-    def _most_traced_partial(self, block_q: int, block_kv: int) -> int:
+    def _max_traced_partial_tiles(self, block_q: int, block_kv: int) -> int:
         return 2 * (count_tiles(self.q_rows, block_q) + count_tiles(self.kv_rows, block_kv))
 
     @built_once
@@ -118,8 +118,10 @@ class Intervals(Layout):
         edges = edges.reshape(len(edges), 2, -1, block_q)
         if self.static:
             return _static_map(edges[0], kv_tiles, block_kv)
-        slots, patterns = jax.vmap(lambda edges: _along_staircases(edges, kv_tiles, block_kv))(edges)
-        return TileMap.of(slots, patterns, block_kv)
+        mask_index, partial_masks = jax.vmap(lambda edges: _along_staircases(edges, kv_tiles, block_kv))(
+            edges
+        )
+        return TileMap.of(mask_index, partial_masks, block_kv)
 
     def exact_map(self, block_q: int, block_kv: int, kv_rows: int, diagonal: Diagonal) -> TileMap:
         if self.static:
@@ -135,7 +137,7 @@ class Intervals(Layout):
 
 
 def overlap(layouts: Sequence[Intervals]) -> Intervals:
-    """The pairs that all allow. Padding and soundness stay with the caller."""
+    """The pairs that all allow. Padding and validity stay with the caller."""
     static = all(layout.static for layout in layouts)
     xp = np if static else jnp
 
@@ -156,7 +158,7 @@ def run_intervals(
 ) -> Intervals:
     """Each run of queries sees the runs of keys from `first_run` up to `end_run`. Padding comes last."""
     xp = namespace(q_lengths)
-    sound = lengths_fit(q_lengths, q_rows) & lengths_fit(kv_lengths, kv_rows)
+    valid = lengths_fit(q_lengths, q_rows) & lengths_fit(kv_lengths, kv_rows)
 
     def one_sample(q_lengths: AnyArray, kv_lengths: AnyArray, *runs: AnyArray) -> tuple[AnyArray, ...]:
         run = rank(q_lengths.cumsum(), xp.arange(q_rows, dtype=xp.int32))
@@ -165,14 +167,14 @@ def run_intervals(
 
     def edges() -> Edges:
         first, end = each_sample(one_sample, unfolded(q_lengths), kv_lengths, first_run, end_run)
-        # An unsound sample is all visible, so that NaN reaches all of it.
-        return xp.where(sound[:, None], first, 0), xp.where(sound[:, None], end, kv_rows)
+        # An invalid sample is all visible, so that NaN reaches all of it.
+        return xp.where(valid[:, None], first, 0), xp.where(valid[:, None], end, kv_rows)
 
     if xp is np:
         runs = RunStructure(q_lengths.shape[1], (q_lengths[0], kv_lengths[0]))
         return Intervals(edges, q_rows, kv_rows, run_structure=runs)
     real_q, real_kv = (
-        jnp.where(sound, lengths.sum(1, dtype=jnp.int32), rows)
+        jnp.where(valid, lengths.sum(1, dtype=jnp.int32), rows)
         for lengths, rows in ((q_lengths, q_rows), (kv_lengths, kv_rows))
     )
-    return Intervals(edges, q_rows, kv_rows, False, (real_q, real_kv), sound)
+    return Intervals(edges, q_rows, kv_rows, False, (real_q, real_kv), valid)

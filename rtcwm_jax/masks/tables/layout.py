@@ -72,21 +72,21 @@ class Layout(abc.ABC):
 
     def tiles(self, block_q: int, block_kv: int) -> tuple[TileFlags, TileFlags]:
         """(full, partial)"""
-        slots = self.tile_map(block_q, block_kv).slots
-        return slots == FULL, slots > FULL
+        mask_index = self.tile_map(block_q, block_kv).mask_index
+        return mask_index == FULL, mask_index > FULL
 
     @property
     def static(self) -> bool:
         """Whether the tables are built in NumPy, which makes them constants of the program."""
         return False
 
-    def most_partial(self, block_q: int, block_kv: int) -> int:
+    def max_partial_tiles(self, block_q: int, block_kv: int) -> int:
         """A bound on the partial tiles of one sample and head, whatever is traced."""
         if self.static:
-            return int((self.tile_map(block_q, block_kv).slots > FULL).sum((2, 3)).max())
-        return self._most_traced_partial(block_q, block_kv)
+            return int((self.tile_map(block_q, block_kv).mask_index > FULL).sum((2, 3)).max())
+        return self._max_traced_partial_tiles(block_q, block_kv)
 
-    def _most_traced_partial(self, block_q: int, block_kv: int) -> int:
+    def _max_traced_partial_tiles(self, block_q: int, block_kv: int) -> int:
         return MAX_ROWS**2
 
     def runs(self) -> RunStructure | None:
@@ -97,7 +97,7 @@ class Layout(abc.ABC):
         """How many queries and keys come before the padding, if there can be any."""
         return None
 
-    def sound(self) -> Bool[AnyArray, " batch"]:
+    def valid(self) -> Bool[AnyArray, " batch"]:
         """False for a sample whose traced values cannot be right."""
         return np.ones(1, bool)
 

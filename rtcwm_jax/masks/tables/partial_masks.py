@@ -9,15 +9,15 @@ from pallas_kernels.tables import FIRST_PARTIAL, TileMap, count_tiles
 from rtcwm_jax.masks.tables.layout import rank
 
 # Building a bank takes twice its size, and then this fills the largest common accelerator.
-MAX_BANK_BYTES = 2**35
+MAX_BYTES = 2**35
 
 
-def check_bank(patterns: int, block_q: int, block_kv: int, cause: str) -> None:
-    size = patterns * block_q * count_tiles(block_kv, WORD) * WORD // 8
-    if size > MAX_BANK_BYTES:
+def check_size(partial_masks: int, block_q: int, block_kv: int, cause: str) -> None:
+    size = partial_masks * block_q * count_tiles(block_kv, WORD) * WORD // 8
+    if size > MAX_BYTES:
         raise ValueError(
             f"this mask's tables would take {size / 2**30:,.0f} GiB, past the limit of "
-            f"{MAX_BANK_BYTES // 2**30} GiB, because {cause}"
+            f"{MAX_BYTES // 2**30} GiB, because {cause}"
         )
 
 
@@ -43,11 +43,11 @@ def distinct(
 
 def tidy(tiles: TileMap) -> TileMap:
     """A static map with each pattern in use once. A blank or filled one becomes `EMPTY` or `FULL`."""
-    used = np.arange(tiles.patterns.shape[1]) < FIRST_PARTIAL
-    used[tiles.slots] = True
+    used = np.arange(tiles.partial_masks.shape[1]) < FIRST_PARTIAL
+    used[tiles.mask_index] = True
     renamed = np.zeros(len(used), np.int32)
-    patterns, renamed[used] = distinct(tiles.patterns[0, used])
-    return TileMap(renamed[tiles.slots], patterns[None], tiles.block_kv)
+    partial_masks, renamed[used] = distinct(tiles.partial_masks[0, used])
+    return TileMap(renamed[tiles.mask_index], partial_masks[None], tiles.block_kv)
 
 
 def compact(flags: Bool[Array, "*grid"], room: int) -> tuple[Int32[Array, "*grid"], Int32[Array, " room"]]:

@@ -28,12 +28,12 @@ from rtcwm_jax.masks.tables.layout import (
     lengths_fit,
     rank,
 )
-from rtcwm_jax.masks.tables.partial_masks import check_bank, compact, tidy
+from rtcwm_jax.masks.tables.partial_masks import check_size, compact, tidy
 
 Lengths = Int32[AnyArray, " runs"]
 Allows = Bool[AnyArray, "q_runs kv_runs"]
 ByKinds = Bool[AnyArray, "q_kinds kv_kinds"]
-Patterns = UInt32[AnyArray, "partial block_q words"]
+PartialMasks = UInt32[AnyArray, "partial block_q words"]
 
 
 def _most_kinds(runs: int, rows: int, block: int) -> int:
@@ -86,16 +86,18 @@ def _on_grid(queries: _Axis, keys: _Axis, by_kind: AnyArray) -> AnyArray:
     return by_kind[queries.kind_of_tile][None, :, keys.kind_of_tile]
 
 
-def _known_patterns(queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds) -> tuple[Any, Patterns]:
+def _static_masks(queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds) -> tuple[Any, PartialMasks]:
     """A pattern for each partial pair of kinds, and each pair's place among them."""
-    patterns = []
+    partial_masks = []
     for run_of_row, wanted in zip(queries.run_of_row, partial, strict=True):
         runs, row = np.unique(run_of_row, return_inverse=True)
-        patterns.append(bits.pack(allows[runs][:, keys.run_of_row[wanted]])[row].swapaxes(0, 1))
-    return np.cumsum(partial, dtype=np.int32).reshape(partial.shape) - 1, np.concatenate(patterns)
+        partial_masks.append(bits.pack(allows[runs][:, keys.run_of_row[wanted]])[row].swapaxes(0, 1))
+    return np.cumsum(partial, dtype=np.int32).reshape(partial.shape) - 1, np.concatenate(partial_masks)
 
 
-def _all_patterns(queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds) -> tuple[Any, Patterns]:
+def _masks_for_all_pairs(
+    queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds
+) -> tuple[Any, PartialMasks]:
     """The same when any pair may turn out partial, in a few long reads: a TPU gathers short ones slowly."""
     seen_by_run = bits.pack(allows[:, keys.run_of_row])
     by_row = seen_by_run.reshape(len(allows), -1)[queries.run_of_row]
@@ -104,9 +106,9 @@ def _all_patterns(queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds)
     return places, by_kinds.reshape(-1, *by_kinds.shape[2:])
 
 
-def _few_patterns(
+def _masks_for_partial_pairs(
     queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds, room: int
-) -> tuple[Any, Patterns]:
+) -> tuple[Any, PartialMasks]:
     """The same when at most `room` pairs can."""
     places, pairs = compact(partial, room)
     q_kind, kv_kind = jnp.divmod(pairs, partial.shape[1])
@@ -123,27 +125,27 @@ class Runs(Layout):
     allows: Bool[AnyArray, "batch q_runs kv_runs"]
     q_rows: int
     kv_rows: int
-    most_patterns: int | None = None  # a bound on the partial pairs of kinds, whatever the lengths
+    max_partial_masks: int | None = None  # a bound on the partial pairs of kinds, whatever the lengths
 
     @property
     def static(self) -> bool:
         return isinstance(self.allows, np.ndarray)
 
-    def sound(self) -> Bool[AnyArray, " batch"]:
+    def valid(self) -> Bool[AnyArray, " batch"]:
         return lengths_fit(self.q_lengths, self.q_rows) & lengths_fit(self.kv_lengths, self.kv_rows)
 
     def _repaired(self) -> tuple[AnyArray, AnyArray, AnyArray]:
-        """The runs with one batch size. An unsound sample is all visible, so that NaN reaches all of it."""
+        """The runs with one batch size. An invalid sample is all visible, so that NaN reaches all of it."""
         if self.static:
             return self.q_lengths, self.kv_lengths, self.allows
-        sound = self.sound()
-        batch = broadcast_size(sound.shape[0], self.allows.shape[0])
-        sound = jnp.broadcast_to(sound, (batch,))[:, None]
+        valid = self.valid()
+        batch = broadcast_size(valid.shape[0], self.allows.shape[0])
+        valid = jnp.broadcast_to(valid, (batch,))[:, None]
         q_lengths, kv_lengths = (
-            jnp.where(sound, lengths, np.int32(rows) * (np.arange(lengths.shape[1]) == 0)[None])
+            jnp.where(valid, lengths, np.int32(rows) * (np.arange(lengths.shape[1]) == 0)[None])
             for lengths, rows in ((self.q_lengths, self.q_rows), (self.kv_lengths, self.kv_rows))
         )
-        return q_lengths, kv_lengths, self.allows | ~sound[..., None]
+        return q_lengths, kv_lengths, self.allows | ~valid[..., None]
 
     def real_rows(self) -> RealRows:
         if self.static:
@@ -197,7 +199,7 @@ class Runs(Layout):
 
         return self._each_grid(block_q, block_kv, states)
 
-    def _most_traced_partial(self, block_q: int, block_kv: int) -> int:
+    def _max_traced_partial_tiles(self, block_q: int, block_kv: int) -> int:
         """The end of each run cuts one row or column of tiles."""
         _, q_runs, kv_runs = self.allows.shape
         return q_runs * count_tiles(self.kv_rows, block_kv) + kv_runs * count_tiles(self.q_rows, block_q)
@@ -206,24 +208,28 @@ class Runs(Layout):
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
         xp, batch = namespace(self.allows), max(map(len, (self.q_lengths, self.kv_lengths, self.allows)))
 
-        def slots_and_patterns(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[AnyArray, Patterns]:
+        def one_table(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[AnyArray, PartialMasks]:
             full, partial = _states(queries, keys, allows)
             room = (
-                int(partial.sum()) if self.static else min(self.most_patterns or partial.size, partial.size)
+                int(partial.sum())
+                if self.static
+                else min(self.max_partial_masks or partial.size, partial.size)
             )
             cause = f"{room:,} tiles of its runs may all differ; use masks.documents, or a concrete `allows`"
-            check_bank(batch * room, block_q, block_kv, cause)
+            check_size(batch * room, block_q, block_kv, cause)
             if self.static:
-                places, patterns = _known_patterns(queries, keys, allows, partial)
+                places, partial_masks = _static_masks(queries, keys, allows, partial)
             elif room < partial.size:
-                places, patterns = _few_patterns(queries, keys, allows, partial, room)
+                places, partial_masks = _masks_for_partial_pairs(queries, keys, allows, partial, room)
             else:
-                places, patterns = _all_patterns(queries, keys, allows, partial)
-            slots = xp.where(partial, FIRST_PARTIAL + places, xp.where(full, FULL, EMPTY)).astype(xp.int32)
-            return _on_grid(queries, keys, slots), patterns
+                places, partial_masks = _masks_for_all_pairs(queries, keys, allows, partial)
+            mask_index = xp.where(partial, FIRST_PARTIAL + places, xp.where(full, FULL, EMPTY)).astype(
+                xp.int32
+            )
+            return _on_grid(queries, keys, mask_index), partial_masks
 
-        slots, patterns = self._each_grid(block_q, block_kv, slots_and_patterns)
+        mask_index, partial_masks = self._each_grid(block_q, block_kv, one_table)
         if self.static:
-            return tidy(TileMap.of(slots, patterns, block_kv))
+            return tidy(TileMap.of(mask_index, partial_masks, block_kv))
         # XLA would repeat all that makes the slots in each of their uses, and take seconds longer to compile.
-        return TileMap.of(lax.optimization_barrier(slots), patterns, block_kv)
+        return TileMap.of(lax.optimization_barrier(mask_index), partial_masks, block_kv)

@@ -20,21 +20,21 @@ def _recut_queries(tiles: TileMap, rows: int, block: int) -> TileMap:
     first, last = row[:, :1] // old, row[:, -1:] // old
     cuts, cut = distinct(row - first * old)
     sources = np.moveaxis(
-        tiles.slots[:, :, np.minimum(first + np.arange((last - first).max() + 1), last)], 3, 0
+        tiles.mask_index[:, :, np.minimum(first + np.arange((last - first).max() + 1), last)], 3, 0
     )
-    slots = sources.max(0)
-    mixed = (slots > FULL) | (sources.min(0) != slots)
+    mask_index = sources.max(0)
+    mixed = (mask_index > FULL) | (sources.min(0) != mask_index)
     recipes, places = distinct(
         np.column_stack([np.broadcast_to(cut[:, None], mixed.shape)[mixed], *sources[:, mixed]])
     )
-    slots[mixed] = FIRST_PARTIAL + places
+    mask_index[mixed] = FIRST_PARTIAL + places
     source, row_in_source = np.divmod(cuts[recipes[:, 0]], old)
-    patterns = tiles.patterns[:, np.take_along_axis(recipes[:, 1:], source, axis=1), row_in_source]
-    return tidy(TileMap.of(slots, patterns, tiles.block_kv))
+    partial_masks = tiles.partial_masks[:, np.take_along_axis(recipes[:, 1:], source, axis=1), row_in_source]
+    return tidy(TileMap.of(mask_index, partial_masks, tiles.block_kv))
 
 
 @dataclasses.dataclass(frozen=True)
-class Stored(Layout):
+class StoredTable(Layout):
     table: TileMap
     q_rows: int
     kv_rows: int
@@ -48,7 +48,7 @@ class Stored(Layout):
     ) -> Bool[np.ndarray, "1 heads queries keys"]:
         q_tile, row = np.divmod(queries[:, None], self.table.block_q)
         kv_tile, column = np.divmod(keys, self.table.block_kv)
-        words = self.table.patterns[0, self.table.slots[:, :, q_tile, kv_tile], row, column // WORD]
+        words = self.table.partial_masks[0, self.table.mask_index[:, :, q_tile, kv_tile], row, column // WORD]
         return words >> (column % WORD).astype(np.uint32) & 1 == 1
 
     @built_once
@@ -60,7 +60,7 @@ class Stored(Layout):
 
 
 @dataclasses.dataclass(frozen=True)
-class Chosen(Layout):
+class ChosenTable(Layout):
     """Each sample and head takes one of the heads of a static layout."""
 
     options: Layout
@@ -71,11 +71,13 @@ class Chosen(Layout):
     ) -> Bool[Array, "batch heads queries keys"]:
         return jnp.asarray(self.options.allowed(queries, keys)[0])[self.choice]
 
-    def _most_traced_partial(self, block_q: int, block_kv: int) -> int:
-        return self.options.most_partial(block_q, block_kv)
+    def _max_traced_partial_tiles(self, block_q: int, block_kv: int) -> int:
+        return self.options.max_partial_tiles(block_q, block_kv)
 
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
         tiles = self.options.tile_map(block_q, block_kv)
         return TileMap(
-            jnp.asarray(tiles.slots[0])[unfolded(self.choice)], jnp.asarray(tiles.patterns), block_kv
+            jnp.asarray(tiles.mask_index[0])[unfolded(self.choice)],
+            jnp.asarray(tiles.partial_masks),
+            block_kv,
         )

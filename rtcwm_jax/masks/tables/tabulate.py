@@ -32,7 +32,7 @@ Evaluated = tuple[UInt32[Array, "tiles words queries"], UInt32[Array, "tiles 5"]
 _STRIPE_TILES = 2048
 _STRIPES_IN_FLIGHT = 16  # so that the device does not wait for the host after each
 # These take 512 MiB, and are constants of every program that uses the mask.
-MAX_PATTERNS = 2**18
+MAX_PARTIAL_MASKS = 2**18
 # From Hopper on, NVIDIA's assembler fuses two integer maxima or minima and loses a negation in them. A rule
 # like `(abs(a) <= 3) & (abs(b) <= 3)` then lets through every negative b. Only its -O0 is free of that.
 # Seen with ptxas 13.0; https://github.com/pytorch/pytorch/issues/190973 reports it for 12.8 to 13.3.
@@ -97,13 +97,13 @@ def _scramble(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
 def _summarize(allowed: Bool[Array, "#tiles #keys #queries"], tiles: int) -> Evaluated:
     """With the queries last, packing runs in whole vectors, which is four times as fast on a CPU."""
     flags = jnp.broadcast_to(allowed, (tiles, TILE, TILE)).reshape(tiles, -1, WORD, TILE).astype(jnp.uint32)
-    patterns = (flags << jnp.arange(WORD, dtype=np.uint32)[:, None]).sum(2, dtype=jnp.uint32)
+    partial_masks = (flags << jnp.arange(WORD, dtype=np.uint32)[:, None]).sum(2, dtype=jnp.uint32)
     state = jnp.where(
-        (~patterns == 0).all((1, 2)), FULL, jnp.where(patterns.any((1, 2)), FIRST_PARTIAL, EMPTY)
+        (~partial_masks == 0).all((1, 2)), FULL, jnp.where(partial_masks.any((1, 2)), FIRST_PARTIAL, EMPTY)
     )
     salts = _scramble(jnp.arange(2 * 4 * TILE * TILE // WORD, dtype=jnp.uint32)).reshape(2, 4, -1)
-    mixed = _scramble(_scramble(patterns.reshape(tiles, 1, -1) ^ salts[0]) + salts[1])
-    return patterns, jnp.column_stack([state.astype(jnp.uint32), mixed.sum(2, dtype=jnp.uint32)])
+    mixed = _scramble(_scramble(partial_masks.reshape(tiles, 1, -1) ^ salts[0]) + salts[1])
+    return partial_masks, jnp.column_stack([state.astype(jnp.uint32), mixed.sum(2, dtype=jnp.uint32)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -166,26 +166,26 @@ def _tabulate(rule: Rule, shape: Shape) -> TileMap:
         stripes = np.pad(tiles, (0, -len(tiles) % size), mode="edge").reshape(-1, size)
         return np.concatenate(jax.device_get([evaluate(stripe)[part] for stripe in stripes]))[: len(tiles)]
 
-    slots = np.empty(total, np.int32)
+    mask_index = np.empty(total, np.int32)
     fingerprints: dict[bytes, int] = {}
-    examples = np.empty(min(total, MAX_PATTERNS), np.int32)
+    examples = np.empty(min(total, MAX_PARTIAL_MASKS), np.int32)
     step = size * _STRIPES_IN_FLIGHT
     for start in range(0, total, step):
         tiles = np.arange(start, min(start + step, total), dtype=np.int32)
         summary = fetch(tiles, 1)
         partial = summary[:, 0] == FIRST_PARTIAL
         numbers = number_items(summary[partial, 1:], fingerprints)
-        if len(fingerprints) > MAX_PATTERNS:
+        if len(fingerprints) > MAX_PARTIAL_MASKS:
             raise ValueError(
-                f"rule makes more than {MAX_PATTERNS:,} different partial tiles of {TILE} x {TILE}, which is "
-                "too irregular to store; keep whole tiles, or combine simpler masks by & and |"
+                f"rule makes more than {MAX_PARTIAL_MASKS:,} different partial tiles of {TILE} x {TILE}, "
+                "which is too irregular to store; keep whole tiles, or combine simpler masks by & and |"
             )
-        slots[tiles] = summary[:, 0]
-        slots[tiles[partial]] += numbers
+        mask_index[tiles] = summary[:, 0]
+        mask_index[tiles[partial]] += numbers
         examples[numbers] = tiles[partial]
 
     examples = examples[: len(fingerprints)]
-    patterns = np.empty((len(examples), TILE, TILE // WORD), np.uint32)
+    partial_masks = np.empty((len(examples), TILE, TILE // WORD), np.uint32)
     for start in range(0, len(examples), step):
-        patterns[start : start + step] = fetch(examples[start : start + step], 0).swapaxes(1, 2)
-    return TileMap.of(slots.reshape(tile_grid(shape)), patterns[None], TILE)
+        partial_masks[start : start + step] = fetch(examples[start : start + step], 0).swapaxes(1, 2)
+    return TileMap.of(mask_index.reshape(tile_grid(shape)), partial_masks[None], TILE)

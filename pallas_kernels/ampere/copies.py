@@ -17,47 +17,52 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxtyping import Array, Float
 
-from pallas_kernels.ampere import lanes, matmul
-from pallas_kernels.ampere.lanes import CHUNK_BYTES, ROW_BYTES, WARPGROUP, Lane
+from pallas_kernels.ampere import lanes, mma
+from pallas_kernels.ampere.lanes import CHUNK_BYTES, ROW_BYTES, WARPGROUP, PerThread
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.ptx import Ref
-from pallas_kernels.gpu.tiles import SLAB, clean_edge
+from pallas_kernels.gpu.smem import SLAB, zeroed_tail_tile
 from pallas_kernels.operands import Index, RealRows
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
 
-_HANDOVER = 4  # a named barrier that Pallas does not use: it has 0, and one for each warpgroup
+_P_WRITTEN = 4  # a named barrier that Pallas does not use: it has 0, and one for each warpgroup
 # One chunk's way between `near`, in shared memory, and `far`.
 _FETCH = "cp.async.cg.shared.global.L2::128B [{near}], [far], 16, past"
-_SEND = "ld.shared.v4.b32 {{x0,x1,x2,x3}}, [{near}]; @!past st.global.v4.b32 [far], {{x0,x1,x2,x3}}"
+_STORE = "ld.shared.v4.b32 {{x0,x1,x2,x3}}, [{near}]; @!past st.global.v4.b32 [far], {{x0,x1,x2,x3}}"
 
 
-class Source(NamedTuple):
+class CopySource(NamedTuple):
     """An array that is read in tiles. Its padding may hold NaN, which a weight of zero does not stop."""
 
     array: Float[Array, "batch rows heads dim"]
     real_rows: RealRows
-    edge: Float[Array, "batch block heads dim"] | None = None  # for TMA
+    tail: Float[Array, "batch block heads dim"] | None = None  # for TMA
 
     @classmethod
     def of(
         cls, array: Float[Array, "batch rows heads dim"], real_rows: RealRows, block: int, tma: bool
-    ) -> "Source":
+    ) -> "CopySource":
         if real_rows is None:
             return cls(array, None)
         real_rows = jnp.clip(jnp.broadcast_to(real_rows, array.shape[:1]), 0, array.shape[1])
-        return cls(array, real_rows, clean_edge(array, real_rows, block) if tma else None)
+        return cls(array, real_rows, zeroed_tail_tile(array, real_rows, block) if tma else None)
 
 
 class Copies(abc.ABC):
     """Copies for one sample, and the waits between a block's warps."""
 
-    def __init__(self, sample: Index, warpgroups: int, meeting: Ref, handover: Ref) -> None:
+    def __init__(self, sample: Index, warpgroups: int, sync_barrier: Ref, p_written: Ref) -> None:
         self._sample, self._warpgroups = sample, warpgroups
-        self._meeting, self._handover = meeting, handover  # the interpreter's stand-ins for named barriers
+        self._sync_barrier, self._p_written = (
+            sync_barrier,
+            p_written,
+        )  # the interpreter's stand-ins for named barriers
 
     @abc.abstractmethod
-    def _fetch(self, source: Source, end: Index, head: Index, tile: Index, into: Ref, barrier: Ref) -> None:
+    def _fetch(
+        self, source: CopySource, end: Index, head: Index, tile: Index, into: Ref, barrier: Ref
+    ) -> None:
         """Starts copying a tile, with zeros from row `end` on."""
 
     @abc.abstractmethod
@@ -69,37 +74,37 @@ class Copies(abc.ABC):
         """Waits for the barrier's copies, and then for every warp."""
 
     @abc.abstractmethod
-    def send(self, via: Ref, array: Ref, head: Index, tile: Index) -> None:
+    def store_tile(self, staging: Ref, array: Ref, head: Index, tile: Index) -> None:
         """Copies a tile that the block has written to global memory."""
 
-    def meet(self) -> None:
+    def sync(self) -> None:
         """Waits for every warp of the block."""
         if interpreting():
-            plgpu.barrier_arrive(self._meeting)
-            plgpu.barrier_wait(self._meeting)
+            plgpu.barrier_arrive(self._sync_barrier)
+            plgpu.barrier_wait(self._sync_barrier)
         else:
             ptx.inlined(lambda: lanes.run(["bar.sync 0"]))
 
-    def hand_over(self) -> None:
-        """Lets the other warpgroup past `take_over`, without waiting for it."""
+    def signal_p_written(self) -> None:
+        """Lets the other warpgroup past `wait_for_p`, without waiting for it."""
         if interpreting():
-            plgpu.barrier_arrive(self._handover)
+            plgpu.barrier_arrive(self._p_written)
         else:
-            ptx.inlined(lambda: lanes.run([f"bar.arrive {_HANDOVER}, {2 * WARPGROUP}"]))
+            ptx.inlined(lambda: lanes.run([f"bar.arrive {_P_WRITTEN}, {2 * WARPGROUP}"]))
 
-    def take_over(self) -> None:
+    def wait_for_p(self) -> None:
         if interpreting():
-            plgpu.barrier_wait(self._handover)
+            plgpu.barrier_wait(self._p_written)
         else:
-            ptx.inlined(lambda: lanes.run([f"bar.sync {_HANDOVER}, {2 * WARPGROUP}"]))
+            ptx.inlined(lambda: lanes.run([f"bar.sync {_P_WRITTEN}, {2 * WARPGROUP}"]))
 
-    def store(self, values: Array, via: Ref, array: Ref, head: Index, tile: Index) -> None:
+    def store(self, values: Array, staging: Ref, array: Ref, head: Index, tile: Index) -> None:
         """Registers to global memory, through a tile that is no longer needed."""
-        self.meet()
-        matmul.write_tile(via, values)
-        self.send(via, array, head, tile)
+        self.sync()
+        mma.write_tile(staging, values)
+        self.store_tile(staging, array, head, tile)
 
-    def reader(self, *sources: Source) -> Callable[[Index, Index, Ref, Ref], None]:
+    def reader(self, *sources: CopySource) -> Callable[[Index, Index, Ref, Ref], None]:
         """`fetch(head, tile, into, barrier)`, with the tiles numbered through all the `sources`."""
         # Read once, since a kernel's loop would wait for it in every step.
         ends = [
@@ -108,7 +113,7 @@ class Copies(abc.ABC):
         return functools.partial(self._fetch_joined, list(zip(sources, ends, strict=True)))
 
     def _fetch_joined(
-        self, sources: Sequence[tuple[Source, Index]], head: Index, tile: Index, into: Ref, barrier: Ref
+        self, sources: Sequence[tuple[CopySource, Index]], head: Index, tile: Index, into: Ref, barrier: Ref
     ) -> None:
         (first, end), *others = sources
         own = functools.partial(self._fetch, first, end, head, tile, into, barrier)
@@ -129,7 +134,12 @@ class ByCpAsync(Copies):
         rows_at_once = self._warpgroups * WARPGROUP * CHUNK_BYTES // ROW_BYTES
 
         def lowered(
-            array: ir.Value, shared: ir.Value, sample: Lane, head: Lane, first: Lane, left: Lane
+            array: ir.Value,
+            shared: ir.Value,
+            sample: PerThread,
+            head: PerThread,
+            first: PerThread,
+            left: PerThread,
         ) -> None:
             row, chunk = lanes.thread() // 8, lanes.thread() % 8
             start = (
@@ -148,10 +158,12 @@ class ByCpAsync(Copies):
             far = lanes.address(array) + start + lanes.wide(chunk * CHUNK_BYTES)
             lanes.run(lines, [lanes.swizzled(shared, row, chunk), far, left, row])
 
-        place = self._sample, head, tile * rows, end - tile * rows
-        ptx.inlined(lowered, array, shared, *place, read_only=array if instruction is _FETCH else None)
+        coord = self._sample, head, tile * rows, end - tile * rows
+        ptx.inlined(lowered, array, shared, *coord, read_only=array if instruction is _FETCH else None)
 
-    def _fetch(self, source: Source, end: Index, head: Index, tile: Index, into: Ref, barrier: Ref) -> None:
+    def _fetch(
+        self, source: CopySource, end: Index, head: Index, tile: Index, into: Ref, barrier: Ref
+    ) -> None:
         self._walk(_FETCH, source.array, end, head, tile, into)
 
     def fetch_floats(self, floats: Ref, into: Ref, barrier: Ref) -> None:
@@ -172,11 +184,11 @@ class ByCpAsync(Copies):
 
     def wait(self, barrier: Ref) -> None:
         ptx.inlined(lambda: lanes.run(["cp.async.wait_all"]))
-        self.meet()
+        self.sync()
 
-    def send(self, via: Ref, array: Ref, head: Index, tile: Index) -> None:
-        self.meet()
-        self._walk(_SEND, array, jnp.int32(array.shape[1]), head, tile, via)
+    def store_tile(self, staging: Ref, array: Ref, head: Index, tile: Index) -> None:
+        self.sync()
+        self._walk(_STORE, array, jnp.int32(array.shape[1]), head, tile, staging)
 
 
 class ByTma(Copies):
@@ -188,31 +200,35 @@ class ByTma(Copies):
     def _slab(self, array: Ref, head: Index, row: Index | int, tile: Ref, slab: int) -> Ref:
         return array.at[self._sample, pl.ds(row, tile.shape[1]), head, pl.ds(slab * SLAB, SLAB)]
 
-    def _fetch(self, source: Source, end: Index, head: Index, tile: Index, into: Ref, barrier: Ref) -> None:
+    def _fetch(
+        self, source: CopySource, end: Index, head: Index, tile: Index, into: Ref, barrier: Ref
+    ) -> None:
         def copy(array: Ref, row: Index | int) -> None:
             for slab in range(into.shape[0]):
                 plgpu.copy_gmem_to_smem(self._slab(array, head, row, into, slab), into.at[slab], barrier)
 
         rows = into.shape[1]
-        whole, edge = (
+        whole, tail = (
             functools.partial(copy, source.array, tile * rows),
-            functools.partial(copy, source.edge, 0),
+            functools.partial(copy, source.tail, 0),
         )
-        self._once(whole if source.edge is None else lambda: lax.cond((tile + 1) * rows <= end, whole, edge))
+        self._once(whole if source.tail is None else lambda: lax.cond((tile + 1) * rows <= end, whole, tail))
 
     def fetch_floats(self, floats: Ref, into: Ref, barrier: Ref) -> None:
         self._once(lambda: plgpu.copy_gmem_to_smem(floats, into, barrier))
 
     def wait(self, barrier: Ref) -> None:
         plgpu.barrier_wait(barrier)
-        self.meet()
+        self.sync()
 
-    def send(self, via: Ref, array: Ref, head: Index, tile: Index) -> None:
+    def store_tile(self, staging: Ref, array: Ref, head: Index, tile: Index) -> None:
         plgpu.commit_smem()
-        self.meet()
+        self.sync()
 
         @self._once
         def _() -> None:
-            for slab in range(via.shape[0]):
-                plgpu.copy_smem_to_gmem(via.at[slab], self._slab(array, head, tile * via.shape[1], via, slab))
+            for slab in range(staging.shape[0]):
+                plgpu.copy_smem_to_gmem(
+                    staging.at[slab], self._slab(array, head, tile * staging.shape[1], staging, slab)
+                )
             plgpu.wait_smem_to_gmem(0)

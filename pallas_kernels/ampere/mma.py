@@ -15,34 +15,33 @@ from jaxlib.mlir import ir
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.ampere import lanes
-from pallas_kernels.ampere.lanes import ROW_BYTES, WARP, WARPGROUP, Lane
+from pallas_kernels.ampere.lanes import ROW_BYTES, WARP, WARPGROUP, PerThread
 from pallas_kernels.gpu import ptx
-from pallas_kernels.gpu.ptx import TILE, Ref
-from pallas_kernels.gpu.tiles import SLAB
+from pallas_kernels.gpu.ptx import ACCUMULATOR, Accumulator, Ref
+from pallas_kernels.gpu.smem import SLAB
 from pallas_kernels.private_jax import interpreting
 
-Product = Float32[Array, "rows columns"]
 _SIDE = 16  # of the square that one ldmatrix reads
 _BAND = 64  # rows that a warpgroup's four warps cover at once
-_WARPS_ACROSS = 4  # in `add_to_sum`
+_WARPS_ACROSS = 4  # in `atomic_add_matmul`
 
 
-def zeros(rows: int, columns: int) -> Product:
-    return plgpu.layout_cast(jnp.zeros((rows, columns), jnp.float32), TILE)
+def zeros(rows: int, columns: int) -> Accumulator:
+    return plgpu.layout_cast(jnp.zeros((rows, columns), jnp.float32), ACCUMULATOR)
 
 
-def _warps_first_row() -> Lane:
+def _warps_first_row() -> PerThread:
     return lanes.thread() % WARPGROUP // WARP * _SIDE
 
 
-class _Squares(NamedTuple):
+class _LdmatrixOperand(NamedTuple):
     """An operand in shared memory. Its `outer` axis is the one that the product keeps."""
 
     tile: ir.Value
     is_left: bool
     outer_is_columns: bool
 
-    def address(self, outer: Lane | int = 0) -> Lane:
+    def address(self, outer: PerThread | int = 0) -> PerThread:
         """What this lane gives ldmatrix for the first square, so that its quarters come in mma's order."""
         lane = lanes.thread() % WARP
         fast, slow = lane // 8 % 2, lane // 16
@@ -90,7 +89,9 @@ def _multiply(
                 yield f"mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32 {','.join(operands)}"
 
 
-def _left_from(squares: _Squares, address: str, spacing: int) -> Callable[[int, int], tuple[str, list[str]]]:
+def _left_from(
+    squares: _LdmatrixOperand, address: str, spacing: int
+) -> Callable[[int, int], tuple[str, list[str]]]:
     def left(square: int, inner: int) -> tuple[str, list[str]]:
         registers = _names("a", 4 * square)
         return squares.load(registers, address, square * spacing, inner), registers
@@ -104,21 +105,24 @@ def _read(tile: Ref) -> Array:
     return matrix
 
 
-def add_product(
-    acc: Product, a: Float[Array, "rows depth"] | Ref, b: Ref, *, flip_b: bool = False
-) -> Product:
-    """acc + a @ b, or with `flip_b` acc + a @ b.T."""
+def matmul(
+    acc: Accumulator, a: Float[Array, "rows depth"] | Ref, b: Ref, *, transpose_b: bool = False
+) -> Accumulator:
+    """acc + a @ b, or with `transpose_b` acc + a @ b.T."""
     (rows, columns), dtype, a_is_tile = acc.shape, b.dtype, not ptx.in_registers(a)
-    depth = b.shape[0] * SLAB if flip_b else b.shape[1]
+    depth = b.shape[0] * SLAB if transpose_b else b.shape[1]
     if interpreting():  # it cannot run PTX
         a = _read(a) if a_is_tile else a
-        return acc + jnp.dot(a, _read(b).T if flip_b else _read(b), preferred_element_type=jnp.float32)
+        return acc + jnp.dot(a, _read(b).T if transpose_b else _read(b), preferred_element_type=jnp.float32)
 
     def lowered(acc: Any, a: Any, b: ir.Value) -> Any:
-        right, first = _Squares(b, is_left=False, outer_is_columns=not flip_b), rows * columns // WARPGROUP
-        inputs: Sequence[Lane | ir.Value]
+        right, first = (
+            _LdmatrixOperand(b, is_left=False, outer_is_columns=not transpose_b),
+            rows * columns // WARPGROUP,
+        )
+        inputs: Sequence[PerThread | ir.Value]
         if a_is_tile:
-            tile = _Squares(a, is_left=True, outer_is_columns=False)
+            tile = _LdmatrixOperand(a, is_left=True, outer_is_columns=False)
             inputs, left = [tile.address(_warps_first_row())], _left_from(tile, f"${first + 1}", _BAND)
         else:
             inputs = ptx.registers(a)
@@ -156,14 +160,14 @@ def write_tile(tile: Ref, values: Float[Array, "rows columns"], dtype: Any = Non
     ptx.inlined(lowered, tile, values)
 
 
-def times_tile(values: Product, tile: Ref) -> Product:
+def times_tile(values: Accumulator, tile: Ref) -> Accumulator:
     """The elementwise product with the float16 bits that `tile` holds, whatever its type."""
     if interpreting():
         return values * lax.bitcast_convert_type(_read(tile), jnp.float16)
     rows, columns = values.shape
 
     def lowered(values: Any, tile: ir.Value) -> Any:
-        squares = _Squares(tile, is_left=True, outer_is_columns=False)
+        squares = _LdmatrixOperand(tile, is_left=True, outer_is_columns=False)
         lines = [".reg .b32 at, a<4>; .reg .b16 low, high; .reg .f32 x, y"]
         for n, (band, column) in enumerate(
             itertools.product(range(0, rows, _BAND), range(0, columns, _SIDE))
@@ -178,8 +182,8 @@ def times_tile(values: Product, tile: Ref) -> Product:
     return ptx.inlined(lowered, values, tile, returns=values)
 
 
-def add_to_sum(total: Ref, a: Ref, b: Ref) -> None:
-    """Atomically adds a.T @ b to `total`, a float32 [64, columns] in global memory, for `read_sum` to read.
+def atomic_add_matmul(total: Ref, a: Ref, b: Ref) -> None:
+    """Atomically adds a.T @ b to `total`, a float32 [64, columns] in global memory, for `unpermute` to read.
 
     Two warpgroups share it, with their warps standing two by four, which loads the operands least often.
     They add their registers as they hold them, so that each instruction covers one cache line.
@@ -195,7 +199,7 @@ def add_to_sum(total: Ref, a: Ref, b: Ref) -> None:
 
     def lowered(total: ir.Value, a: ir.Value, b: ir.Value) -> None:
         warp, lane = lanes.thread() // WARP, lanes.thread() % WARP
-        left, right = (_Squares(x, is_left=x is a, outer_is_columns=True) for x in (a, b))
+        left, right = (_LdmatrixOperand(x, is_left=x is a, outer_is_columns=True) for x in (a, b))
         lines = [f".reg .f32 sum<{columns}>", *(f"mov.f32 sum{n}, 0f00000000" for n in range(columns))]
         lines += _multiply(
             dtype,
@@ -211,8 +215,8 @@ def add_to_sum(total: Ref, a: Ref, b: Ref) -> None:
     ptx.inlined(lowered, total, a, b)
 
 
-def read_sum(total: Float32[Array, "*rest 64 columns"]) -> Float32[Array, "*rest 64 columns"]:
-    """Puts what `add_to_sum` wrote in order."""
+def unpermute(total: Float32[Array, "*rest 64 columns"]) -> Float32[Array, "*rest 64 columns"]:
+    """Puts what `atomic_add_matmul` wrote in order."""
     if interpreting():
         return total
     # As written: the warp's column and row, its square, 8 columns, the register's row and column, the lane's.

@@ -11,45 +11,44 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float32
 
-from pallas_kernels.ampere.launch import Chip, Place, Route, launch
-from pallas_kernels.ampere.matmul import Product
-from pallas_kernels.ampere.memory import Copies, Source
-from pallas_kernels.gpu.ptx import Ref
-from pallas_kernels.gpu.schedule import Schedule
-from pallas_kernels.gpu.tiles import SLAB, tile_type
+from pallas_kernels.ampere.copies import Copies, CopySource
+from pallas_kernels.ampere.launch import Chip, CtaCoord, TileCursor, launch
+from pallas_kernels.gpu.ptx import Accumulator, Ref
+from pallas_kernels.gpu.smem import SLAB, smem_tiles
+from pallas_kernels.gpu.tile_lists import KernelTables
 from pallas_kernels.operands import Index, Operands, Queries, TileSource
 from pallas_kernels.tables import join_keys
 
 
-class _Inputs(NamedTuple):
-    resident: tuple[Source, ...]
-    k: tuple[Source, ...]
-    v: tuple[Source, ...]
+class _MmaInputs(NamedTuple):
+    resident: tuple[CopySource, ...]
+    k: tuple[CopySource, ...]
+    v: tuple[CopySource, ...]
     scale: Float32[Array, " batch"]
-    schedule: Schedule
+    tables: KernelTables
     extra: Any
 
 
-class Block:
+class QStationaryCta:
     """What one block works with."""
 
     def __init__(
-        self, place: Place, copies: Copies, inputs: _Inputs, tiles: Any, barriers: list[Ref]
+        self, coord: CtaCoord, copies: Copies, inputs: _MmaInputs, tiles: Any, barriers: list[Ref]
     ) -> None:
         self._copies, self._inputs, self._barriers = copies, inputs, barriers
         self.resident, self.k, self.v = tiles
-        self.sample, self.head, self.row = place
+        self.sample, self.head, self.block = coord
         self.scale = inputs.scale[self.sample]
-        self.route = Route(inputs.schedule, place)
+        self.cursor = TileCursor(inputs.tables, coord)
 
-    def sweep(
-        self, first: Callable[[], Product], then: Callable[..., Any], carry: Any, *, v_first: bool = False
+    def mainloop(
+        self, first: Callable[[], Accumulator], then: Callable[..., Any], carry: Any, *, v_first: bool = False
     ) -> Any:
         """Folds `then(step, first(), carry)` over the tiles.
 
         `first` reads K and `then` reads V, or with `v_first` the other way round.
         """
-        copies, inputs, route = self._copies, self._inputs, self.route
+        copies, inputs, cursor = self._copies, self._inputs, self.cursor
         loaded, arrived = self._barriers
         kv_head = lax.div(self.head, inputs.resident[0].array.shape[2] // inputs.k[0].array.shape[2])
         order = [(copies.reader(*inputs.k), self.k), (copies.reader(*inputs.v), self.v)]
@@ -57,23 +56,23 @@ class Block:
 
         def step(index: Index, state: tuple[Index, Any]) -> tuple[Index, Any]:
             tile, carry = state
-            upcoming = route.tile(index + 1)
+            upcoming = cursor.tile(index + 1)
             copies.wait(arrived)
             fetch_late(kv_head, tile, late, arrived)
             product = first()
             copies.wait(arrived)
-            pl.when(index + 1 < route.steps)(lambda: fetch_early(kv_head, upcoming, early, arrived))
+            pl.when(index + 1 < cursor.steps)(lambda: fetch_early(kv_head, upcoming, early, arrived))
             return upcoming, then(index, product, carry)
 
         for source, into in zip(inputs.resident, self.resident, strict=True):
-            copies.reader(source)(self.head, self.row, into, loaded)
-        tile = route.tile(0)
+            copies.reader(source)(self.head, self.block, into, loaded)
+        tile = cursor.tile(0)
         fetch_early(kv_head, tile, early, arrived)
         copies.wait(loaded)
-        return lax.fori_loop(0, route.steps, step, (tile, carry))[1]
+        return lax.fori_loop(0, cursor.steps, step, (tile, carry))[1]
 
-    def store(self, values: Product, array: Ref) -> None:
-        self._copies.store(values, self.resident[0], array, self.head, self.row)
+    def store(self, values: Accumulator, array: Ref) -> None:
+        self._copies.store(values, self.resident[0], array, self.head, self.block)
 
 
 def run(
@@ -89,18 +88,18 @@ def run(
     outputs: tuple[jax.ShapeDtypeStruct, ...],
     extra: tuple[Any, ...] = (),
 ) -> tuple[Array, ...]:
-    """Calls `body(block, *extra, *outputs)` in each block."""
+    """Calls `body(cta, *extra, *outputs)` in each block."""
     batch, _, heads, dim = operands.q.shape
     k, v = (
-        tuple(Source.of(*pair, block_kv, chip.tma) for pair in zip(arrays, operands.kv_rows, strict=True))
+        tuple(CopySource.of(*pair, block_kv, chip.tma) for pair in zip(arrays, operands.kv_rows, strict=True))
         for arrays in (operands.k, operands.v)
     )
-    queries = tuple(Source.of(x, operands.q_rows, block_q, chip.tma) for x in resident)
-    schedule = Schedule.of(join_keys(tiles(block_q, block_kv)))
-    q_tile, kv_tile = (tile_type(rows=n, columns=dim, dtype=operands.q.dtype) for n in (block_q, block_kv))
+    queries = tuple(CopySource.of(x, operands.q_rows, block_q, chip.tma) for x in resident)
+    tables = KernelTables.of(join_keys(tiles(block_q, block_kv)))
+    q_tile, kv_tile = (smem_tiles(rows=n, columns=dim, dtype=operands.q.dtype) for n in (block_q, block_kv))
 
-    def kernel(place: Place, copies: Copies, inputs: _Inputs, outputs: list[Ref], *scratch: Any) -> None:
-        body(Block(place, copies, inputs, *scratch), *inputs.extra, *outputs)
+    def kernel(coord: CtaCoord, copies: Copies, inputs: _MmaInputs, outputs: list[Ref], *smem: Any) -> None:
+        body(QStationaryCta(coord, copies, inputs, *smem), *inputs.extra, *outputs)
 
     return launch(
         name,
@@ -109,7 +108,7 @@ def run(
         warpgroups=1,
         batch=batch,
         heads=heads,
-        inputs=_Inputs(queries, k, v, operands.scale, schedule, extra),
+        inputs=_MmaInputs(queries, k, v, operands.scale, tables, extra),
         outputs=outputs,
         tiles=([q_tile] * len(resident), kv_tile, kv_tile),
         arrivals=(len(resident) * dim // SLAB, dim // SLAB),

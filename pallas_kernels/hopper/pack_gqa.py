@@ -1,4 +1,4 @@
-"""Few queries fill a tile badly, so query heads that share their keys and mask become rows of one head."""
+"""GQA packing, for queries too few to fill a tile: heads that share K, V and the mask become one head."""
 
 import dataclasses
 
@@ -9,7 +9,7 @@ from pallas_kernels.tables import TileMap
 
 
 def pack(x: Float[Array, "batch rows heads dim"], count: int) -> Float[Array, "batch packed_rows fewer dim"]:
-    """Each row becomes `count` rows, one for each of `count` neighbouring heads."""
+    """Makes each row `count` rows, one for each of `count` neighbouring heads."""
     batch, rows, heads, dim = x.shape
     x = x.reshape(batch, rows, heads // count, count, dim).swapaxes(2, 3)
     return x.reshape(batch, rows * count, heads // count, dim)
@@ -24,8 +24,8 @@ def unpack(
 
 
 def pack_tiles(tiles: TileMap, count: int, block_q: int) -> TileMap:
-    """From tiles of `block_q // count` queries."""
+    """Turns a table with tiles of `block_q // count` queries into that of the packed rows."""
     if count == 1:
         return tiles
     rows = np.minimum(np.arange(block_q) // count, tiles.block_q - 1)
-    return dataclasses.replace(tiles, patterns=tiles.patterns[:, :, rows])
+    return dataclasses.replace(tiles, partial_masks=tiles.partial_masks[:, :, rows])

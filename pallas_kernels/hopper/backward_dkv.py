@@ -1,0 +1,239 @@
+"""The backward's mainloop: a CTA keeps a block of K and V and loops over query tiles, as in FlashAttention-3.
+
+Each of two consumer warpgroups has 64 keys. S and dP are computed transposed, so P and dS feed dV and dK
+straight from registers. The fifth matmul, dQ, needs both warpgroups' dS. It runs one step late, so that
+neither waits for the other and one's softmax hides under the other's matmuls, which is 8% faster.
+
+With blocks of 64 keys, both warpgroups have the same keys and half of the queries, and dQ has its own kernel.
+
+This is one warpgroup's step t, from left to right:
+
+    waits for     q(t)  dout(t)     ds_written(t-1)
+    tensor cores  S ... dP .........              dV .......... dQ(t-1) ......... dK ..........
+    threads             P = exp(S)    dS = P * dP   writes dS(t)                  adds dQ(t-1)
+    signals                                                     frees dout(t)     ds_written(t)  frees q(t)
+
+    barrier      completed by       means
+    work_ready   the producer       the work tile's index is in shared memory (see `kv_stationary.py`)
+    kv_full      TMA                so are K and V
+    q.full       TMA                so are the step's Q, LSE, delta and partial mask
+    dout.full    TMA                so is the step's dO
+    q.empty      both consumers     dK has read Q, and a proxy fence follows the threads' own reads
+    dout.empty   both consumers     dV has read dO
+    ds_written   both consumers     dS(t) is written, and dQ(t-1) has read the stage that dS(t+1) takes
+    exchanged    both consumers     with split queries: a partial sum is handed over, and K and V are idle
+    kv_empty     both consumers     K, V and the work tile's index may be overwritten
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array
+
+from pallas_kernels.bits import WORD
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ptx import PER_COLUMN, Accumulator, Ref
+from pallas_kernels.gpu.row_stats import LOG2_E
+from pallas_kernels.gpu.smem import SLAB
+from pallas_kernels.gpu.tile_lists import TileList, apply_mask, load_mask_words
+from pallas_kernels.hopper import dq_accumulator, fragments, kv_stationary, stmatrix, tma, wgmma
+from pallas_kernels.hopper.kv_stationary import BackwardInputs, KvWorkTile
+from pallas_kernels.hopper.scheduler import TileScheduler, gqa_splits
+from pallas_kernels.hopper.tiling import WGMMA_M, KvStationaryTiling
+from pallas_kernels.hopper.wgmma import row_slice
+from pallas_kernels.operands import Index, Keys
+from pallas_kernels.tables import TileMap, count_tiles
+
+_SPLIT_COST = 8  # A split's float32 dK and dV go to memory and back, which takes as long as this many steps.
+_MINUS_LSE, _MINUS_DELTA = 0, 1  # These are the two rows of a step's stats.
+
+
+class _DkvState(NamedTuple):
+    pipeline_count: Index  # It counts the steps of all work tiles so far.
+    previous_head: Index
+    previous_q_tile: Index  # It is negative before a work tile's first step.
+    dk: Accumulator
+    dv: Accumulator
+
+
+class _DkvConsumer:
+    """One consumer warpgroup at one work tile."""
+
+    def __init__(
+        self, warpgroup: Index, work: KvWorkTile, tiling: KvStationaryTiling, dq_accum: Ref | None
+    ) -> None:
+        self.warpgroup, self.work, self.tiling, self.dq_accum = warpgroup, work, tiling, dq_accum
+        self.smem, self.scale_log2 = work.smem, ptx.uniform(work.inputs.scale[work.sample] * LOG2_E)
+        self.key_half: Index | int = 0 if tiling.splits_queries else warpgroup
+        self.query_half: Index | int = warpgroup if tiling.splits_queries else 0
+        self.queries = tiling.block_q // (1 + tiling.splits_queries)
+        self.k, self.v = (tile.at[:, row_slice(self.key_half)] for tile in (self.smem.k, self.smem.v))
+
+    def _stat(self, count: Index, which: int) -> Accumulator:
+        """Loads -LSE or -delta for the step's queries, which are the columns of the transposed scores."""
+        stat = self.smem.stats.at[self.smem.q.stage(count), which, row_slice(self.query_half, self.queries)]
+        return lax.broadcast_in_dim(plgpu.load(stat, layout=PER_COLUMN), (WGMMA_M, self.queries), [1])
+
+    def _issue_dq(self, count: Index) -> Accumulator:
+        """Starts this warpgroup's half of the previous step's dQ."""
+        assert self.smem.dq
+        sizes = self.tiling.block_q, self.k.shape[0] * SLAB
+        slab, query_half = dq_accumulator.half_position(self.warpgroup, *sizes)
+        queries = row_slice(query_half, dq_accumulator.queries_per_half(*sizes))
+        ds = self.smem.dq.ds.at[self.smem.q.stage(count + 1), :, queries]
+        return wgmma.issue(self.smem.k.at[pl.ds(slab, 1)], ds, transpose_a=True, transpose_b=True)
+
+    def _accumulate_dq(self, state: _DkvState, dq: Accumulator) -> None:
+        assert self.dq_accum is not None
+        target = self.dq_accum.at[
+            self.work.sample, state.previous_head, state.previous_q_tile, self.warpgroup
+        ]
+        fragments.atomic_add(target, dq, enabled=state.previous_q_tile >= 0)
+
+    def step(
+        self, tiles: TileList, full_steps: Index, head: Index, entry: Index, state: _DkvState
+    ) -> _DkvState:
+        smem, count, queries = self.smem, state.pipeline_count, row_slice(self.query_half, self.queries)
+        q = smem.q.consumer_wait(count).at[:, queries]
+        # Delta is loaded first, since ptxas waits for a running wgmma before it loads into an accumulator.
+        dp = wgmma.materialize(self._stat(count, _MINUS_DELTA))
+        scores = wgmma.issue(self.k, q, transpose_b=True)
+        dout = smem.dout.consumer_wait(count).at[:, queries]
+        dp = wgmma.issue(self.v, dout, dp, transpose_b=True)
+
+        def unmasked(scores: Accumulator) -> Accumulator:
+            return wgmma.materialize(jnp.exp2(scores * self.scale_log2 + self._stat(count, _MINUS_LSE)))
+
+        def masked(scores: Accumulator) -> Accumulator:
+            words = row_slice(self.query_half, count_tiles(self.queries, WORD))
+            partial_mask = smem.partial_masks.at[smem.q.stage(count), words]
+            return unmasked(apply_mask(scores, load_mask_words(partial_mask, row_slice(self.key_half))))
+
+        # The exponential is in both branches, or ptxas would move the wait for dP above it.
+        p = lax.cond(entry < full_steps, unmasked, masked, wgmma.wait(scores, in_flight=1))
+        if smem.dq:
+            plgpu.barrier_wait(smem.dq.ds_written)
+        ds = wgmma.materialize((p * wgmma.wait(dp)).astype(q.dtype))
+        dv = wgmma.issue(p.astype(q.dtype), dout, state.dv)
+        q_tile = tiles.tile(entry)
+        if smem.dq is None:
+            dk = wgmma.issue(ds, q, state.dk)
+            ptx.fence_proxy_async()  # The threads have read the stats and the mask, which TMA will overwrite.
+            dv = wgmma.wait(dv, in_flight=1)
+            smem.dout.consumer_release(count)
+        else:
+            # Storing dS before the other matmuls start rounds it now, so that it does not spill.
+            stmatrix.store_transposed(smem.dq.ds.at[smem.q.stage(count), pl.ds(self.warpgroup, 1)], ds)
+            dq = self._issue_dq(count)
+            dk = wgmma.issue(ds, q, state.dk)
+            ptx.fence_proxy_async()
+            dv = wgmma.wait(dv, in_flight=2)
+            smem.dout.consumer_release(count)
+            dq = wgmma.wait(dq, in_flight=1)
+            plgpu.barrier_arrive(smem.dq.ds_written)
+            self._accumulate_dq(state, dq)
+        dk = wgmma.wait(dk)
+        smem.q.consumer_release(count)
+        return _DkvState(count + 1, head, ptx.uniform(q_tile), dk, dv)
+
+    def run(self, count: Index, dk_out: Ref, dv_out: Ref) -> Index:
+        """Runs the mainloop and the epilogue, and returns the pipeline's new count."""
+        smem = self.smem
+        if smem.dq:
+            plgpu.barrier_arrive(smem.dq.ds_written)  # This stands for the step before the first.
+        plgpu.barrier_wait(smem.kv_full)
+        zero, zeros = jnp.int32(0), wgmma.zeros(dk_out.shape[-1])
+        state = self.work.for_each_step(self.step, _DkvState(count, zero, zero - 1, zeros, zeros))
+        if smem.staging is None:
+            self._epilogue_for_split_queries(state, dk_out, dv_out)
+        else:
+            self._epilogue(state, smem.staging.at[:, row_slice(self.warpgroup)], dk_out, dv_out)
+        return state.pipeline_count
+
+    def _epilogue(self, state: _DkvState, staging: Ref, dk_out: Ref, dv_out: Ref) -> None:
+        if self.smem.dq:
+            plgpu.barrier_wait(self.smem.dq.ds_written)
+            dq = wgmma.wait(self._issue_dq(state.pipeline_count))
+        self.work = self.work.release_kv()
+        if self.smem.dq:
+            self._accumulate_dq(state, dq)
+        for values, array in ((state.dv, dv_out), (self._scaled(state.dk), dk_out)):
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+            self._store(values, staging, array)
+
+    def _epilogue_for_split_queries(self, state: _DkvState, dk_out: Ref, dv_out: Ref) -> None:
+        """Adds the two warpgroups' partial sums. The first completes dK, and the second dV."""
+        assert self.smem.exchange
+        (partial_sum, exchanged), dk = self.smem.exchange, self._scaled(state.dk)
+
+        def sync() -> None:
+            plgpu.barrier_arrive(exchanged)
+            plgpu.barrier_wait(exchanged)
+
+        def first() -> None:
+            sync()
+            total = wgmma.materialize(dk + partial_sum[...])
+            partial_sum[...] = state.dv
+            sync()
+            self._store(total, self.k, dk_out)
+
+        def second() -> None:
+            partial_sum[...] = dk
+            sync()
+            sync()
+            self._store(state.dv + partial_sum[...], self.v, dv_out)
+
+        lax.cond(self.warpgroup == 0, first, second)
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        self.work.release_kv()
+
+    def _scaled(self, dk: Accumulator) -> Accumulator:
+        return dk * self.work.inputs.scale[self.work.sample]
+
+    def _store(self, values: Accumulator, staging: Ref, array: Ref) -> None:
+        work = self.work
+        row = work.kv_block * self.tiling.block_kv + self.key_half * WGMMA_M
+        if array.dtype == jnp.float32:  # It is a partial sum, which `dk_and_dv` adds to the others.
+            array[work.coord.split, work.sample, pl.ds(row, WGMMA_M), work.coord.head] = values
+        else:
+            tma.store(values, staging, array, work.sample, work.kv_head, row)
+
+
+def dk_and_dv(
+    inputs: BackwardInputs, tiles: TileMap, tiling: KvStationaryTiling, dq_accum: Ref | None
+) -> tuple[Keys, ...]:
+    """Computes (dk, dv) for one key array, and adds dq / scale to `dq_accum` if there is one.
+
+    `tiles` is transposed, so that it lists the query tiles of each key block.
+    """
+    (q,), (k,) = inputs.q.arrays, inputs.k.arrays
+    batch, rows, kv_heads, dim = k.shape
+    q_heads, query_bytes = q.shape[2] // kv_heads, 8 * dim  # A channel has 2 of Q, 2 of dO and 4 of dQ.
+    head_splits = gqa_splits(q_heads, tiles, tiling.block_q * query_bytes, partial_sum_bytes=8 * k.size)
+    q_heads //= head_splits
+    scheduler = TileScheduler.of(
+        batch, kv_heads * head_splits, tiles.mask_index.shape[2], q_heads * q.shape[1] * query_bytes
+    )
+    scheduler = scheduler.with_balanced_tail().with_all_split(q_heads * inputs.stats.shape[2], _SPLIT_COST)
+    is_unsplit = head_splits == scheduler.splits == 1
+    partial_sums = jax.ShapeDtypeStruct(
+        (scheduler.splits, batch, scheduler.blocks * tiling.block_kv, scheduler.heads, dim), jnp.float32
+    )
+
+    def consume(warpgroup: Index, work: KvWorkTile, count: Index, *outputs: Ref) -> Index:
+        return _DkvConsumer(warpgroup, work, tiling, dq_accum).run(count, *outputs)
+
+    def combine(partial_sums: Array) -> Keys:
+        by_split = partial_sums[:, :, :rows].reshape(
+            scheduler.splits, batch, rows, kv_heads, head_splits, dim
+        )
+        return by_split.sum((0, 4)).astype(k.dtype)
+
+    name = "attention_backward" if tiling.fuses_dq else "attention_backward_kv"
+    outputs = (jax.ShapeDtypeStruct(k.shape, k.dtype) if is_unsplit else partial_sums,) * 2
+    gradients = kv_stationary.launch(name, consume, inputs, tiling, scheduler, outputs)
+    return gradients if is_unsplit else tuple(map(combine, gradients))

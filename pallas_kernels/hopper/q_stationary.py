@@ -1,0 +1,384 @@
+"""The persistent kernel around the forward, tangent and dq mainloops: Q stays put, and K and V stream.
+
+The producer takes the next work tile from an atomic counter and writes its description beside its Q. Then it
+loads K and V, so it is already loading one work tile while the consumers finish the one before.
+
+A consumer may ask for its work tile to be recomputed, as the forward does after an overflow. The producer
+reads that request when it next acquires the same stage of Q, and then issues that work tile again.
+
+Clusters of two CTAs that multicast K and V are no faster, and would have to schedule and recompute together.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Bool, Float32
+
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ptx import Accumulator, Ref
+from pallas_kernels.gpu.smem import SLAB
+from pallas_kernels.gpu.tile_lists import KernelTables, MaskWords, TileList, load_mask_words
+from pallas_kernels.hopper import tma, warp_specialization
+from pallas_kernels.hopper.pipeline import Pipeline
+from pallas_kernels.hopper.scheduler import TileScheduler
+from pallas_kernels.hopper.tiling import WGMMA_M, QStationaryTiling
+from pallas_kernels.hopper.tma import TmaSource
+from pallas_kernels.hopper.wgmma import row_slice
+from pallas_kernels.operands import Index, Operands
+from pallas_kernels.private_jax import interpreting
+from pallas_kernels.tables import TileMap, count_tiles
+
+
+class Sources(NamedTuple):
+    """What the producer loads into each pipeline. Several sources, such as Q and dO, share each stage."""
+
+    q: tuple[TmaSource, ...]
+    k: tuple[TmaSource, ...]
+    v: tuple[TmaSource, ...]
+
+
+def unstack(tile: Ref, sources: int) -> list[Ref]:
+    """Returns each source's own slabs of a stage that several share."""
+    slabs = tile.shape[0] // sources
+    return [tile.at[pl.ds(index * slabs, slabs)] for index in range(sources)]
+
+
+def scheduler_for(operands: Operands, tiling: QStationaryTiling) -> TileScheduler:
+    batch, rows, heads, _ = operands.q.shape
+    kv_bytes = 2 * sum(k.size * k.dtype.itemsize for k in operands.k)
+    return TileScheduler.of(
+        batch, heads, count_tiles(rows, tiling.block_q), max(kv_bytes // (batch * heads), 1)
+    )
+
+
+class QWorkTile(NamedTuple):
+    """A work tile as the producer describes it to the consumers, in shared memory.
+
+    Attributes:
+        work_index: its number in the scheduler's order. One past the last is empty, and has no steps.
+        recompute: a bit for each consumer that asked to recompute it, or 0 the first time.
+        last_step: where it starts in its tile list. It walks backwards, so masked steps come first.
+        workspace_index, split: as in `WorkCoord`.
+        splits: how many splits of its query block have any steps.
+    """
+
+    work_index: Index
+    recompute: Index
+    sample: Index
+    head: Index
+    q_block: Index
+    last_step: Index
+    steps: Index
+    masked_steps: Index
+    workspace_index: Index
+    split: Index
+    splits: Index
+
+
+_FIELDS = len(QWorkTile._fields)
+
+
+class _QStationaryInputs(NamedTuple):
+    sources: Sources
+    scale: Float32[Array, " batch"]
+    tables: KernelTables
+    extra: Any
+
+
+class _QStationarySmem(NamedTuple):
+    q: Pipeline  # A stage is released only when its work tile is done, since the output is staged in it.
+    work: Ref  # For each stage of Q, it has a `QWorkTile` and then each consumer's request to recompute it.
+    work_ready: Ref
+    broadcast: Ref  # Each warpgroup has a word here for `ptx.atomic_increment`.
+    k: Pipeline
+    v: Pipeline
+
+
+class _Progress(NamedTuple):
+    """The counts that the producer and each consumer keep alike."""
+
+    work_tiles: Index  # This is the count of Q's pipeline.
+    steps: Index  # This is the count of K's and V's.
+    empty_streak: Index  # Once empty work tiles fill all of Q's stages, no request to recompute can come.
+
+
+@dataclasses.dataclass(frozen=True)
+class _PersistentCta:
+    """What the producer and the consumers of one CTA share, and the producer's own code."""
+
+    tiling: QStationaryTiling
+    scheduler: TileScheduler
+    inputs: _QStationaryInputs
+    smem: _QStationarySmem
+
+    def for_each_work_tile(
+        self, body: Callable[[_Progress, Any], tuple[QWorkTile, Any]], carry: Any = None
+    ) -> None:
+        """Runs the persistent loop. `body(progress, carry)` returns its work tile and the new carry."""
+
+        def advance(state: tuple[_Progress, Any]) -> tuple[_Progress, Any]:
+            (work, carry), progress = body(*state), state[0]
+            empty_streak = jnp.where(
+                work.work_index < self.scheduler.work_tiles, 0, progress.empty_streak + 1
+            )
+            return _Progress(progress.work_tiles + 1, progress.steps + work.steps, empty_streak), carry
+
+        start = _Progress(*[jnp.int32(0)] * 3), carry
+        lax.while_loop(lambda state: state[0].empty_streak < self.tiling.q_stages, advance, start)
+
+    def read_work(self, stage: Index) -> QWorkTile:
+        return QWorkTile(*(self.smem.work[stage, field] for field in range(_FIELDS)))
+
+    def tile_list(self, sample: Index, head: Index, q_block: Index) -> TileList:
+        return TileList(self.inputs.tables, sample, head, q_block, self.tiling.tiles_per_step)
+
+    def _describe(self, index: Index, recompute: Index) -> QWorkTile:
+        coord = self.scheduler.coord(jnp.minimum(index, self.scheduler.work_tiles - 1))
+        where = coord.sample, coord.head, self.inputs.tables.block_by_rank(coord.sample, coord.rank)
+        tiles = self.tile_list(*where)
+        # A block with an empty list takes one fully masked step, so that mainloops have no special case.
+        first, end, splits = self.scheduler.step_range(coord, jnp.maximum(tiles.steps(), 1))
+        steps = jnp.where(index < self.scheduler.work_tiles, end - first, 0)
+        masked = jnp.clip(end - tiles.full_steps(), 0, steps)
+        return QWorkTile(
+            index, recompute, *where, end - 1, steps, masked, coord.workspace_index, coord.split, splits
+        )
+
+    def produce(
+        self, counter: Ref, progress: _Progress, deferred: Index | None
+    ) -> tuple[QWorkTile, Index | None]:
+        """Chooses the next work tile, tells the consumers of it, and loads its Q, K and V.
+
+        With `prefetches_work`, a new index is taken before it is known whether a recompute comes first.
+        `deferred` then carries an index that had to wait, or -1. Without that option it is None.
+        """
+        smem, tiling, sources = self.smem, self.tiling, self.inputs.sources
+        q_tile, q_full, wait_until_empty = smem.q.producer_acquire(progress.work_tiles)
+        q_loads = list(zip(sources.q, unstack(q_tile, len(sources.q)), strict=True))
+        stage = smem.q.stage(progress.work_tiles)
+
+        def next_index() -> Index:
+            return ptx.atomic_increment(counter, 0, smem.broadcast.at[tiling.consumers])
+
+        def wait_for_requests() -> Index:
+            wait_until_empty()
+            return lax.cond(
+                progress.work_tiles < tiling.q_stages,
+                lambda: jnp.int32(0),
+                lambda: sum(smem.work[stage, _FIELDS + i] << i for i in range(tiling.consumers)),
+            )
+
+        if deferred is None:
+            recompute = wait_for_requests()
+            work = self._describe(
+                lax.cond(recompute == 0, next_index, lambda: smem.work[stage, 0]), recompute
+            )
+        else:
+            new = self._describe(lax.cond(deferred < 0, next_index, lambda: deferred), jnp.int32(0))
+            for source, into in q_loads:
+                source.prefetch(new.sample, new.head, new.q_block, into)
+            recompute = wait_for_requests()
+            work = lax.cond(
+                recompute == 0, lambda: new, lambda: self.read_work(stage)._replace(recompute=recompute)
+            )
+            deferred = jnp.where(recompute == 0, -1, new.work_index)
+        for field, value in enumerate(work):
+            smem.work[stage, field] = value
+        plgpu.barrier_arrive(smem.work_ready.at[stage])
+
+        @pl.when(work.steps > 0)
+        def _() -> None:
+            for source, into in q_loads:
+                source.load(work.sample, work.head, work.q_block, into, q_full)
+            self._load_kv(work, progress.steps)
+
+        return work, deferred
+
+    def _load_kv(self, work: QWorkTile, first_count: Index) -> None:
+        tiling, sources = self.tiling, self.inputs.sources
+        tiles = self.tile_list(work.sample, work.head, work.q_block)
+        kv_head = lax.div(work.head, self.scheduler.heads // sources.k[0].shape[2])
+
+        def load(sources: tuple[TmaSource, ...], pipeline: Pipeline, step: Index) -> None:
+            kv_tiles = [tiles.tile(work.last_step - step, i) for i in range(tiling.tiles_per_step)]
+            stage, full, wait_until_empty = pipeline.producer_acquire(first_count + step)
+            waits = [wait_until_empty]  # Only the first copy waits.
+            for source, slabs in zip(sources, unstack(stage, len(sources)), strict=True):
+                for i, kv_tile in enumerate(kv_tiles):
+                    into = slabs.at[:, row_slice(i, tiling.block_kv)]
+                    source.load(work.sample, kv_head, kv_tile, into, full, waits.pop() if waits else None)
+
+        v_lag = int(tiling.overlap)  # The loads go in the order in which the consumers release the stages.
+
+        @pl.loop(0, work.steps + v_lag)
+        def _(step: Index) -> None:
+            pl.when(step < work.steps)(lambda: load(sources.k, self.smem.k, step))
+            pl.when(step >= v_lag)(lambda: load(sources.v, self.smem.v, step - v_lag))
+
+
+class Consumer:
+    """One consumer warpgroup at one work tile, as a mainloop sees it.
+
+    Attributes:
+        q: its own 64 rows of Q's stage.
+        k, v: the pipelines. A mainloop waits for both and releases both at each of the work tile's steps.
+        first_count: their count at the first of those steps.
+    """
+
+    def __init__(self, cta: _PersistentCta, warpgroup: Index, progress: _Progress) -> None:
+        self._cta, self._progress, self.warpgroup = cta, progress, warpgroup
+        self.k, self.v, self.broadcast = cta.smem.k, cta.smem.v, cta.smem.broadcast.at[warpgroup]
+        self.q = cta.smem.q.tile(progress.work_tiles).at[:, row_slice(warpgroup)]
+        self.first_count = progress.steps
+
+    @property
+    def work(self) -> QWorkTile:
+        """It is read from shared memory at each use, so that no register holds it through the mainloop."""
+        return self._cta.read_work(self._cta.smem.q.stage(self._progress.work_tiles))
+
+    def count_after(self, steps: Index) -> Index:
+        return self.first_count + ptx.uniform(steps)
+
+    def mainloop(self, step: Callable[[bool, Index, Any], Any], carry: Any) -> Any:
+        """Runs `carry = step(is_masked, count, carry)`, in one loop for masked steps and one for others."""
+        middle, end = self.count_after(self.work.masked_steps), self.count_after(self.work.steps)
+        carry = lax.fori_loop(self.first_count, middle, functools.partial(step, True), carry)
+        return lax.fori_loop(middle, end, functools.partial(step, False), carry)
+
+    def scale(self) -> Float32[Array, ""]:
+        return self._cta.inputs.scale[self.work.sample]
+
+    def mask_words(self, count: Index) -> MaskWords:
+        """Loads its own rows of a masked step's partial masks."""
+        work = self.work
+        tiles = self._cta.tile_list(work.sample, work.head, work.q_block)
+        step = work.last_step - (count - self.first_count)
+        masks = (tiles.partial_mask(step, i) for i in range(self._cta.tiling.tiles_per_step))
+        return [word for mask in masks for word in load_mask_words(mask, row_slice(self.warpgroup))]
+
+    def _first_row(self) -> Index:
+        return self.work.q_block * self._cta.tiling.block_q + self.warpgroup * WGMMA_M
+
+    def rows_of(self, per_query: Ref) -> Ref:
+        """Returns its own 64 entries of a [batch, heads, padded rows] array."""
+        return per_query.at[self.work.sample, self.work.head, pl.ds(self._first_row(), WGMMA_M)]
+
+    def store(self, values: Accumulator, array: Ref, staging: Ref) -> None:
+        tma.store(values, staging, array, self.work.sample, self.work.head, self._first_row())
+
+    def _release_q(self, count: Index) -> None:
+        plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+        ptx.fence_proxy_async()  # The threads may have read Q, and stored nothing since.
+        self._cta.smem.q.consumer_release(count)
+
+    def release_previous_q(self) -> None:
+        """A mainloop calls this once it is under way, by when the previous output has been stored."""
+        if self._cta.tiling.q_stages > 1:
+            pl.when(self._progress.work_tiles > 0)(lambda: self._release_q(self._progress.work_tiles - 1))
+
+    def run(self, consume: Callable[["Consumer"], Bool[Array, ""] | None]) -> QWorkTile:
+        """Waits for the work tile. Calls `consume` if it has a share in it, and else skips each step."""
+        smem, q_count = self._cta.smem, self._progress.work_tiles
+        stage = smem.q.stage(q_count)
+        plgpu.barrier_wait(smem.work_ready.at[stage])
+        work = self.work
+        pl.when(work.steps > 0)(lambda: plgpu.barrier_wait(smem.q.full.at[stage]))
+        has_rows = self._first_row() < self._cta.inputs.sources.q[0].shape[1]
+        is_wanted = (work.recompute == 0) | ((work.recompute >> self.warpgroup) & 1 == 1)
+
+        def compute() -> Index:
+            needs_recompute = consume(self)
+            return jnp.int32(0) if needs_recompute is None else needs_recompute.astype(jnp.int32)
+
+        def skip() -> Index:
+            self.release_previous_q()
+
+            @pl.loop(self.first_count, self.count_after(work.steps))
+            def _(count: Index) -> None:
+                for pipeline in (self.k, self.v):
+                    pipeline.consumer_wait(count)
+                    pipeline.consumer_release(count)
+
+            return jnp.int32(0)
+
+        has_share = (has_rows | self._cta.tiling.computes_padding) & is_wanted
+        busy = ptx.uniform(((work.steps > 0) & has_share).astype(jnp.int32))
+        smem.work[stage, _FIELDS + self.warpgroup] = lax.cond(busy == 1, compute, skip)
+        work = self.work
+        work = work._replace(work_index=ptx.uniform(work.work_index), steps=ptx.uniform(work.steps))
+        if self._cta.tiling.q_stages == 1:
+            self._release_q(q_count)
+        return work
+
+
+def launch(
+    name: str,
+    consume: Callable[..., Bool[Array, ""] | None],
+    sources: Sources,
+    scale: Float32[Array, " batch"],
+    tiles: TileMap,
+    tiling: QStationaryTiling,
+    scheduler: TileScheduler,
+    *,
+    outputs: tuple[jax.ShapeDtypeStruct, ...],
+    extra: tuple[Any, ...] = (),
+    counters: int = 0,
+) -> tuple[Array, ...]:
+    """Launches the kernel. Each consumer calls `consume(consumer, *extra, *outputs)` for each work tile.
+
+    `consume` returns whether the work tile must be recomputed, or None if it never must. With `counters`, it
+    gets that many zeroed int32 in global memory as a last argument.
+    """
+    q, stages = sources.q[0].arrays[0], tiling.q_stages
+    zeros = jax.new_ref(jnp.zeros(1 + counters, jnp.int32))  # The first is the scheduler's counter.
+
+    def producer(inputs: _QStationaryInputs, smem: _QStationarySmem) -> None:
+        cta = _PersistentCta(tiling, scheduler, inputs, smem)
+        cta.for_each_work_tile(
+            functools.partial(cta.produce, zeros), jnp.int32(-1) if tiling.prefetches_work else None
+        )
+
+    def consumer(
+        warpgroup: Index, inputs: _QStationaryInputs, outputs: list[Ref], smem: _QStationarySmem
+    ) -> None:
+        cta = _PersistentCta(tiling, scheduler, inputs, smem)
+        refs = *inputs.extra, *outputs, *([zeros.at[pl.ds(1, counters)]] if counters else [])
+
+        def body(progress: _Progress, _: None) -> tuple[QWorkTile, None]:
+            return Consumer(cta, warpgroup, progress).run(lambda each: consume(each, *refs)), None
+
+        cta.for_each_work_tile(body)
+
+    def pipeline(stages: int, rows: int, sources: int, tiles_per_stage: int = 1) -> Pipeline:
+        columns = sources * q.shape[3]
+        loads = columns // SLAB * tiles_per_stage
+        return Pipeline.allocate(stages, rows, columns, q.dtype, loads=loads, consumers=tiling.consumers)
+
+    smem = _QStationarySmem(
+        pipeline(stages, tiling.block_q, len(sources.q)),
+        plgpu.SMEM((stages, _FIELDS + tiling.consumers), jnp.int32),
+        plgpu.Barrier(num_barriers=stages),
+        plgpu.SMEM((tiling.consumers + 1, 1), jnp.int32),
+        *(
+            pipeline(tiling.kv_stages, tiling.keys_per_step, len(x), tiling.tiles_per_step)
+            for x in (sources.k, sources.v)
+        ),
+    )
+    return warp_specialization.launch(
+        name,
+        producer,
+        consumer,
+        consumers=tiling.consumers,
+        producer_registers=tiling.producer_registers,
+        ctas=1 if interpreting() else scheduler.ctas,  # The interpreter would take the counter for a race.
+        inputs=_QStationaryInputs(sources, scale, KernelTables.of(tiles, tiling.tiles_per_step), extra),
+        outputs=outputs,
+        smem=smem,
+    )

@@ -1,0 +1,170 @@
+"""The dynamic persistent tile scheduler: which work tile each value of the atomic counter stands for.
+
+A work tile is one block of one head, with its whole tile list or with one split of that list. Heads go in
+groups whose streamed arrays fit in L2, and each group's longest lists go first, as in FlashAttention-3.
+"""
+
+import dataclasses
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from pallas_kernels.operands import Index
+from pallas_kernels.tables import EMPTY, TileMap, count_tiles
+
+# An H100 SXM or H200 has this many. It is not read from the card, so that every Hopper gives the same bits.
+NUM_SMS = 132
+_L2_BUDGET = 24 << 20  # CTAs that run together may share this many bytes of the 50 MB of L2.
+_MAX_SPLITS = 32
+_MIN_STEPS_PER_SPLIT = 4
+_COMBINE_COST = 0.7  # Reading one split back takes as long as this many steps.
+_MAX_GQA_SPLIT_BYTES = 1 << 30  # This bounds the partial sums, so that speed never costs much memory.
+# The last L2 group has at least this many waves. With 2 the SMs finish more evenly, but lose more in L2.
+_TAIL_WAVES = 1.4
+
+
+class WorkCoord(NamedTuple):
+    """Where a work tile is.
+
+    Attributes:
+        rank: its block is the one with the `rank`th longest tile list.
+        split: which split of that list it takes.
+        workspace_index: its block's number among the blocks that are split, or negative if it is not split.
+    """
+
+    sample: Index
+    head: Index
+    rank: Index
+    split: Index
+    workspace_index: Index
+
+
+@dataclasses.dataclass(frozen=True)
+class TileScheduler:
+    """The order of one kernel's work tiles.
+
+    Attributes:
+        blocks: the query blocks (or key blocks) in each head.
+        l2_heads: the heads in an L2 group, which run together. Heads are counted over the whole batch.
+        split_blocks: how many blocks, at the end of the order, have their lists split.
+        splits: into how many splits each of those goes.
+        tail_l2_heads: the heads in the last L2 group, if they are more than `l2_heads`.
+    """
+
+    batch: int
+    heads: int
+    blocks: int
+    l2_heads: int
+    split_blocks: int = 0
+    splits: int = 1
+    tail_l2_heads: int = 0
+
+    @classmethod
+    def of(cls, batch: int, heads: int, blocks: int, streamed_bytes: int) -> "TileScheduler":
+        """Makes a scheduler with no splits. `streamed_bytes` is each head's share of what mainloops load."""
+        return cls(batch, heads, blocks, _largest_divisor(batch * heads, _L2_BUDGET // streamed_bytes))
+
+    @property
+    def total_blocks(self) -> int:
+        return self.batch * self.heads * self.blocks
+
+    @property
+    def work_tiles(self) -> int:
+        return self.total_blocks + self.split_blocks * (self.splits - 1)
+
+    @property
+    def ctas(self) -> int:
+        return min(self.work_tiles, NUM_SMS)
+
+    def with_balanced_tail(self) -> "TileScheduler":
+        """Joins the last L2 groups, so that a long list does not start when little else is left."""
+        groups = count_tiles(int(_TAIL_WAVES * NUM_SMS), self.l2_heads * self.blocks)
+        return dataclasses.replace(self, tail_l2_heads=min(groups * self.l2_heads, self.batch * self.heads))
+
+    def with_last_wave_split(self, steps: int, split_cost: float) -> "TileScheduler":
+        """Splits the blocks of the last, partial wave, which would leave SMs idle."""
+        return self._with_splits(self.total_blocks % NUM_SMS, steps, split_cost)
+
+    def with_all_split(self, steps: int, split_cost: float) -> "TileScheduler":
+        """Splits every block if they are few. With more, the idle tail is short and splits cost memory."""
+        is_few = self.total_blocks < 4 * NUM_SMS
+        return self._with_splits(self.total_blocks, steps, split_cost) if is_few else self
+
+    def _with_splits(self, last: int, steps: int, split_cost: float) -> "TileScheduler":
+        """Splits the `last` blocks, of up to `steps` steps, into the number of splits that finishes soonest.
+
+        Starting and storing a split takes as long as `split_cost` steps.
+        """
+
+        def duration(splits: int) -> float:
+            waves = count_tiles(last * splits, NUM_SMS)
+            unsplit = (self.total_blocks - last) / NUM_SMS * steps
+            return unsplit + waves * (steps / splits + split_cost) + (splits > 1) * splits * _COMBINE_COST
+
+        splits = min(range(1, min(max(steps // _MIN_STEPS_PER_SPLIT, 1), _MAX_SPLITS) + 1), key=duration)
+        worthwhile = duration(splits) < 0.99 * duration(1)
+        return dataclasses.replace(self, split_blocks=last, splits=splits) if worthwhile else self
+
+    def coord(self, work_index: Index) -> WorkCoord:
+        block, split, unsplit = work_index, jnp.int32(0), self.total_blocks - self.split_blocks
+        if self.split_blocks:  # Splits with the same number read the same tiles, so they run together.
+            split, rest = _divmod(jnp.maximum(work_index - unsplit, 0), self.split_blocks)
+            block = jnp.minimum(work_index, unsplit) + rest
+        group, rest = _divmod(block, self.l2_heads * self.blocks)
+        rank, head_in_group = _divmod(rest, self.l2_heads)
+        head = group * self.l2_heads + head_in_group
+        if self.tail_l2_heads > self.l2_heads:
+            before_tail = self.batch * self.heads - self.tail_l2_heads
+            in_tail = head >= before_tail
+            tail_rank, head_in_group = _divmod(block - before_tail * self.blocks, self.tail_l2_heads)
+            head = jnp.where(in_tail, before_tail + head_in_group, head)
+            rank = jnp.where(in_tail, tail_rank, rank)
+        return WorkCoord(*_divmod(head, self.heads), rank, split, block - unsplit)
+
+    def step_range(
+        self, coord: WorkCoord, steps: Index, earlier_lists: Index | int = 0
+    ) -> tuple[Index, Index, Index]:
+        """Returns a work tile's first step and end step in a list, and how many splits have any steps of it.
+
+        Under GQA a key block has a list for each query head. A short list does not fill all the splits, so
+        each list starts at the split where `earlier_lists` of its length would end.
+        """
+        if not self.split_blocks:
+            return jnp.int32(0), steps, jnp.int32(1)
+        # A mask may leave a block far fewer steps than its shape allows.
+        is_unsplit = coord.workspace_index < 0
+        splits = jnp.where(is_unsplit, 1, jnp.clip(lax.div(steps, _MIN_STEPS_PER_SPLIT), 1, self.splits))
+        _, first_split = _divmod(earlier_lists * splits, self.splits)
+        _, split = _divmod(coord.split + self.splits - first_split, self.splits)
+        first, end = (lax.div(steps * jnp.minimum(split + i, splits), splits) for i in range(2))
+        return first, end, splits
+
+
+def gqa_splits(q_heads: int, tiles: TileMap, step_bytes: int, partial_sum_bytes: int) -> int:
+    """Says over how many work tiles the backward spreads the `q_heads` query heads of one kv head.
+
+    CTAs with uneven lists drift apart from one query head to the next, and then share their loads only if
+    all those heads fit in L2. On an H100, splitting until they fit makes causal attention 1.1 to 1.45 times
+    as fast. Short lists would lose by it, and a traced table does not show its lengths, so neither is split.
+    Each split needs `partial_sum_bytes` of memory for its own dk and dv.
+    """
+    if not isinstance(tiles.mask_index, np.ndarray):
+        return 1
+    steps = (tiles.mask_index != EMPTY).sum(3)
+    longest = int(steps.max())
+    if steps.sum() >= 0.75 * longest * np.count_nonzero(steps):
+        return 1
+    splits = q_heads // _largest_divisor(q_heads, _L2_BUDGET // (longest * step_bytes))
+    return splits if splits * partial_sum_bytes <= _MAX_GQA_SPLIT_BYTES else 1
+
+
+def _largest_divisor(number: int, limit: int) -> int:
+    """Returns the largest divisor of `number` that is at most `limit`, or 1 for a limit of 0."""
+    return next(n for n in range(min(max(limit, 1), number), 0, -1) if number % n == 0)
+
+
+def _divmod(number: Index, by: int) -> tuple[Index, Index]:
+    quotient = lax.div(number.astype(jnp.uint32), jnp.uint32(by)).astype(jnp.int32)
+    return quotient, number - quotient * by

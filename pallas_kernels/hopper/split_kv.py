@@ -1,0 +1,72 @@
+"""Combining the splits of a query block whose keys were split over several CTAs, as in Flash-Decoding.
+
+There is no second kernel. Each split leaves its accumulators in a workspace in global memory, and the one
+that finishes last combines them all. It does so in their own order, so the bits do not depend on which one it
+is.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Bool
+
+from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.ptx import ACCUMULATOR, PER_ROW, Accumulator, Ref
+from pallas_kernels.hopper import fragments
+from pallas_kernels.hopper.q_stationary import Consumer
+from pallas_kernels.hopper.scheduler import TileScheduler
+from pallas_kernels.hopper.softmax import Softmax, scale_rows
+from pallas_kernels.hopper.tiling import WGMMA_M, QStationaryTiling
+from pallas_kernels.operands import Index
+
+
+def workspace_types(
+    scheduler: TileScheduler, tiling: QStationaryTiling, dim: int
+) -> tuple[jax.ShapeDtypeStruct, ...]:
+    """Describes the arrays for each split's row max, row sum and O. There are none if nothing is split."""
+    rows = scheduler.split_blocks, tiling.consumers, scheduler.splits, WGMMA_M
+    shapes = (rows, (*rows, 8), (*rows, dim)) if scheduler.split_blocks else ()
+    return tuple(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
+
+
+def combine(
+    consumer: Consumer, softmax: Softmax, o: Accumulator, *refs: Ref
+) -> tuple[Bool[Array, ""], Softmax, Accumulator]:
+    """Returns whether this warpgroup now has its rows' softmax and O over all the keys, and then those two.
+
+    `refs` are the workspace's arrays, and the counters of the splits that have finished.
+    """
+    *workspace, finished = refs
+    work = consumer.work
+    splits = ptx.uniform(work.splits)
+
+    def arrays_of(split: Index | int) -> list[Ref]:
+        return [array.at[work.workspace_index, consumer.warpgroup, split] for array in workspace]
+
+    def load(split: Index | int) -> tuple[Softmax, Accumulator]:
+        row_max, row_sum, o = arrays_of(split)
+        softmax = Softmax(
+            plgpu.load(row_max, layout=PER_ROW, optimized=False),
+            plgpu.load(row_sum, layout=ACCUMULATOR, optimized=False),
+        )
+        return softmax, fragments.load(o, from_earlier_kernel=False)
+
+    def add(split: Index, so_far: tuple[Softmax, Accumulator]) -> tuple[Softmax, Accumulator]:
+        other, other_o = load(split)
+        softmax, rescale = so_far[0].with_max(other.row_max)
+        other, other_rescale = other.with_max(softmax.row_max)
+        o = scale_rows(so_far[1], rescale) + scale_rows(other_o, other_rescale)
+        return softmax._replace(row_sum=softmax.row_sum + other.row_sum), o
+
+    def store_and_combine() -> tuple[Bool[Array, ""], Softmax, Accumulator]:
+        row_max, row_sum, stored_o = arrays_of(work.split)
+        row_max[...], row_sum[...] = softmax
+        fragments.store(stored_o, o)
+        counter = work.workspace_index * workspace[0].shape[1] + consumer.warpgroup
+        is_last = ptx.atomic_increment(finished, counter, consumer.broadcast, acq_rel=True) == splits - 1
+        # It starts from split 0, since zeros would take the uniform registers that the mainloop needs.
+        combined = lax.cond(is_last, lambda: lax.fori_loop(1, splits, add, load(0)), lambda: (softmax, o))
+        return is_last, combined[0], combined[1]
+
+    return lax.cond(splits > 1, store_and_combine, lambda: (jnp.bool(True), softmax, o))

@@ -1,0 +1,52 @@
+"""The order in which the Hopper kernels take their work."""
+
+import heapq
+import itertools
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from pallas_kernels.hopper.scheduler import NUM_SMS, TileScheduler, gqa_splits
+from rtcwm_jax import masks, run_mask
+from rtcwm_jax.masks.base import tile_map
+
+
+def coords(scheduler):
+    fields = np.broadcast_arrays(*scheduler.coord(jnp.arange(scheduler.work_tiles)))
+    return list(zip(*(field.tolist() for field in fields[:4]), strict=True))
+
+
+@pytest.mark.parametrize("streamed_bytes", [1, 8 << 20, 100 << 20])
+@pytest.mark.parametrize("shape", [(1, 4, 94), (4, 8, 32), (3, 5, 1), (2, 3, 300), (7, 9, 11)])
+def test_work_tiles_cover_each_split_of_each_block_once(shape, streamed_bytes):
+    whole = TileScheduler.of(*shape, streamed_bytes).with_balanced_tail()
+    for scheduler in (whole, whole.with_last_wave_split(400, 3), whole.with_all_split(400, 8)):
+        found = coords(scheduler)
+        assert len(set(found)) == scheduler.work_tiles
+        assert {coord[:3] for coord in found} == set(itertools.product(*map(range, shape)))
+        assert sum(coord[3] > 0 for coord in found) == scheduler.split_blocks * (scheduler.splits - 1)
+
+
+@pytest.mark.parametrize("shape", [(1, 4, 94), (1, 8, 64), (1, 4, 64)])
+def test_causal_blocks_in_few_heads_keep_the_sms_busy_to_the_end(shape):
+    ends = [0] * NUM_SMS
+    for _, _, rank, _ in coords(TileScheduler.of(*shape, 100 << 20).with_balanced_tail()):
+        heapq.heapreplace(ends, ends[0] + shape[2] - rank)
+    assert max(ends) < 1.12 * np.mean(ends)  # head by head it is 1.24 to 1.51
+
+
+@pytest.mark.parametrize(
+    ("mask", "splits"),
+    [
+        (masks.causal(2048), 1),
+        (masks.causal(4096), 2),
+        (masks.causal(12000), 4),
+        (masks.causal(32768), 8),
+        (masks.block_causal(frame_rows=1000, chunks=[12]), 1),
+        (run_mask([8192], [[True, False]], kv_lengths=[8000, 5000]), 1),
+        (masks.documents([1000, 100, 100, 100] * 20), 1),
+    ],
+)
+def test_only_long_uneven_lists_split_the_query_heads(mask, splits):
+    assert gqa_splits(8, tile_map(mask, 80, 128).transposed(), 80 * 1024, partial_sum_bytes=1 << 20) == splits
