@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.hopper.scheduler import NUM_SMS, TileScheduler, gqa_splits
+from pallas_kernels.hopper.scheduler import NUM_SMS, TileScheduler, gqa_head_sets
 from rtcwm_jax import masks, run_mask
 from rtcwm_jax.masks.base import tile_map
 
@@ -21,11 +21,11 @@ def coords(scheduler):
 @pytest.mark.parametrize("shape", [(1, 4, 94), (4, 8, 32), (3, 5, 1), (2, 3, 300), (7, 9, 11)])
 def test_work_tiles_cover_each_split_of_each_block_once(shape, streamed_bytes):
     whole = TileScheduler.of(*shape, streamed_bytes).with_balanced_tail()
-    for scheduler in (whole, whole.with_last_wave_split(400, 3), whole.with_all_split(400, 8)):
+    for scheduler in (whole, whole.with_last_wave_split(400, 3), whole.with_splits_if_few(400, 8)):
         found = coords(scheduler)
         assert len(set(found)) == scheduler.work_tiles
         assert {coord[:3] for coord in found} == set(itertools.product(*map(range, shape)))
-        assert sum(coord[3] > 0 for coord in found) == scheduler.split_blocks * (scheduler.splits - 1)
+        assert sum(coord[3] > 0 for coord in found) == scheduler.num_split_blocks * (scheduler.splits - 1)
 
 
 @pytest.mark.parametrize("shape", [(1, 4, 94), (1, 8, 64), (1, 4, 64)])
@@ -49,4 +49,6 @@ def test_causal_blocks_in_few_heads_keep_the_sms_busy_to_the_end(shape):
     ],
 )
 def test_only_long_uneven_lists_split_the_query_heads(mask, splits):
-    assert gqa_splits(8, tile_map(mask, 80, 128).transposed(), 80 * 1024, partial_sum_bytes=1 << 20) == splits
+    assert (
+        gqa_head_sets(8, tile_map(mask, 80, 128).transposed(), 80 * 1024, partial_sum_bytes=1 << 20) == splits
+    )

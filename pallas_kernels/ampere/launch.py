@@ -1,4 +1,4 @@
-"""Launching one block for each row of tiles, and what it visits."""
+"""The launch, with one CTA for each query block or key block, and a CTA's cursor in its tile list."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,10 +18,10 @@ from pallas_kernels.private_jax import interpreting
 
 
 class Chip(NamedTuple):
-    """What differs between the GPUs."""
+    """The features in which the supported GPUs differ."""
 
     tma: bool
-    large_smem: bool  # a block may have 163 KiB of shared memory or more, and not just 99
+    large_smem: bool  # A CTA may have 163 KiB of shared memory or more, and not just 99.
 
 
 class CtaCoord(NamedTuple):
@@ -31,25 +31,25 @@ class CtaCoord(NamedTuple):
 
 
 class TileCursor:
-    """The steps of one row of a schedule."""
+    """One block's tile list, read a step at a time."""
 
     def __init__(self, tables: KernelTables, coord: CtaCoord) -> None:
         self._tiles = TileList(tables, *coord)
-        # A row with nothing to visit takes one step over an empty pattern, so pipelines have no special case.
+        # A block with no active tile takes one step under the empty mask, so mainloops need no special case.
         self.steps = jnp.maximum(self._tiles.steps(), 1)
-        self._full_steps = self._tiles.full_steps()
+        self._unmasked_steps = self._tiles.unmasked_steps()
 
     def tile(self, step: Index | int) -> Index:
-        """The tile of a step, or of the last one."""
+        """Returns the tile of a step. Past the end, it returns the last step's."""
         return self._tiles.tile(jnp.minimum(step, self.steps - 1))
 
-    def masked(self, step: Index, scores: Accumulator) -> Accumulator:
-        """Hidden pairs at -inf. Steps over full tiles read no pattern."""
+    def apply_mask(self, step: Index, scores: Accumulator) -> Accumulator:
+        """Sets the masked scores to -inf. A step over a full tile loads no mask."""
 
         def partial(scores: Accumulator) -> Accumulator:
             return apply_mask(scores, load_mask_words(self._tiles.partial_mask(step)))
 
-        return lax.cond(step < self._full_steps, lambda scores: scores, partial, scores)
+        return lax.cond(step < self._unmasked_steps, lambda scores: scores, partial, scores)
 
 
 def launch(
@@ -62,22 +62,23 @@ def launch(
     heads: int,
     inputs: Any,
     outputs: tuple[jax.ShapeDtypeStruct, ...],
-    tiles: Any,
+    smem: Any,
     arrivals: tuple[int, ...],
 ) -> tuple[Array, ...]:
-    """Calls `body(coord, copies, inputs, outputs, tiles, barriers)` for each row of `inputs.tables`.
+    """Calls `body(coord, copies, inputs, outputs, smem, barriers)` in a CTA for each block of each head.
 
-    Blocks start head by head, so that those running together share the streamed arrays in L2.
+    CTAs start head by head, so that those running together share the streamed arrays in L2. `arrivals` has
+    the arrival count of each TMA barrier.
     """
     blocks = inputs.tables.longest_first.shape[1]
 
     def kernel(inputs: Any, *refs: Any) -> None:
-        *outputs, (tiles, barriers, stand_ins) = refs
+        *outputs, (smem, barriers, stand_ins) = refs
         cta = lax.axis_index("cta")
         sample, head = lax.div(cta, heads * blocks), lax.rem(lax.div(cta, blocks), heads)
         coord = CtaCoord(sample, head, inputs.tables.block_by_rank(sample, lax.rem(cta, blocks)))
         copies = (ByTma if chip.tma else ByCpAsync)(sample, warpgroups, *stand_ins)
-        body(coord, copies, inputs, outputs, tiles, barriers)
+        body(coord, copies, inputs, outputs, smem, barriers)
 
     barriers = [plgpu.Barrier(num_arrivals=count) if chip.tma else None for count in arrivals]
     stand_ins = [plgpu.Barrier(num_arrivals=count) if interpreting() else None for count in (warpgroups, 1)]
@@ -88,5 +89,5 @@ def launch(
         warpgroups=warpgroups,
         inputs=inputs,
         outputs=outputs,
-        smem=(tiles, barriers, stand_ins),
+        smem=(smem, barriers, stand_ins),
     )

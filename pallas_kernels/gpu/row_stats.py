@@ -14,7 +14,8 @@ PerRow = Float32[Array, " rows"]
 
 LOG2_E = math.log2(math.e)
 INITIAL_MAX = float(jnp.finfo(jnp.float32).min)  # With -inf, a fully masked row would make inf - inf.
-# The largest P is 1 but for the rounding of the max. With logits of 1e8 or more, that can make it vanish.
+# A row with any key sums to about 1 or more. At logits of 1e8 the max's rounding can break that,
+# and such a row gets NaN.
 _MIN_ROW_SUM = 2.0**-8
 
 

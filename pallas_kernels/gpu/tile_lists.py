@@ -18,7 +18,7 @@ from pallas_kernels.tables import TileLists, TileMap, list_tiles
 MaskWords = list[Int32[Array, " rows"]]
 
 
-def _shared(table: Any, *indices: Index) -> tuple[Any, ...]:
+def _broadcast_index(table: Any, *indices: Index) -> tuple[Any, ...]:
     """Returns indices into a table's leading axes, of which those of length 1 are shared."""
     return tuple(index if size > 1 else 0 for index, size in zip(indices, table.shape, strict=False))
 
@@ -41,8 +41,8 @@ class KernelTables(NamedTuple):
         return jax.tree.map(jnp.asarray, cls(lists, longest_first))
 
     def block_by_rank(self, sample: Index, rank: Index) -> Index:
-        """Returns the block with the `rank`th longest list."""
-        return self.longest_first[*_shared(self.longest_first, sample), rank]
+        """Returns the block with the `rank`th longest list. Lengths are summed over the heads."""
+        return self.longest_first[*_broadcast_index(self.longest_first, sample), rank]
 
 
 class TileList:
@@ -52,12 +52,12 @@ class TileList:
         self, tables: KernelTables, sample: Index, head: Index, block: Index, tiles_per_step: int = 1
     ) -> None:
         self._lists, self._sample, self._tiles_per_step = tables.lists, sample, tiles_per_step
-        self._block = (*_shared(self._lists.active, sample, head), block)
+        self._block = (*_broadcast_index(self._lists.active, sample, head), block)
 
     def steps(self) -> Index:
         return lax.div(self._lists.active[self._block] + (self._tiles_per_step - 1), self._tiles_per_step)
 
-    def full_steps(self) -> Index:
+    def unmasked_steps(self) -> Index:
         """Counts the first steps, which need no mask."""
         return lax.div(self._lists.full[self._block], self._tiles_per_step)
 
@@ -66,7 +66,9 @@ class TileList:
 
     def partial_mask(self, step: Index, index: int = 0) -> Ref:
         mask_index = self._lists.mask_index[*self._block, step * self._tiles_per_step + index]
-        return self._lists.partial_masks.at[*_shared(self._lists.partial_masks, self._sample), mask_index]
+        return self._lists.partial_masks.at[
+            *_broadcast_index(self._lists.partial_masks, self._sample), mask_index
+        ]
 
 
 def load_mask_words(partial_mask: Ref, rows: Any = slice(None)) -> MaskWords:

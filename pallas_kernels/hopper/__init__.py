@@ -1,8 +1,12 @@
 """Block-sparse attention for NVIDIA Hopper GPUs in Pallas Mosaic GPU, after FlashAttention-3.
 
-Every kernel is persistent and warp-specialised. Each SM has one CTA, in which a producer warpgroup issues TMA
-loads and two or three consumer warpgroups run wgmma and softmax. A work tile is one block of queries (or, for
-dk and dv, of keys) of one head. Its mainloop takes a step for each entry of that block's tile list.
+The attention kernels are persistent and warp-specialised. Each SM has one CTA, in which a producer warpgroup
+issues TMA loads and two or three consumer warpgroups run wgmma and softmax. Head dims are 64 or 128.
+
+A CTA keeps one *block* of queries (or, for dk and dv, of keys) and streams *tiles* of the other side past it.
+The block's *tile list* names the tiles that the mask does not rule out: unmasked ones first, and then partial
+ones, which have a bit for each pair (see `tables.py`). A *work tile* is a block with its list, or with one
+split of its list. Keys may come as several arrays, such as a cache and the new tokens.
 
     forward.py, tangent.py, backward.py    the entry points: attention, its JVP and its VJP
     backward_dkv.py, backward_dq.py        the backward's mainloops
@@ -13,6 +17,7 @@ dk and dv, of keys) of one head. Its mainloop takes a step for each entry of tha
     wgmma.py, tma.py, stmatrix.py          wrappers of those instructions
     pipeline.py, warp_specialization.py    the mbarrier pipeline; the launch
 
-As everywhere in this library, the `rows` of an array are its sequence length, and a `sample` is a batch
-index.
+The `rows` of an array are its sequence length, and a `sample` is a batch index. Rows past a sample's real
+ones are padding, and may hold NaN. `gpu/smem.py` has the layout of a tile in shared memory, in slabs of 64
+columns.
 """

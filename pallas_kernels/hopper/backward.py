@@ -15,7 +15,7 @@ from pallas_kernels.operands import Gradients, Operands, Outputs, Residuals, Til
 
 def backward(
     operands: Operands,
-    tiles: TileSource,
+    make_tile_maps: TileSource,
     sizes: Sizes,
     residuals: Residuals,
     cotangents: Outputs,
@@ -23,14 +23,14 @@ def backward(
     reproducible: bool,
 ) -> Gradients:
     q, scale, tiling = operands.q, operands.scale, backward_tiling(sizes, reproducible)
-    # Fused into a transposition, the sum behind delta takes 2.7 ms instead of 0.4 (36,215 rows, 56 heads).
+    # The barrier stops XLA from fusing delta's sum with the transpose: 2.7 ms, not 0.4, at 36,215 x 56.
     lse, delta = lax.optimization_barrier(lse_and_delta(residuals, cotangents))
     stats = [x.reshape(*x.shape[:2], -1, tiling.block_q) for x in backward_stats(lse, delta, tiling.block_q)]
     queries, dout = (TmaSource.of([x], [operands.q_rows], tiling.block_q) for x in (q, cotangents.out))
     dq_accum = jax.new_ref(dq_accumulator.zeros(q, tiling.block_q)) if tiling.fuses_dq else None
 
     gradients = []
-    maps = tiles(tiling.block_q, tiling.block_kv)
+    maps = make_tile_maps(tiling.block_q, tiling.block_kv)
     for k, v, real, by_query in zip(operands.k, operands.v, operands.kv_rows, maps, strict=True):
         keys, values = (TmaSource.of([x], [real], tiling.block_kv) for x in (k, v))
         by_key = by_query.transposed()
@@ -40,7 +40,7 @@ def backward(
     if dq_accum is None:
         separate = dq_tiling(sizes)
         stats = backward_stats(lse, delta, separate.block_q)
-        dq = backward_dq.dq(operands, tiles, separate, cotangents.out, stats)
+        dq = backward_dq.dq(operands, make_tile_maps, separate, cotangents.out, stats)
     else:
         dq = dq_accumulator.postprocess(jax.freeze(dq_accum), scale, q, tiling.block_q)
     return Gradients(dq, *zip(*gradients, strict=True))

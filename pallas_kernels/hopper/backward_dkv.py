@@ -6,12 +6,12 @@ neither waits for the other and one's softmax hides under the other's matmuls, w
 
 With blocks of 64 keys, both warpgroups have the same keys and half of the queries, and dQ has its own kernel.
 
-This is one warpgroup's step t, from left to right:
+With P = exp(S - LSE) and dS = P * (dP - delta), this is one warpgroup's step t, from left to right:
 
-    waits for     q(t)  dout(t)     ds_written(t-1)
+    waits for     q(t)  dout(t)     ds_handoff(t-1)
     tensor cores  S ... dP .........              dV .......... dQ(t-1) ......... dK ..........
-    threads             P = exp(S)    dS = P * dP   writes dS(t)                  adds dQ(t-1)
-    signals                                                     frees dout(t)     ds_written(t)  frees q(t)
+    threads             P             dS            writes dS(t)                  adds dQ(t-1)
+    signals                                                     frees dout(t)     ds_handoff(t)  frees q(t)
 
     barrier      completed by       means
     work_ready   the producer       the work tile's index is in shared memory (see `kv_stationary.py`)
@@ -20,8 +20,8 @@ This is one warpgroup's step t, from left to right:
     dout.full    TMA                so is the step's dO
     q.empty      both consumers     dK has read Q, and a proxy fence follows the threads' own reads
     dout.empty   both consumers     dV has read dO
-    ds_written   both consumers     dS(t) is written, and dQ(t-1) has read the stage that dS(t+1) takes
-    exchanged    both consumers     with split queries: a partial sum is handed over, and K and V are idle
+    ds_handoff   both consumers     dS(t) is written, and dQ(t-1) has read the stage that dS(t+1) takes
+    exchanged    both consumers     with halved queries: a partial sum is handed over, and K and V are idle
     kv_empty     both consumers     K, V and the work tile's index may be overwritten
 """
 
@@ -42,7 +42,7 @@ from pallas_kernels.gpu.smem import SLAB
 from pallas_kernels.gpu.tile_lists import TileList, apply_mask, load_mask_words
 from pallas_kernels.hopper import dq_accumulator, fragments, kv_stationary, stmatrix, tma, wgmma
 from pallas_kernels.hopper.kv_stationary import BackwardInputs, KvWorkTile
-from pallas_kernels.hopper.scheduler import TileScheduler, gqa_splits
+from pallas_kernels.hopper.scheduler import TileScheduler, gqa_head_sets
 from pallas_kernels.hopper.tiling import WGMMA_M, KvStationaryTiling
 from pallas_kernels.hopper.wgmma import row_slice
 from pallas_kernels.operands import Index, Keys
@@ -68,9 +68,9 @@ class _DkvConsumer:
     ) -> None:
         self.warpgroup, self.work, self.tiling, self.dq_accum = warpgroup, work, tiling, dq_accum
         self.smem, self.scale_log2 = work.smem, ptx.uniform(work.inputs.scale[work.sample] * LOG2_E)
-        self.key_half: Index | int = 0 if tiling.splits_queries else warpgroup
-        self.query_half: Index | int = warpgroup if tiling.splits_queries else 0
-        self.queries = tiling.block_q // (1 + tiling.splits_queries)
+        self.key_half: Index | int = 0 if tiling.halves_queries else warpgroup
+        self.query_half: Index | int = warpgroup if tiling.halves_queries else 0
+        self.queries = tiling.block_q // (1 + tiling.halves_queries)
         self.k, self.v = (tile.at[:, row_slice(self.key_half)] for tile in (self.smem.k, self.smem.v))
 
     def _stat(self, count: Index, which: int) -> Accumulator:
@@ -79,10 +79,13 @@ class _DkvConsumer:
         return lax.broadcast_in_dim(plgpu.load(stat, layout=PER_COLUMN), (WGMMA_M, self.queries), [1])
 
     def _issue_dq(self, count: Index) -> Accumulator:
-        """Starts this warpgroup's half of the previous step's dQ."""
+        """Starts this warpgroup's half of the previous step's dQ, from the other of dS's two stages.
+
+        In a work tile's first step the result is garbage, which `_accumulate_dq` drops.
+        """
         assert self.smem.dq
         sizes = self.tiling.block_q, self.k.shape[0] * SLAB
-        slab, query_half = dq_accumulator.half_position(self.warpgroup, *sizes)
+        slab, query_half = dq_accumulator.half_position(self.warpgroup, sizes[1])
         queries = row_slice(query_half, dq_accumulator.queries_per_half(*sizes))
         ds = self.smem.dq.ds.at[self.smem.q.stage(count + 1), :, queries]
         return wgmma.issue(self.smem.k.at[pl.ds(slab, 1)], ds, transpose_a=True, transpose_b=True)
@@ -95,11 +98,11 @@ class _DkvConsumer:
         fragments.atomic_add(target, dq, enabled=state.previous_q_tile >= 0)
 
     def step(
-        self, tiles: TileList, full_steps: Index, head: Index, entry: Index, state: _DkvState
+        self, tile_list: TileList, unmasked_steps: Index, head: Index, entry: Index, state: _DkvState
     ) -> _DkvState:
         smem, count, queries = self.smem, state.pipeline_count, row_slice(self.query_half, self.queries)
         q = smem.q.consumer_wait(count).at[:, queries]
-        # Delta is loaded first, since ptxas waits for a running wgmma before it loads into an accumulator.
+        # dP's accumulator starts at -delta. It is loaded first, or ptxas would wait for the running wgmma.
         dp = wgmma.materialize(self._stat(count, _MINUS_DELTA))
         scores = wgmma.issue(self.k, q, transpose_b=True)
         dout = smem.dout.consumer_wait(count).at[:, queries]
@@ -114,12 +117,12 @@ class _DkvConsumer:
             return unmasked(apply_mask(scores, load_mask_words(partial_mask, row_slice(self.key_half))))
 
         # The exponential is in both branches, or ptxas would move the wait for dP above it.
-        p = lax.cond(entry < full_steps, unmasked, masked, wgmma.wait(scores, in_flight=1))
+        p = lax.cond(entry < unmasked_steps, unmasked, masked, wgmma.wait(scores, in_flight=1))
         if smem.dq:
-            plgpu.barrier_wait(smem.dq.ds_written)
+            plgpu.barrier_wait(smem.dq.ds_handoff)
         ds = wgmma.materialize((p * wgmma.wait(dp)).astype(q.dtype))
         dv = wgmma.issue(p.astype(q.dtype), dout, state.dv)
-        q_tile = tiles.tile(entry)
+        q_tile = tile_list.tile(entry)
         if smem.dq is None:
             dk = wgmma.issue(ds, q, state.dk)
             ptx.fence_proxy_async()  # The threads have read the stats and the mask, which TMA will overwrite.
@@ -134,7 +137,7 @@ class _DkvConsumer:
             dv = wgmma.wait(dv, in_flight=2)
             smem.dout.consumer_release(count)
             dq = wgmma.wait(dq, in_flight=1)
-            plgpu.barrier_arrive(smem.dq.ds_written)
+            plgpu.barrier_arrive(smem.dq.ds_handoff)
             self._accumulate_dq(state, dq)
         dk = wgmma.wait(dk)
         smem.q.consumer_release(count)
@@ -144,19 +147,19 @@ class _DkvConsumer:
         """Runs the mainloop and the epilogue, and returns the pipeline's new count."""
         smem = self.smem
         if smem.dq:
-            plgpu.barrier_arrive(smem.dq.ds_written)  # This stands for the step before the first.
+            plgpu.barrier_arrive(smem.dq.ds_handoff)  # This stands for the step before the first.
         plgpu.barrier_wait(smem.kv_full)
         zero, zeros = jnp.int32(0), wgmma.zeros(dk_out.shape[-1])
         state = self.work.for_each_step(self.step, _DkvState(count, zero, zero - 1, zeros, zeros))
         if smem.staging is None:
-            self._epilogue_for_split_queries(state, dk_out, dv_out)
+            self._epilogue_for_halved_queries(state, dk_out, dv_out)
         else:
             self._epilogue(state, smem.staging.at[:, row_slice(self.warpgroup)], dk_out, dv_out)
         return state.pipeline_count
 
     def _epilogue(self, state: _DkvState, staging: Ref, dk_out: Ref, dv_out: Ref) -> None:
         if self.smem.dq:
-            plgpu.barrier_wait(self.smem.dq.ds_written)
+            plgpu.barrier_wait(self.smem.dq.ds_handoff)
             dq = wgmma.wait(self._issue_dq(state.pipeline_count))
         self.work = self.work.release_kv()
         if self.smem.dq:
@@ -165,7 +168,7 @@ class _DkvConsumer:
             plgpu.wait_smem_to_gmem(0, wait_read_only=True)
             self._store(values, staging, array)
 
-    def _epilogue_for_split_queries(self, state: _DkvState, dk_out: Ref, dv_out: Ref) -> None:
+    def _epilogue_for_halved_queries(self, state: _DkvState, dk_out: Ref, dv_out: Ref) -> None:
         """Adds the two warpgroups' partial sums. The first completes dK, and the second dV."""
         assert self.smem.exchange
         (partial_sum, exchanged), dk = self.smem.exchange, self._scaled(state.dk)
@@ -204,22 +207,26 @@ class _DkvConsumer:
 
 
 def dk_and_dv(
-    inputs: BackwardInputs, tiles: TileMap, tiling: KvStationaryTiling, dq_accum: Ref | None
+    inputs: BackwardInputs, tile_map: TileMap, tiling: KvStationaryTiling, dq_accum: Ref | None
 ) -> tuple[Keys, ...]:
     """Computes (dk, dv) for one key array, and adds dq / scale to `dq_accum` if there is one.
 
-    `tiles` is transposed, so that it lists the query tiles of each key block.
+    `tile_map` is transposed, so that it lists the query tiles of each key block.
     """
     (q,), (k,) = inputs.q.arrays, inputs.k.arrays
     batch, rows, kv_heads, dim = k.shape
-    q_heads, query_bytes = q.shape[2] // kv_heads, 8 * dim  # A channel has 2 of Q, 2 of dO and 4 of dQ.
-    head_splits = gqa_splits(q_heads, tiles, tiling.block_q * query_bytes, partial_sum_bytes=8 * k.size)
-    q_heads //= head_splits
+    group_size = q.shape[2] // kv_heads
+    query_bytes = (2 + 2 + 4) * dim  # A step moves Q and dO in 16 bits, and dQ in 32.
+    dkv_bytes = (4 + 4) * k.size  # Partial sums of dK and dV are float32.
+    head_sets = gqa_head_sets(group_size, tile_map, tiling.block_q * query_bytes, dkv_bytes)
+    heads_per_set = group_size // head_sets
     scheduler = TileScheduler.of(
-        batch, kv_heads * head_splits, tiles.mask_index.shape[2], q_heads * q.shape[1] * query_bytes
+        batch, kv_heads * head_sets, tile_map.mask_index.shape[2], heads_per_set * q.shape[1] * query_bytes
     )
-    scheduler = scheduler.with_balanced_tail().with_all_split(q_heads * inputs.stats.shape[2], _SPLIT_COST)
-    is_unsplit = head_splits == scheduler.splits == 1
+    scheduler = scheduler.with_balanced_tail().with_splits_if_few(
+        heads_per_set * inputs.stats.shape[2], _SPLIT_COST
+    )
+    is_unsplit = head_sets == scheduler.splits == 1
     partial_sums = jax.ShapeDtypeStruct(
         (scheduler.splits, batch, scheduler.blocks * tiling.block_kv, scheduler.heads, dim), jnp.float32
     )
@@ -228,9 +235,7 @@ def dk_and_dv(
         return _DkvConsumer(warpgroup, work, tiling, dq_accum).run(count, *outputs)
 
     def combine(partial_sums: Array) -> Keys:
-        by_split = partial_sums[:, :, :rows].reshape(
-            scheduler.splits, batch, rows, kv_heads, head_splits, dim
-        )
+        by_split = partial_sums[:, :, :rows].reshape(scheduler.splits, batch, rows, kv_heads, head_sets, dim)
         return by_split.sum((0, 4)).astype(k.dtype)
 
     name = "attention_backward" if tiling.fuses_dq else "attention_backward_kv"

@@ -1,4 +1,4 @@
-"""dq in a kernel of its own, with three matmuls a step. It needs no atomics, so it is deterministic."""
+"""dq in a kernel of its own, with three matmuls a step. It needs no atomics, so it is reproducible."""
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from pallas_kernels.tables import join_keys
 
 def _consume(consumer: Consumer, stats: tuple[Ref, Ref], dq_out: Ref) -> None:
     q, dout = unstack(consumer.q, 2)
-    keys, scale_log2 = consumer.k.tiles.shape[2], consumer.scale() * LOG2_E
+    keys, scale_log2 = consumer.k.buffers.shape[2], consumer.scale() * LOG2_E
     minus_lse, minus_delta = (plgpu.load(consumer.rows_of(x), layout=PER_ROW, optimized=False) for x in stats)
     consumer.release_previous_q()
 
@@ -44,7 +44,7 @@ def _consume(consumer: Consumer, stats: tuple[Ref, Ref], dq_out: Ref) -> None:
 
 def dq(
     operands: Operands,
-    tiles: TileSource,
+    make_tile_maps: TileSource,
     tiling: QStationaryTiling,
     dout: Queries,
     stats: list[Float32[Array, "batch heads padded_rows"]],
@@ -60,7 +60,7 @@ def dq(
         _consume,
         sources,
         operands.scale,
-        join_keys(tiles(tiling.block_q, tiling.block_kv)),
+        join_keys(make_tile_maps(tiling.block_q, tiling.block_kv)),
         tiling,
         q_stationary.scheduler_for(operands, tiling),
         outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype),),

@@ -20,7 +20,7 @@ from pallas_kernels.hopper import fragments, stmatrix
 from pallas_kernels.operands import Index, Queries
 from pallas_kernels.tables import count_tiles
 
-_HALVES = 2
+_HALVES = 2  # Each consumer warpgroup of the backward has one.
 DqAccum = Float32[Array, "batch heads q_tiles 2 64 queries_per_half"]
 
 
@@ -29,7 +29,7 @@ def queries_per_half(block_q: int, dim: int) -> int:
     return block_q * dim // (_HALVES * SLAB)
 
 
-def half_position(half: Index, block_q: int, dim: int) -> tuple[Index | int, Index | int]:
+def half_position(half: Index, dim: int) -> tuple[Index | int, Index | int]:
     """Returns which 64 channels and which `queries_per_half` queries of a tile this half has."""
     return (half, 0) if dim == _HALVES * SLAB else (0, half)
 
@@ -42,30 +42,35 @@ def zeros(q: Queries, block_q: int) -> DqAccum:
 
 def _postprocess_tile(block_q: int, inputs: tuple[Ref, Ref], dq: Ref, smem: Ref) -> None:
     dq_accum, scale = inputs
-    _, heads, tiles, _, _, queries = dq_accum.shape
+    _, heads, q_tiles, _, _, queries = dq_accum.shape
     half, cta = lax.axis_index("warpgroup"), lax.axis_index("cta")
-    sample, tile, head = lax.div(cta, heads * tiles), lax.rem(lax.div(cta, heads), tiles), lax.rem(cta, heads)
-    slab, query_half = half_position(half, block_q, dq.shape[3])
+    sample, q_tile, head = (
+        lax.div(cta, heads * q_tiles),
+        lax.rem(lax.div(cta, heads), q_tiles),
+        lax.rem(cta, heads),
+    )
+    slab, query_half = half_position(half, dq.shape[3])
     staging = smem.at[half]
-    summed = fragments.load(dq_accum.at[sample, head, tile, half], from_earlier_kernel=True)
+    summed = fragments.load(dq_accum.at[sample, head, q_tile, half], from_earlier_kernel=True)
     stmatrix.store_transposed(staging, summed * scale[sample])
     plgpu.commit_smem()
-    rows = pl.ds(tile * block_q + query_half * queries, queries)
+    rows = pl.ds(q_tile * block_q + query_half * queries, queries)
     plgpu.copy_smem_to_gmem(staging.at[0], dq.at[sample, rows, head, pl.ds(slab * SLAB, SLAB)])
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
 def postprocess(dq_accum: DqAccum, scale: Float32[Array, " batch"], like: Queries, block_q: int) -> Queries:
-    batch, heads, tiles, _, _, queries = dq_accum.shape
+    batch, heads, q_tiles, _, _, queries = dq_accum.shape
+    # It is passed as a ref, because from jax 0.12 on inline PTX counts as writing its operands.
     (dq,) = launch_kernel(
         "attention_round_dq",
         functools.partial(_postprocess_tile, block_q),
-        ctas=batch * heads * tiles,
+        ctas=batch * heads * q_tiles,
         warpgroups=_HALVES,
         inputs=(
             jax.new_ref(dq_accum),
             scale,
-        ),  # From jax 0.12 on, inline PTX counts as writing what it reads.
+        ),
         outputs=(jax.ShapeDtypeStruct(like.shape, like.dtype),),
         smem=smem_tiles(_HALVES, rows=queries, columns=SLAB, dtype=like.dtype),
     )

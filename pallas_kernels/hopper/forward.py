@@ -4,9 +4,9 @@ Softmax is shift-invariant and bfloat16 has float32's range, so in bfloat16 we f
 the first unmasked step and skip the rescale. If an accumulator then nears overflow, the warpgroup stores
 nothing, and the work tile is recomputed with the full online softmax.
 
-A backward pass needs more. Where one key dominates a row, its P must be exactly 1, since a rounded P shifts O
-and dQ there is a small difference of terms that hold O. So under `grad`, a step that adds much to a row's sum
-does update the max and rescale.
+A backward pass needs more. If one key dominates a row, its P must be exactly 1. Otherwise rounding P perturbs
+O and so delta, and dP - delta no longer cancels. So with `for_backward`, a frozen step that adds much to a
+row's sum does update the max and rescale.
 
 FlashAttention-3's ping-pong barriers between the warpgroups are no faster here, so there are none.
 """
@@ -35,12 +35,12 @@ from pallas_kernels.hopper.tma import TmaSource
 from pallas_kernels.operands import Index, Operands, Residuals, TileSource
 from pallas_kernels.tables import TileMap, count_tiles, join_keys
 
-# These are far enough below 2^128 that splits can be combined: their accumulators add up without overflow,
-# and a split whose rescale factor underflows had no share that float32 could hold.
+# Past these limits on a row's sum and on abs(O), the work tile is recomputed. They leave room to add splits
+# together, and a split whose rescale factor underflows then had no share that float32 could hold.
 _MAX_ROW_SUM, _MAX_O = 2.0**96, 2.0**120
-# Under `grad`, a step that adds this share to a row's sum may hold a dominant key.
+# For a backward, a step that adds this share to a row's sum may hold a dominant key.
 _LARGE_SHARE = 0.5
-# A row's first steps all add that much, so under `grad` it is cheaper to keep the max online for this many.
+# A row's first steps all add that much, so for a backward it is cheaper to keep the max online for this many.
 _ONLINE_STEPS = 4
 _SPLIT_COST = 3  # Starting a split and storing its accumulators takes as long as this many steps.
 
@@ -63,7 +63,7 @@ class _SoftmaxStep(NamedTuple):
     softmax: Softmax
     p: Accumulator
     rescale: PerRow | None = None  # A step that updates the max gives this factor for `o`.
-    needs_new_max: Bool[Array, ""] | None = None  # A frozen step under `grad` says this for each warp.
+    needs_new_max: Bool[Array, ""] | None = None  # A frozen step for a backward says this for each warp.
 
 
 def _update_max_from_p(
@@ -72,7 +72,7 @@ def _update_max_from_p(
     """Updates the max after a frozen step has already exponentiated its scores."""
     largest = p.max(1)
     softmax, rescale = softmax.with_max(softmax.row_max + jnp.log2(largest))
-    # After a larger jump the factor could underflow and lose the step. NaN gets the work tile recomputed.
+    # Past this limit the factor could underflow. NaN fails the overflow check, which forces a recompute.
     rescale = jnp.where(largest < _MAX_ROW_SUM, rescale, jnp.nan)
     return softmax, scale_rows(o, rescale), scale_rows(p, rescale)
 
@@ -96,10 +96,11 @@ class _Mainloop:
         if kind is not _StepKind.FROZEN:
             scores = scores if words is None else apply_mask(scores, words)
             return _SoftmaxStep(*before.online_step(scores, self.scale_log2))
-        softmax, p = before.frozen_step(scores, self.scale_log2)
+        softmax, p = before.exponentiate(scores, self.scale_log2)
         if not self.for_backward:
             return _SoftmaxStep(softmax, p)
-        # A new max has a P above 1, so a step that adds less than 1 beyond the share has no dominant one.
+        # A key above the frozen max has P > 1. So the max is updated if one of a row's 8 partial sums grew by
+        # 1 plus the large share of its old value.
         excess = softmax.row_sum - before.row_sum * (1 + _LARGE_SHARE)
         return _SoftmaxStep(softmax, p, needs_new_max=~ptx.all_below(excess, 1, per_warp=True))
 
@@ -128,8 +129,11 @@ class _Mainloop:
         consumer, scores = self.consumer, self._issue_qk(count)
         o = wgmma.issue(state.p, consumer.v.tile(count - 1), state.o)
         step = self._softmax(kind, count, state.softmax, scores, in_flight=1)
+        # The vote stays outside the barrier, which is for the register arrays.
         step = wgmma.materialize(step._replace(needs_new_max=None))._replace(needs_new_max=step.needs_new_max)
-        consumer.v.consumer_wait(count)  # Waiting here also does the work of `ptx.end_basic_block`.
+        # This is the next step's V. The wait also ends the basic block, so that ptxas cannot hoist the wait
+        # for P V above the softmax.
+        consumer.v.consumer_wait(count)
         o = wgmma.wait(o)
         consumer.v.consumer_release(count - 1)
         return self._rescale(o, step)
@@ -166,7 +170,7 @@ class _Mainloop:
         if freezes_max:  # After one unmasked step every row has seen a key, and so has a max to freeze.
             work = consumer.work
             online = work.masked_steps + (_ONLINE_STEPS if self.for_backward else 1)
-            online = jnp.where(work.recompute == 0, jnp.minimum(online, work.steps), work.steps)
+            online = jnp.where(work.recompute_mask == 0, jnp.minimum(online, work.steps), work.steps)
             loop_until(online, _StepKind.ONLINE)
         loop_until(consumer.work.steps, _StepKind.FROZEN if freezes_max else _StepKind.ONLINE)
         return self._add_pv(count - 1, state, consumer.v.tile(count - 1)) if overlap else state
@@ -189,11 +193,13 @@ def _store_outputs(
         consumer.store(error, array, staging=consumer.q)
 
 
-def _launch(operands: Operands, tiles: TileMap, tiling: QStationaryTiling, for_backward: bool) -> Residuals:
+def _launch(
+    operands: Operands, tile_map: TileMap, tiling: QStationaryTiling, for_backward: bool
+) -> Residuals:
     q = operands.q
     freezes_max = q.dtype == jnp.bfloat16  # A float16 P lacks the range.
     batch, rows, heads, dim = q.shape
-    steps = count_tiles(tiles.mask_index.shape[3], tiling.tiles_per_step)
+    steps = count_tiles(tile_map.mask_index.shape[3], tiling.tiles_per_step)
     scheduler = q_stationary.scheduler_for(operands, tiling).with_last_wave_split(steps, _SPLIT_COST)
     results = (
         jax.ShapeDtypeStruct((batch, heads, scheduler.blocks * tiling.block_q), jnp.float32),
@@ -205,7 +211,7 @@ def _launch(operands: Operands, tiles: TileMap, tiling: QStationaryTiling, for_b
         state = _Mainloop(consumer, tiling, for_backward).run(freezes_max)
 
         def epilogue() -> None:
-            if not scheduler.split_blocks:
+            if not scheduler.num_split_blocks:
                 return _store_outputs(consumer, state.softmax, state.o, *outputs)
             is_complete, softmax, o = split_kv.combine(consumer, state.softmax, state.o, *workspace)
             return pl.when(is_complete)(lambda: _store_outputs(consumer, softmax, o, *outputs))
@@ -213,32 +219,32 @@ def _launch(operands: Operands, tiles: TileMap, tiling: QStationaryTiling, for_b
         if not freezes_max:
             epilogue()
             return None
-        valid = _is_far_from_overflow(state) | (ptx.uniform(consumer.work.recompute) != 0)
+        # A recompute uses the online softmax, so it is always accepted.
+        valid = _is_far_from_overflow(state) | (ptx.uniform(consumer.work.recompute_mask) != 0)
         pl.when(valid)(epilogue)
         return ~valid
 
     # Only V needs its padding zeroed. Masking replaces a score, whether or not it is NaN.
     values = TmaSource.of(operands.v, operands.kv_rows, tiling.block_kv)
-    lse, *like_q = q_stationary.launch(
+    lse, *out_and_error = q_stationary.launch(
         "attention_forward",
         consume,
         Sources((TmaSource.of([q]),), (TmaSource.of(operands.k),), (values,)),
         operands.scale,
-        tiles,
+        tile_map,
         tiling,
         scheduler,
         outputs=results + split_kv.workspace_types(scheduler, tiling, dim),
-        counters=scheduler.split_blocks * tiling.consumers,
+        counters=scheduler.num_split_blocks * tiling.consumers,
     )[: len(results)]
-    return Residuals(like_q[0], lse.swapaxes(1, 2)[:, :rows], *like_q[1:])
+    return Residuals(out_and_error[0], lse.swapaxes(1, 2)[:, :rows], *out_and_error[1:])
 
 
-def forward(operands: Operands, tiles: TileSource, sizes: Sizes, *, keep_rounding_error: bool) -> Residuals:
+def forward(operands: Operands, make_tile_maps: TileSource, sizes: Sizes, *, for_backward: bool) -> Residuals:
+    """With `for_backward` it also returns O - round(O), so that delta comes from the unrounded O."""
     tiling = forward_tiling(sizes)
-    heads = packed_heads(sizes, tiling)
-    table = pack_gqa.pack_tiles(
-        join_keys(tiles(tiling.block_q // heads, tiling.block_kv)), heads, tiling.block_q
-    )
-    packed = operands._replace(q=pack_gqa.pack(operands.q, heads))
-    residuals = _launch(packed, table, tiling, for_backward=keep_rounding_error)
-    return jax.tree.map(lambda x: pack_gqa.unpack(x, heads), residuals)
+    pack = packed_heads(sizes, tiling)
+    tile_map = join_keys(make_tile_maps(tiling.block_q // pack, tiling.block_kv))
+    tile_map = pack_gqa.pack_tiles(tile_map, pack, tiling.block_q)
+    residuals = _launch(operands._replace(q=pack_gqa.pack(operands.q, pack)), tile_map, tiling, for_backward)
+    return jax.tree.map(lambda x: pack_gqa.unpack(x, pack), residuals)

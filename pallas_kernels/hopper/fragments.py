@@ -42,7 +42,7 @@ def store(target: Ref, values: Accumulator) -> None:
 
 def atomic_add(target: Ref, values: Accumulator, enabled: Bool[Array, ""]) -> None:
     """Adds with `red`. A TMA reduction staged in shared memory makes forward plus backward 8% slower."""
-    if interpreting():  # It runs one CTA at a time.
+    if interpreting():  # The interpreter runs one CTA at a time.
 
         @pl.when(enabled)
         def _() -> None:

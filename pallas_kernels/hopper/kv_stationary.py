@@ -29,7 +29,9 @@ from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
 
 _CONSUMERS = 2
-_STAGES = 2  # Q, dO and dS each have this many. A third gains nothing, even where it fits.
+# Q, dO and dS each have this many stages. A third gains nothing, even where it fits, and `_issue_dq` relies
+# on there being two.
+_STAGES = 2
 
 
 class BackwardInputs(NamedTuple):
@@ -46,11 +48,11 @@ class _DqSmem(NamedTuple):
     """Where the consumers leave dS for the dQ matmul."""
 
     ds: Ref  # Its shape is [stages, consumers, queries, 64 keys].
-    ds_written: Ref
+    ds_handoff: Ref
 
 
 class _ExchangeSmem(NamedTuple):
-    """Where consumers that split the queries hand over one's partial dK, and then the other's dV."""
+    """Where consumers that halve the queries hand over one's partial dK, and then the other's dV."""
 
     partial_sum: Ref
     exchanged: Ref
@@ -77,7 +79,7 @@ class _KvStationarySmem(NamedTuple):
 class KvWorkTile:
     """One key block, with some or all of the query heads that share its kv head.
 
-    The scheduler's heads are those sets of query heads (see `scheduler.gqa_splits`).
+    The scheduler's heads are those sets of query heads (see `scheduler.gqa_head_sets`).
     """
 
     def __init__(
@@ -85,42 +87,45 @@ class KvWorkTile:
     ) -> None:
         self.scheduler, self.inputs, self.smem = scheduler, inputs, smem
         self.coord = scheduler.coord(work_index)
-        self.sample, head_splits = self.coord.sample, scheduler.heads // inputs.k.shape[2]
-        self.kv_head = lax.div(self.coord.head, head_splits)
+        self.sample, head_sets = self.coord.sample, scheduler.heads // inputs.k.shape[2]
+        self.kv_head = lax.div(self.coord.head, head_sets)
         self.kv_block = ptx.uniform(inputs.tables.block_by_rank(self.sample, self.coord.rank))
 
     def for_each_step(self, step: Callable[..., Any], carry: Any) -> Any:
-        """Runs `carry = step(tiles, full_steps, head, entry, carry)` over each query head's tile list."""
-        q_heads = self.inputs.q.shape[2] // self.scheduler.heads
+        """Runs `carry = step(tile_list, unmasked_steps, head, entry, carry)` for each query head."""
+        heads_per_set = self.inputs.q.shape[2] // self.scheduler.heads
 
         def one_head(index: Index, carry: Any) -> Any:
-            head = self.coord.head * q_heads + index
-            tiles = TileList(self.inputs.tables, self.sample, head, self.kv_block)
-            first, end, _ = map(ptx.uniform, self.scheduler.step_range(self.coord, tiles.steps(), index))
+            head = self.coord.head * heads_per_set + index
+            tile_list = TileList(self.inputs.tables, self.sample, head, self.kv_block)
+            first, end, _ = map(ptx.uniform, self.scheduler.step_range(self.coord, tile_list.steps(), index))
             return lax.fori_loop(
-                first, end, functools.partial(step, tiles, ptx.uniform(tiles.full_steps()), head), carry
+                first,
+                end,
+                functools.partial(step, tile_list, ptx.uniform(tile_list.unmasked_steps()), head),
+                carry,
             )
 
-        return lax.fori_loop(0, q_heads, one_head, carry)
+        return lax.fori_loop(0, heads_per_set, one_head, carry)
 
     def release_kv(self) -> "KvWorkTile":
-        """Lets the next K and V in. Returns this work tile anew, which saves the mainloop's registers."""
+        """Lets the next K and V in, and rereads this work tile, so that no register need have kept it."""
         work_index = ptx.uniform(self.smem.work_index[0])
         plgpu.barrier_arrive(self.smem.kv_empty)
         return KvWorkTile(self.scheduler, self.inputs, self.smem, work_index)
 
 
 def _load_step(
-    work: KvWorkTile, tiles: TileList, full_steps: Index, head: Index, entry: Index, count: Index
+    work: KvWorkTile, tile_list: TileList, unmasked_steps: Index, head: Index, entry: Index, count: Index
 ) -> Index:
     inputs, smem, sample = work.inputs, work.smem, work.sample
-    q_tile, partial_mask, stage = tiles.tile(entry), tiles.partial_mask(entry), smem.q.stage(count)
+    q_tile, partial_mask, stage = tile_list.tile(entry), tile_list.partial_mask(entry), smem.q.stage(count)
     into, full, wait_until_empty = smem.q.producer_acquire(count)
     inputs.q.load(sample, head, q_tile, into, full, wait_until_empty, saves_registers=True)
     stats: Ref = inputs.stats
     plgpu.copy_gmem_to_smem(stats.at[sample, head, q_tile], smem.stats.at[stage], full)
     lax.cond(
-        entry < full_steps,
+        entry < unmasked_steps,
         lambda: plgpu.barrier_arrive(full),
         lambda: plgpu.copy_gmem_to_smem(partial_mask, smem.partial_masks.at[stage], full),
     )
@@ -172,13 +177,13 @@ def _allocate(tiling: KvStationaryTiling, dim: int, dtype: Any) -> _KvStationary
         v=kv_tile,
         kv_full=plgpu.Barrier(num_arrivals=2 * slabs),
         kv_empty=from_both,
-        q=pipeline(loads=slabs + 2),
+        q=pipeline(loads=slabs + 2),  # One is for the stats, and one for the mask or in its place.
         dout=pipeline(loads=slabs),
         stats=plgpu.SMEM((_STAGES, 2, queries), jnp.float32),
         partial_masks=plgpu.SMEM((_STAGES, count_tiles(queries, WORD), tiling.block_kv), jnp.int32),
         dq=dq if tiling.fuses_dq else None,
-        exchange=exchange if tiling.splits_queries else None,
-        staging=None if tiling.splits_queries else kv_tile,
+        exchange=exchange if tiling.halves_queries else None,
+        staging=None if tiling.halves_queries else kv_tile,
     )
 
 
@@ -214,7 +219,7 @@ def launch(
         consumer,
         consumers=_CONSUMERS,
         producer_registers=24,
-        ctas=1 if interpreting() else scheduler.ctas,  # The interpreter would take the counter for a race.
+        ctas=1 if interpreting() else scheduler.ctas,  # The interpreter would flag the counter as a race.
         inputs=inputs,
         outputs=outputs,
         smem=_allocate(tiling, keys.shape[3], keys.dtype),

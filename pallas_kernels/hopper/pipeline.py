@@ -14,9 +14,13 @@ from pallas_kernels.operands import Index
 
 
 class Pipeline(NamedTuple):
-    """Each stage has a tile and two mbarriers. Each side passes the `count` of its earlier tiles."""
+    """Each stage has a buffer for one tile, and two mbarriers.
 
-    tiles: Ref  # Its shape is [stages, slabs, rows, 64].
+    `count` is a tile's sequence number since the kernel began, across work tiles.
+    That tile goes through stage `count % stages`.
+    """
+
+    buffers: Ref  # Its shape is [stages, slabs, rows, 64].
     full: Ref
     empty: Ref
 
@@ -32,14 +36,14 @@ class Pipeline(NamedTuple):
 
     @property
     def stages(self) -> int:
-        return self.tiles.shape[0]
+        return self.buffers.shape[0]
 
     def stage(self, count: Index) -> Index:
         # For unsigned integers, the remainder by a power of two is one instruction.
         return lax.rem(count.astype(jnp.uint32), jnp.uint32(self.stages)).astype(jnp.int32)
 
     def tile(self, count: Index) -> Ref:
-        return self.tiles.at[self.stage(count)]
+        return self.buffers.at[self.stage(count)]
 
     def producer_acquire(self, count: Index) -> tuple[Ref, Ref, Callable[[], None]]:
         """Returns the stage's tile, its full barrier, and a function that waits until the stage is empty.

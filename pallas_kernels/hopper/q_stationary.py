@@ -7,6 +7,13 @@ A consumer may ask for its work tile to be recomputed, as the forward does after
 reads that request when it next acquires the same stage of Q, and then issues that work tile again.
 
 Clusters of two CTAs that multicast K and V are no faster, and would have to schedule and recompute together.
+
+    barrier            completed by    means
+    work_ready         the producer    the stage's `QWorkTile` is in shared memory
+    q.full             TMA             so is its Q
+    q.empty            all consumers   its output has left, and the requests to recompute are written
+    k.full, v.full     TMA             a step's K or V is in shared memory
+    k.empty, v.empty   all consumers   their matmuls have read it
 """
 
 import dataclasses
@@ -52,6 +59,7 @@ def unstack(tile: Ref, sources: int) -> list[Ref]:
 
 def scheduler_for(operands: Operands, tiling: QStationaryTiling) -> TileScheduler:
     batch, rows, heads, _ = operands.q.shape
+    # This counts K and V. The tangent kernel streams their tangents too, which it leaves out.
     kv_bytes = 2 * sum(k.size * k.dtype.itemsize for k in operands.k)
     return TileScheduler.of(
         batch, heads, count_tiles(rows, tiling.block_q), max(kv_bytes // (batch * heads), 1)
@@ -62,24 +70,24 @@ class QWorkTile(NamedTuple):
     """A work tile as the producer describes it to the consumers, in shared memory.
 
     Attributes:
-        work_index: its number in the scheduler's order. One past the last is empty, and has no steps.
-        recompute: a bit for each consumer that asked to recompute it, or 0 the first time.
+        work_index: its number in the scheduler's order. Past the last, it is a sentinel with no steps.
+        recompute_mask: a bit for each consumer that asked to recompute it, or 0 the first time.
         last_step: where it starts in its tile list. It walks backwards, so masked steps come first.
         workspace_index, split: as in `WorkCoord`.
-        splits: how many splits of its query block have any steps.
+        nonempty_splits: how many splits of its query block have any steps.
     """
 
     work_index: Index
-    recompute: Index
+    recompute_mask: Index
     sample: Index
     head: Index
     q_block: Index
-    last_step: Index
+    start_step: Index
     steps: Index
     masked_steps: Index
     workspace_index: Index
     split: Index
-    splits: Index
+    nonempty_splits: Index
 
 
 _FIELDS = len(QWorkTile._fields)
@@ -104,9 +112,9 @@ class _QStationarySmem(NamedTuple):
 class _Progress(NamedTuple):
     """The counts that the producer and each consumer keep alike."""
 
-    work_tiles: Index  # This is the count of Q's pipeline.
-    steps: Index  # This is the count of K's and V's.
-    empty_streak: Index  # Once empty work tiles fill all of Q's stages, no request to recompute can come.
+    q_count: Index
+    kv_count: Index
+    sentinels: Index  # Once sentinels in a row fill all of Q's stages, no request to recompute can come.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -125,13 +133,11 @@ class _PersistentCta:
 
         def advance(state: tuple[_Progress, Any]) -> tuple[_Progress, Any]:
             (work, carry), progress = body(*state), state[0]
-            empty_streak = jnp.where(
-                work.work_index < self.scheduler.work_tiles, 0, progress.empty_streak + 1
-            )
-            return _Progress(progress.work_tiles + 1, progress.steps + work.steps, empty_streak), carry
+            sentinels = jnp.where(work.work_index < self.scheduler.work_tiles, 0, progress.sentinels + 1)
+            return _Progress(progress.q_count + 1, progress.kv_count + work.steps, sentinels), carry
 
         start = _Progress(*[jnp.int32(0)] * 3), carry
-        lax.while_loop(lambda state: state[0].empty_streak < self.tiling.q_stages, advance, start)
+        lax.while_loop(lambda state: state[0].sentinels < self.tiling.q_stages, advance, start)
 
     def read_work(self, stage: Index) -> QWorkTile:
         return QWorkTile(*(self.smem.work[stage, field] for field in range(_FIELDS)))
@@ -142,11 +148,11 @@ class _PersistentCta:
     def _describe(self, index: Index, recompute: Index) -> QWorkTile:
         coord = self.scheduler.coord(jnp.minimum(index, self.scheduler.work_tiles - 1))
         where = coord.sample, coord.head, self.inputs.tables.block_by_rank(coord.sample, coord.rank)
-        tiles = self.tile_list(*where)
+        tile_list = self.tile_list(*where)
         # A block with an empty list takes one fully masked step, so that mainloops have no special case.
-        first, end, splits = self.scheduler.step_range(coord, jnp.maximum(tiles.steps(), 1))
+        first, end, splits = self.scheduler.step_range(coord, jnp.maximum(tile_list.steps(), 1))
         steps = jnp.where(index < self.scheduler.work_tiles, end - first, 0)
-        masked = jnp.clip(end - tiles.full_steps(), 0, steps)
+        masked = jnp.clip(end - tile_list.unmasked_steps(), 0, steps)
         return QWorkTile(
             index, recompute, *where, end - 1, steps, masked, coord.workspace_index, coord.split, splits
         )
@@ -160,9 +166,9 @@ class _PersistentCta:
         `deferred` then carries an index that had to wait, or -1. Without that option it is None.
         """
         smem, tiling, sources = self.smem, self.tiling, self.inputs.sources
-        q_tile, q_full, wait_until_empty = smem.q.producer_acquire(progress.work_tiles)
+        q_tile, q_full, wait_until_empty = smem.q.producer_acquire(progress.q_count)
         q_loads = list(zip(sources.q, unstack(q_tile, len(sources.q)), strict=True))
-        stage = smem.q.stage(progress.work_tiles)
+        stage = smem.q.stage(progress.q_count)
 
         def next_index() -> Index:
             return ptx.atomic_increment(counter, 0, smem.broadcast.at[tiling.consumers])
@@ -170,7 +176,7 @@ class _PersistentCta:
         def wait_for_requests() -> Index:
             wait_until_empty()
             return lax.cond(
-                progress.work_tiles < tiling.q_stages,
+                progress.q_count < tiling.q_stages,
                 lambda: jnp.int32(0),
                 lambda: sum(smem.work[stage, _FIELDS + i] << i for i in range(tiling.consumers)),
             )
@@ -186,7 +192,7 @@ class _PersistentCta:
                 source.prefetch(new.sample, new.head, new.q_block, into)
             recompute = wait_for_requests()
             work = lax.cond(
-                recompute == 0, lambda: new, lambda: self.read_work(stage)._replace(recompute=recompute)
+                recompute == 0, lambda: new, lambda: self.read_work(stage)._replace(recompute_mask=recompute)
             )
             deferred = jnp.where(recompute == 0, -1, new.work_index)
         for field, value in enumerate(work):
@@ -197,20 +203,20 @@ class _PersistentCta:
         def _() -> None:
             for source, into in q_loads:
                 source.load(work.sample, work.head, work.q_block, into, q_full)
-            self._load_kv(work, progress.steps)
+            self._load_kv(work, progress.kv_count)
 
         return work, deferred
 
     def _load_kv(self, work: QWorkTile, first_count: Index) -> None:
         tiling, sources = self.tiling, self.inputs.sources
-        tiles = self.tile_list(work.sample, work.head, work.q_block)
+        tile_list = self.tile_list(work.sample, work.head, work.q_block)
         kv_head = lax.div(work.head, self.scheduler.heads // sources.k[0].shape[2])
 
         def load(sources: tuple[TmaSource, ...], pipeline: Pipeline, step: Index) -> None:
-            kv_tiles = [tiles.tile(work.last_step - step, i) for i in range(tiling.tiles_per_step)]
-            stage, full, wait_until_empty = pipeline.producer_acquire(first_count + step)
+            kv_tiles = [tile_list.tile(work.start_step - step, i) for i in range(tiling.tiles_per_step)]
+            buffer, full, wait_until_empty = pipeline.producer_acquire(first_count + step)
             waits = [wait_until_empty]  # Only the first copy waits.
-            for source, slabs in zip(sources, unstack(stage, len(sources)), strict=True):
+            for source, slabs in zip(sources, unstack(buffer, len(sources)), strict=True):
                 for i, kv_tile in enumerate(kv_tiles):
                     into = slabs.at[:, row_slice(i, tiling.block_kv)]
                     source.load(work.sample, kv_head, kv_tile, into, full, waits.pop() if waits else None)
@@ -235,13 +241,13 @@ class Consumer:
     def __init__(self, cta: _PersistentCta, warpgroup: Index, progress: _Progress) -> None:
         self._cta, self._progress, self.warpgroup = cta, progress, warpgroup
         self.k, self.v, self.broadcast = cta.smem.k, cta.smem.v, cta.smem.broadcast.at[warpgroup]
-        self.q = cta.smem.q.tile(progress.work_tiles).at[:, row_slice(warpgroup)]
-        self.first_count = progress.steps
+        self.q = cta.smem.q.tile(progress.q_count).at[:, row_slice(warpgroup)]
+        self.first_count = progress.kv_count
 
     @property
     def work(self) -> QWorkTile:
         """It is read from shared memory at each use, so that no register holds it through the mainloop."""
-        return self._cta.read_work(self._cta.smem.q.stage(self._progress.work_tiles))
+        return self._cta.read_work(self._cta.smem.q.stage(self._progress.q_count))
 
     def count_after(self, steps: Index) -> Index:
         return self.first_count + ptx.uniform(steps)
@@ -258,9 +264,9 @@ class Consumer:
     def mask_words(self, count: Index) -> MaskWords:
         """Loads its own rows of a masked step's partial masks."""
         work = self.work
-        tiles = self._cta.tile_list(work.sample, work.head, work.q_block)
-        step = work.last_step - (count - self.first_count)
-        masks = (tiles.partial_mask(step, i) for i in range(self._cta.tiling.tiles_per_step))
+        tile_list = self._cta.tile_list(work.sample, work.head, work.q_block)
+        step = work.start_step - (count - self.first_count)
+        masks = (tile_list.partial_mask(step, i) for i in range(self._cta.tiling.tiles_per_step))
         return [word for mask in masks for word in load_mask_words(mask, row_slice(self.warpgroup))]
 
     def _first_row(self) -> Index:
@@ -275,23 +281,26 @@ class Consumer:
 
     def _release_q(self, count: Index) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
-        ptx.fence_proxy_async()  # The threads may have read Q, and stored nothing since.
+        ptx.fence_proxy_async()  # It orders the threads' reads of Q before TMA's refill, also with no store.
         self._cta.smem.q.consumer_release(count)
 
     def release_previous_q(self) -> None:
-        """A mainloop calls this once it is under way, by when the previous output has been stored."""
+        """Releases the previous work tile's stage of Q, once its output has been stored from there.
+
+        Every mainloop must call this exactly once, soon after it starts, or the producer deadlocks.
+        """
         if self._cta.tiling.q_stages > 1:
-            pl.when(self._progress.work_tiles > 0)(lambda: self._release_q(self._progress.work_tiles - 1))
+            pl.when(self._progress.q_count > 0)(lambda: self._release_q(self._progress.q_count - 1))
 
     def run(self, consume: Callable[["Consumer"], Bool[Array, ""] | None]) -> QWorkTile:
         """Waits for the work tile. Calls `consume` if it has a share in it, and else skips each step."""
-        smem, q_count = self._cta.smem, self._progress.work_tiles
+        smem, q_count = self._cta.smem, self._progress.q_count
         stage = smem.q.stage(q_count)
         plgpu.barrier_wait(smem.work_ready.at[stage])
         work = self.work
         pl.when(work.steps > 0)(lambda: plgpu.barrier_wait(smem.q.full.at[stage]))
         has_rows = self._first_row() < self._cta.inputs.sources.q[0].shape[1]
-        is_wanted = (work.recompute == 0) | ((work.recompute >> self.warpgroup) & 1 == 1)
+        is_wanted = (work.recompute_mask == 0) | ((work.recompute_mask >> self.warpgroup) & 1 == 1)
 
         def compute() -> Index:
             needs_recompute = consume(self)
@@ -323,7 +332,7 @@ def launch(
     consume: Callable[..., Bool[Array, ""] | None],
     sources: Sources,
     scale: Float32[Array, " batch"],
-    tiles: TileMap,
+    tile_map: TileMap,
     tiling: QStationaryTiling,
     scheduler: TileScheduler,
     *,
@@ -337,19 +346,19 @@ def launch(
     gets that many zeroed int32 in global memory as a last argument.
     """
     q, stages = sources.q[0].arrays[0], tiling.q_stages
-    zeros = jax.new_ref(jnp.zeros(1 + counters, jnp.int32))  # The first is the scheduler's counter.
+    counter_refs = jax.new_ref(jnp.zeros(1 + counters, jnp.int32))  # The first is the scheduler's counter.
 
     def producer(inputs: _QStationaryInputs, smem: _QStationarySmem) -> None:
         cta = _PersistentCta(tiling, scheduler, inputs, smem)
         cta.for_each_work_tile(
-            functools.partial(cta.produce, zeros), jnp.int32(-1) if tiling.prefetches_work else None
+            functools.partial(cta.produce, counter_refs), jnp.int32(-1) if tiling.prefetches_work else None
         )
 
     def consumer(
         warpgroup: Index, inputs: _QStationaryInputs, outputs: list[Ref], smem: _QStationarySmem
     ) -> None:
         cta = _PersistentCta(tiling, scheduler, inputs, smem)
-        refs = *inputs.extra, *outputs, *([zeros.at[pl.ds(1, counters)]] if counters else [])
+        refs = *inputs.extra, *outputs, *([counter_refs.at[pl.ds(1, counters)]] if counters else [])
 
         def body(progress: _Progress, _: None) -> tuple[QWorkTile, None]:
             return Consumer(cta, warpgroup, progress).run(lambda each: consume(each, *refs)), None
@@ -377,8 +386,8 @@ def launch(
         consumer,
         consumers=tiling.consumers,
         producer_registers=tiling.producer_registers,
-        ctas=1 if interpreting() else scheduler.ctas,  # The interpreter would take the counter for a race.
-        inputs=_QStationaryInputs(sources, scale, KernelTables.of(tiles, tiling.tiles_per_step), extra),
+        ctas=1 if interpreting() else scheduler.ctas,  # The interpreter would flag the counter as a race.
+        inputs=_QStationaryInputs(sources, scale, KernelTables.of(tile_map, tiling.tiles_per_step), extra),
         outputs=outputs,
         smem=smem,
     )

@@ -1,7 +1,7 @@
 """The dynamic persistent tile scheduler: which work tile each value of the atomic counter stands for.
 
-A work tile is one block of one head, with its whole tile list or with one split of that list. Heads go in
-groups whose streamed arrays fit in L2, and each group's longest lists go first, as in FlashAttention-3.
+Heads go in groups whose streamed arrays fit in L2, and each group's longest tile lists go first, as in
+FlashAttention-3. In the backward, a "head" here is a set of query heads that share a kv head.
 """
 
 import dataclasses
@@ -14,13 +14,13 @@ from jax import lax
 from pallas_kernels.operands import Index
 from pallas_kernels.tables import EMPTY, TileMap, count_tiles
 
-# An H100 SXM or H200 has this many. It is not read from the card, so that every Hopper gives the same bits.
+# An H100 SXM or H200 has this many. It is not read from the card, so that all Hoppers agree bit for bit.
 NUM_SMS = 132
 _L2_BUDGET = 24 << 20  # CTAs that run together may share this many bytes of the 50 MB of L2.
 _MAX_SPLITS = 32
 _MIN_STEPS_PER_SPLIT = 4
 _COMBINE_COST = 0.7  # Reading one split back takes as long as this many steps.
-_MAX_GQA_SPLIT_BYTES = 1 << 30  # This bounds the partial sums, so that speed never costs much memory.
+_MAX_HEAD_SET_BYTES = 1 << 30  # This bounds the partial sums, so that speed never costs much memory.
 # The last L2 group has at least this many waves. With 2 the SMs finish more evenly, but lose more in L2.
 _TAIL_WAVES = 1.4
 
@@ -29,7 +29,7 @@ class WorkCoord(NamedTuple):
     """Where a work tile is.
 
     Attributes:
-        rank: its block is the one with the `rank`th longest tile list.
+        rank: its block is the one with the `rank`th longest tile list, summed over a mask's heads.
         split: which split of that list it takes.
         workspace_index: its block's number among the blocks that are split, or negative if it is not split.
     """
@@ -57,7 +57,7 @@ class TileScheduler:
     heads: int
     blocks: int
     l2_heads: int
-    split_blocks: int = 0
+    num_split_blocks: int = 0
     splits: int = 1
     tail_l2_heads: int = 0
 
@@ -72,7 +72,7 @@ class TileScheduler:
 
     @property
     def work_tiles(self) -> int:
-        return self.total_blocks + self.split_blocks * (self.splits - 1)
+        return self.total_blocks + self.num_split_blocks * (self.splits - 1)
 
     @property
     def ctas(self) -> int:
@@ -87,7 +87,7 @@ class TileScheduler:
         """Splits the blocks of the last, partial wave, which would leave SMs idle."""
         return self._with_splits(self.total_blocks % NUM_SMS, steps, split_cost)
 
-    def with_all_split(self, steps: int, split_cost: float) -> "TileScheduler":
+    def with_splits_if_few(self, steps: int, split_cost: float) -> "TileScheduler":
         """Splits every block if they are few. With more, the idle tail is short and splits cost memory."""
         is_few = self.total_blocks < 4 * NUM_SMS
         return self._with_splits(self.total_blocks, steps, split_cost) if is_few else self
@@ -105,12 +105,12 @@ class TileScheduler:
 
         splits = min(range(1, min(max(steps // _MIN_STEPS_PER_SPLIT, 1), _MAX_SPLITS) + 1), key=duration)
         worthwhile = duration(splits) < 0.99 * duration(1)
-        return dataclasses.replace(self, split_blocks=last, splits=splits) if worthwhile else self
+        return dataclasses.replace(self, num_split_blocks=last, splits=splits) if worthwhile else self
 
     def coord(self, work_index: Index) -> WorkCoord:
-        block, split, unsplit = work_index, jnp.int32(0), self.total_blocks - self.split_blocks
-        if self.split_blocks:  # Splits with the same number read the same tiles, so they run together.
-            split, rest = _divmod(jnp.maximum(work_index - unsplit, 0), self.split_blocks)
+        block, split, unsplit = work_index, jnp.int32(0), self.total_blocks - self.num_split_blocks
+        if self.num_split_blocks:  # Splits with the same number read the same tiles, so they run together.
+            split, rest = _divmod(jnp.maximum(work_index - unsplit, 0), self.num_split_blocks)
             block = jnp.minimum(work_index, unsplit) + rest
         group, rest = _divmod(block, self.l2_heads * self.blocks)
         rank, head_in_group = _divmod(rest, self.l2_heads)
@@ -124,40 +124,40 @@ class TileScheduler:
         return WorkCoord(*_divmod(head, self.heads), rank, split, block - unsplit)
 
     def step_range(
-        self, coord: WorkCoord, steps: Index, earlier_lists: Index | int = 0
+        self, coord: WorkCoord, steps: Index, head_in_set: Index | int = 0
     ) -> tuple[Index, Index, Index]:
         """Returns a work tile's first step and end step in a list, and how many splits have any steps of it.
 
-        Under GQA a key block has a list for each query head. A short list does not fill all the splits, so
-        each list starts at the split where `earlier_lists` of its length would end.
+        Under GQA a work tile of the backward has a list for each head in its set. A short list uses only some
+        of the splits, so the first split rotates with `head_in_set`, which spreads the work evenly.
         """
-        if not self.split_blocks:
+        if not self.num_split_blocks:
             return jnp.int32(0), steps, jnp.int32(1)
         # A mask may leave a block far fewer steps than its shape allows.
         is_unsplit = coord.workspace_index < 0
         splits = jnp.where(is_unsplit, 1, jnp.clip(lax.div(steps, _MIN_STEPS_PER_SPLIT), 1, self.splits))
-        _, first_split = _divmod(earlier_lists * splits, self.splits)
+        _, first_split = _divmod(head_in_set * splits, self.splits)
         _, split = _divmod(coord.split + self.splits - first_split, self.splits)
         first, end = (lax.div(steps * jnp.minimum(split + i, splits), splits) for i in range(2))
         return first, end, splits
 
 
-def gqa_splits(q_heads: int, tiles: TileMap, step_bytes: int, partial_sum_bytes: int) -> int:
-    """Says over how many work tiles the backward spreads the `q_heads` query heads of one kv head.
+def gqa_head_sets(group_size: int, tile_map: TileMap, step_bytes: int, partial_sum_bytes: int) -> int:
+    """Says into how many sets the backward divides the query heads of one kv head. Each gets its work tiles.
 
-    CTAs with uneven lists drift apart from one query head to the next, and then share their loads only if
-    all those heads fit in L2. On an H100, splitting until they fit makes causal attention 1.1 to 1.45 times
-    as fast. Short lists would lose by it, and a traced table does not show its lengths, so neither is split.
-    Each split needs `partial_sum_bytes` of memory for its own dk and dv.
+    CTAs with uneven lists drift apart from one query head to the next, and then share their loads only if all
+    those heads fit in L2. On an H100, sets that fit make causal attention 1.1 to 1.45 times as fast. There is
+    one set if the lists are even (their mean is 75% of the longest), if all heads fit anyway, or if the table
+    is traced and so does not show its lengths. Each set needs `partial_sum_bytes` for its own dk and dv.
     """
-    if not isinstance(tiles.mask_index, np.ndarray):
+    if not isinstance(tile_map.mask_index, np.ndarray):
         return 1
-    steps = (tiles.mask_index != EMPTY).sum(3)
+    steps = (tile_map.mask_index != EMPTY).sum(3)
     longest = int(steps.max())
     if steps.sum() >= 0.75 * longest * np.count_nonzero(steps):
         return 1
-    splits = q_heads // _largest_divisor(q_heads, _L2_BUDGET // (longest * step_bytes))
-    return splits if splits * partial_sum_bytes <= _MAX_GQA_SPLIT_BYTES else 1
+    sets = group_size // _largest_divisor(group_size, _L2_BUDGET // (longest * step_bytes))
+    return sets if sets * partial_sum_bytes <= _MAX_HEAD_SET_BYTES else 1
 
 
 def _largest_divisor(number: int, limit: int) -> int:

@@ -21,7 +21,7 @@ def scale_rows(values: Accumulator, factors: PerRow) -> Accumulator:
 
 
 def thread_row_sums(values: Accumulator) -> Float32[Array, "64 8"]:
-    """Sums each row as far as needs no shuffle, which leaves two columns for each thread of a quad."""
+    """Sums within each thread only, with no shuffles, which leaves 8 partial sums for each row."""
 
     def add_up(values: Any) -> Any:
         return functools.reduce(operator.add, (values[:, i : i + 8] for i in range(0, values.shape[1], 8)))
@@ -53,7 +53,7 @@ class Softmax(NamedTuple):
         rescale = jnp.exp2(self.row_max - row_max)
         return Softmax(row_max, scale_rows(self.row_sum, rescale)), rescale
 
-    def frozen_step(
+    def exponentiate(
         self, scores: Accumulator, scale_log2: Float32[Array, ""]
     ) -> tuple["Softmax", Accumulator]:
         """Returns the new state and P, and leaves the max as it is."""
@@ -63,9 +63,9 @@ class Softmax(NamedTuple):
     def online_step(
         self, scores: Accumulator, scale_log2: Float32[Array, ""]
     ) -> tuple["Softmax", Accumulator, PerRow]:
-        """Updates the max. Returns the new state, P, and the rescale factor for O."""
+        """Updates the max, which needs scale > 0. Returns the new state, P, and the rescale factor for O."""
         updated, rescale = self.with_max(scores.max(1) * scale_log2)
-        return *updated.frozen_step(scores, scale_log2), rescale
+        return *updated.exponentiate(scores, scale_log2), rescale
 
     def finalize(self) -> tuple[PerRow, PerRow]:
         """Returns 1 / row sum, by which O is normalised, and the natural log-sum-exp."""

@@ -1,8 +1,8 @@
 """Combining the splits of a query block whose keys were split over several CTAs, as in Flash-Decoding.
 
 There is no second kernel. Each split leaves its accumulators in a workspace in global memory, and the one
-that finishes last combines them all. It does so in their own order, so the bits do not depend on which one it
-is.
+that finishes last combines them all. It adds them in split order, so the result is bitwise the same whichever
+finishes last.
 """
 
 import jax
@@ -25,8 +25,8 @@ def workspace_types(
     scheduler: TileScheduler, tiling: QStationaryTiling, dim: int
 ) -> tuple[jax.ShapeDtypeStruct, ...]:
     """Describes the arrays for each split's row max, row sum and O. There are none if nothing is split."""
-    rows = scheduler.split_blocks, tiling.consumers, scheduler.splits, WGMMA_M
-    shapes = (rows, (*rows, 8), (*rows, dim)) if scheduler.split_blocks else ()
+    per_row = scheduler.num_split_blocks, tiling.consumers, scheduler.splits, WGMMA_M
+    shapes = (per_row, (*per_row, 8), (*per_row, dim)) if scheduler.num_split_blocks else ()
     return tuple(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
 
 
@@ -39,7 +39,7 @@ def combine(
     """
     *workspace, finished = refs
     work = consumer.work
-    splits = ptx.uniform(work.splits)
+    splits = ptx.uniform(work.nonempty_splits)
 
     def arrays_of(split: Index | int) -> list[Ref]:
         return [array.at[work.workspace_index, consumer.warpgroup, split] for array in workspace]
@@ -65,7 +65,7 @@ def combine(
         fragments.store(stored_o, o)
         counter = work.workspace_index * workspace[0].shape[1] + consumer.warpgroup
         is_last = ptx.atomic_increment(finished, counter, consumer.broadcast, acq_rel=True) == splits - 1
-        # It starts from split 0, since zeros would take the uniform registers that the mainloop needs.
+        # The loop starts from split 0's values. Starting from zeros costs the mainloop uniform registers.
         combined = lax.cond(is_last, lambda: lax.fori_loop(1, splits, add, load(0)), lambda: (softmax, o))
         return is_last, combined[0], combined[1]
 

@@ -68,7 +68,7 @@ def _consume(consumer: Consumer, out: Ref, lse: Ref, out_tangent: Ref, lse_tange
 
 def tangent(
     operands: Operands,
-    tiles: TileSource,
+    make_tile_maps: TileSource,
     sizes: Sizes,
     dq: Queries,
     dk: tuple[Keys, ...],
@@ -77,7 +77,7 @@ def tangent(
     """Returns the outputs, and their tangents."""
     q, tiling = operands.q, tangent_tiling(sizes)
     scheduler = q_stationary.scheduler_for(operands, tiling)
-    sources = Sources(
+    sources = Sources(  # dK comes before K, so that one matmul gives both terms of dS.
         tuple(TmaSource.of([x], [operands.q_rows], tiling.block_q) for x in (q, dq)),
         tuple(TmaSource.of(arrays, operands.kv_rows, tiling.block_kv) for arrays in (dk, operands.k)),
         tuple(TmaSource.of(arrays, operands.kv_rows, tiling.block_kv) for arrays in (operands.v, dv)),
@@ -89,7 +89,7 @@ def tangent(
         _consume,
         sources,
         operands.scale,
-        join_keys(tiles(tiling.block_q, tiling.block_kv)),
+        join_keys(make_tile_maps(tiling.block_q, tiling.block_kv)),
         tiling,
         scheduler,
         outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype), per_query) * 2,

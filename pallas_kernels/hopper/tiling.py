@@ -12,8 +12,8 @@ import jax
 from pallas_kernels.tables import count_tiles
 
 WGMMA_M = 64  # Each consumer warpgroup holds this many rows of a matmul's result.
-# A backward step of 80 queries leaves no register spare. With the code that jax 0.12 writes, ptxas gives up
-# and serialises its wgmmas.
+# Only this jax gets backward steps of 80 queries. On 0.12, ptxas runs out of registers for them and
+# serialises the wgmmas.
 _TUNED_JAX = (0, 11)
 
 
@@ -31,12 +31,12 @@ class Sizes(NamedTuple):
     kv_heads: int
     dim: int
     mask_per_head: bool
-    sparse_blocks: tuple[int, int] | None
+    mask_block_shape: tuple[int, int] | None
 
     @property
-    def is_block_sparse(self) -> bool:
-        """Under such a mask, tiles that straddle its blocks would add work."""
-        return self.sparse_blocks is not None
+    def has_scattered_blocks(self) -> bool:
+        """Whether the mask keeps scattered blocks, with which tiles should line up."""
+        return self.mask_block_shape is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +47,10 @@ class QStationaryTiling:
         consumers: the consumer warpgroups, each of which has 64 queries.
         block_kv: the keys in a tile of the mask's table.
         tiles_per_step: how many such tiles, from anywhere in the sequence, are gathered into one matmul.
+        kv_stages: K and V have this many each. With Q's, they must fit in 227 KiB of shared memory.
         q_stages: with 2, the next Q arrives while the previous output is being stored.
-        overlap: a step's softmax runs under the same warpgroup's previous P V.
-        q_in_registers: no step then reads Q from shared memory.
+        overlap: in the forward, a step's softmax runs under the same warpgroup's previous P V.
+        q_in_registers: in the forward, no step reads Q from shared memory.
         computes_padding: a consumer whose rows are all past the last query computes on zeros anyway.
         prefetches_work: the next work tile is looked up, and its Q brought into L2, before a stage is empty.
         producer_registers: for each thread. 24 leaves 240 for each of two consumers, and 40 leaves 232.
@@ -81,6 +82,8 @@ class KvStationaryTiling:
 
     Attributes:
         block_kv: with 128, each of the two consumers takes half of the keys, and with 64 half of the queries.
+        block_q: the queries in a step. It must be a multiple of 16, of 32 with a fused dq at head dim 64, and
+            of 64 if the consumers halve them.
         fuses_dq: this kernel also adds up dq. Otherwise dq has a kernel of its own.
     """
 
@@ -89,7 +92,7 @@ class KvStationaryTiling:
     fuses_dq: bool
 
     @property
-    def splits_queries(self) -> bool:
+    def halves_queries(self) -> bool:
         return self.block_kv == WGMMA_M
 
 
@@ -98,21 +101,21 @@ def forward_tiling(sizes: Sizes) -> QStationaryTiling:
     # to 6% there on an H100, but takes uniform registers that a long mainloop needs.
     few_keys = sizes.kv_rows <= 1024
     # A third consumer hides more of that time, 8% at 512 keys. It leaves no registers for overlap or for Q.
-    if few_keys and sizes.q_rows >= 4 * sizes.kv_rows and not sizes.is_block_sparse:
-        # Steps no longer than the keys need gain 4% at 77 keys and 11% at 257, on an H100.
+    if few_keys and sizes.q_rows >= 4 * sizes.kv_rows and not sizes.has_scattered_blocks:
+        # The keys go into equal steps, rounded up to 16. That gains 4% at 77 keys and 11% at 257, on an H100.
         keys_per_step = 16 * count_tiles(sizes.kv_rows, 16 * count_tiles(sizes.kv_rows, 128))
         return QStationaryTiling(3, max(keys_per_step, 64), prefetches_work=True, producer_registers=32)
-    # At head dim 64 the softmax weighs twice as much, and three consumers have the registers to overlap it,
-    # which gains 8% to 14% on an H100. With few queries or short causal sequences the larger tile wastes as
-    # much.
-    if sizes.dim == 64 and sizes.q_rows > 256 and not few_keys and not sizes.is_block_sparse:
+    # At head dim 64 the softmax weighs twice as much, and three consumers have the registers to overlap it:
+    # 8% to 14% on an H100. With few queries or short causal sequences, 192 queries waste what the overlap
+    # gains.
+    if sizes.dim == 64 and sizes.q_rows > 256 and not few_keys and not sizes.has_scattered_blocks:
         # Four stages gain 9% at 2048 causal tokens and 3% at 4096, but lose 2% at 18,000 unmasked ones.
         kv_stages = 4 if sizes.kv_rows <= 4096 else 2
         return QStationaryTiling(3, 128, kv_stages=kv_stages, overlap=True, producer_registers=32)
     # Steps of 160 or 192 keys leave no registers for Q, and are 3% to 8% slower.
-    block_kv = 64 if sizes.is_block_sparse else 128
-    # CTAs that stay in step share K and V in L2. One whose second consumer skips runs ahead, which costs 2%
-    # at 5040 queries x 36,215 keys. With few queries, the work on zeros would be too large a share.
+    block_kv = 64 if sizes.has_scattered_blocks else 128
+    # If a consumer with no queries skips, its CTA runs ahead and stops sharing K and V in L2, which costs 2%
+    # at 5040 queries x 36,215 keys. So it computes on zeros, unless that would be a large share of the work.
     computes_padding = sizes.q_rows > 2048
     # At head dim 64 steps are short, and four stages hide more of the loads' latency. On an H100 they gain
     # 11% at 256 queries, and 4% for short causal sequences or a block-sparse mask. At 128 a third gains
@@ -141,25 +144,24 @@ def packed_heads(sizes: Sizes, tiling: QStationaryTiling) -> int:
 
 
 def dq_tiling(sizes: Sizes) -> QStationaryTiling:
-    block_kv = 64 if sizes.is_block_sparse else 128
+    block_kv = 64 if sizes.has_scattered_blocks else 128
     # At head dim 128, shared memory has room for only one stage of Q and dO.
     return QStationaryTiling(2, block_kv, tiles_per_step=128 // block_kv, q_stages=128 // sizes.dim)
 
 
 def tangent_tiling(sizes: Sizes) -> QStationaryTiling:
     # S, dS, O and dO fill the registers at 80 keys. With 64 it is 6% slower.
-    block_kv = 64 if sizes.is_block_sparse else 80
+    block_kv = 64 if sizes.has_scattered_blocks else 80
     return QStationaryTiling(2, block_kv, q_stages=128 // sizes.dim, producer_registers=24)
 
 
 def backward_tiling(sizes: Sizes, reproducible: bool) -> KvStationaryTiling:
-    # Under sparse blocks of 64 keys, 128 would visit the queries of either half, which is 1.7 times the work
-    # if 30% are kept. With 64 a fused dq would need twice the atomic adds, which are costly, so dq goes
-    # apart.
-    if sizes.sparse_blocks and sizes.sparse_blocks[1] % 128:
+    # With mask blocks of 64 keys, a block of 128 visits the union of two lists: 1.7 times the work at 30%
+    # density. Blocks of 64 would double dq's atomic adds, so dq then gets its own kernel.
+    if sizes.mask_block_shape and sizes.mask_block_shape[1] % 128:
         return KvStationaryTiling(64, 128, fuses_dq=False)
     # Shared memory's bandwidth is the limit, and K and V are read once a step, so steps are as long as the
     # registers allow. But 80 queries straddle a mask's blocks and diagonal, which costs short sequences more.
-    fits_80 = jax.__version_info__[:2] == _TUNED_JAX and not sizes.is_block_sparse and sizes.q_rows > 2048
-    block_q = 128 if sizes.dim == 64 else 80 if fits_80 else 64
+    use_80 = jax.__version_info__[:2] == _TUNED_JAX and not sizes.has_scattered_blocks and sizes.q_rows > 2048
+    block_q = 128 if sizes.dim == 64 else 80 if use_80 else 64
     return KvStationaryTiling(128, block_q, fuses_dq=not reproducible)

@@ -1,6 +1,7 @@
 """Moving tiles between global and shared memory with TMA.
 
-TMA reads zeros past an array's end and drops writes there, so ragged sequence lengths need no padding.
+TMA reads zeros past an array's end and drops writes there, so a length need not be a multiple of a tile.
+Rows inside the array but past `real_rows` are another matter: they may hold NaN.
 """
 
 import functools
@@ -21,8 +22,8 @@ from pallas_kernels.operands import Index, RealRows
 from pallas_kernels.tables import count_tiles
 
 
-def _gmem_slab(array: Ref, sample: Index, head: Index, row: Index | int, tile: Ref, slab: Any) -> Ref:
-    return array.at[sample, pl.ds(row, tile.shape[1]), head, pl.ds(slab * SLAB, SLAB)]
+def _gmem_slab(array: Ref, sample: Index, head: Index, row: Index | int, buffer: Ref, slab: Any) -> Ref:
+    return array.at[sample, pl.ds(row, buffer.shape[1]), head, pl.ds(slab * SLAB, SLAB)]
 
 
 class TmaSource(NamedTuple):
@@ -41,7 +42,7 @@ class TmaSource(NamedTuple):
 
     @classmethod
     def of(
-        cls, arrays: Sequence[Array], real_rows: Sequence[RealRows] | None = None, block: int = 0
+        cls, arrays: Sequence[Array], real_rows: Sequence[RealRows] | None = None, tile_rows: int = 0
     ) -> "TmaSource":
         """Without `real_rows`, padding is loaded as it is."""
         batch = arrays[0].shape[:1]
@@ -49,7 +50,9 @@ class TmaSource(NamedTuple):
             x if x is None else jnp.broadcast_to(x, batch) for x in real_rows or [None] * len(arrays)
         )
         tails = [
-            zeroed_tail_tile(x, rows, block) for x, rows in zip(arrays, real, strict=True) if rows is not None
+            zeroed_tail_tile(x, rows, tile_rows)
+            for x, rows in zip(arrays, real, strict=True)
+            if rows is not None
         ]
         return cls(tuple(arrays), real, jnp.concatenate(tails, axis=1) if tails else None)
 
@@ -70,9 +73,10 @@ class TmaSource(NamedTuple):
     ) -> None:
         """Starts loading a tile. The barrier `full` gets one arrival for each slab.
 
-        `saves_registers` is for the backward, whose producer has none to spare. It slows the forward down.
+        `saves_registers` keeps the branch for a tail apart from the other, for the backward's producer, which
+        has no register to spare. It would slow the forward down.
         """
-        block = into.shape[1]
+        tile_rows = into.shape[1]
 
         def copy(array: Ref, row: Index | int) -> None:
             if wait_until_empty:
@@ -84,18 +88,18 @@ class TmaSource(NamedTuple):
 
         def copy_from(index: int, tile: Index) -> None:
             array, real_rows = self.arrays[index], self.real_rows[index]
-            in_place = functools.partial(copy, array, tile * block)
+            in_place = functools.partial(copy, array, tile * tile_rows)
             if real_rows is None:
                 return in_place()
-            tail_row = block * sum(rows is not None for rows in self.real_rows[:index])
+            tail_row = tile_rows * sum(rows is not None for rows in self.real_rows[:index])
             return lax.cond(
-                (tile + 1) * block <= real_rows[sample], in_place, lambda: copy(self.tails, tail_row)
+                (tile + 1) * tile_rows <= real_rows[sample], in_place, lambda: copy(self.tails, tail_row)
             )
 
         def find_array(index: int, tile: Index) -> None:
             if index == len(self.arrays) - 1:
                 return copy_from(index, tile)
-            tiles = count_tiles(self.arrays[index].shape[1], block)
+            tiles = count_tiles(self.arrays[index].shape[1], tile_rows)
             return lax.cond(
                 tile < tiles, lambda: copy_from(index, tile), lambda: find_array(index + 1, tile - tiles)
             )
@@ -110,7 +114,7 @@ class TmaSource(NamedTuple):
 
 
 def store(values: Accumulator, staging: Ref, array: Ref, sample: Index, head: Index, row: Index) -> None:
-    """Starts storing an accumulator to global memory, through a tile that is no longer needed."""
+    """Starts storing an accumulator to global memory, through `staging`. Reuse that only after a wait."""
     stmatrix.store(staging, values)
     plgpu.commit_smem()
     for slab in range(staging.shape[0]):

@@ -3,7 +3,7 @@
 Pallas's own `wgmma` wants shared memory in a layout that TMA can only produce from sequence lengths that are
 a multiple of 8, which would cost a padded copy of q, k, v and the output. TMA fills our layout from any
 array, and the descriptors get its strides. A Pallas `wgmma` for each slab would be 2% to 3% slower. Inline
-PTX also allows a K of 80, and a first matmul that needs no zeroed accumulator.
+PTX also allows a contraction of length 80, and a first matmul that needs no zeroed accumulator.
 """
 
 import functools
@@ -109,7 +109,7 @@ def issue(
     transpose_b: bool = False,
 ) -> Accumulator:
     """Starts a @ b + acc. The result may be passed to another `issue`, but not read before `wait`."""
-    if interpreting():  # Plain reads also show more to its race detector.
+    if interpreting():  # Plain reads also show more to the interpreter's race detector.
         a = a if ptx.in_registers(a) else _read(a, transpose_a)
         product = jnp.dot(a, _read(b, transpose_b), preferred_element_type=jnp.float32)
         return product if acc is None else acc + product

@@ -28,7 +28,7 @@ class Hopper(MosaicGpu):
                 call.operands(),
                 call.tile_maps,
                 _sizes(call),
-                keep_rounding_error=call.options.keeps_rounding_error,
+                for_backward=call.options.keeps_rounding_error,
             )
 
     def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients:
