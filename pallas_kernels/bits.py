@@ -1,6 +1,7 @@
-"""Boolean rows packed into 32-bit words. Column c is bit c % 32 of word c // 32.
+"""Boolean matrices packed into 32-bit words. Column c is bit c % 32 of word c // 32.
 
-Like the tables, these work on NumPy arrays (static masks, at trace time) and on JAX arrays alike.
+These functions take NumPy arrays (static masks, at trace time) and JAX arrays alike, as do those of
+`tables.py`.
 """
 
 from types import ModuleType
@@ -13,11 +14,11 @@ from jaxtyping import Bool, Int, UInt32
 
 WORD = 32
 
-AnyArray = Any  # NumPy or JAX
+AnyArray = Any  # It is a NumPy array or a JAX array.
 
 
 def namespace(*arrays: object) -> ModuleType:
-    """NumPy while everything is known on the host, otherwise `jax.numpy`."""
+    """Returns `jax.numpy` if any argument is a JAX array, and otherwise NumPy."""
     return jnp if any(isinstance(array, jax.Array) for array in arrays) else np
 
 
@@ -34,7 +35,7 @@ def unpack(words: UInt32[AnyArray, "*rest words"], columns: int) -> Bool[AnyArra
 
 
 def leading_ones(count: Int[AnyArray, "*rest"], words: int) -> UInt32[AnyArray, "*rest words"]:
-    """Rows whose first `count` columns are set."""
+    """Returns packed rows whose first `count` bits are set."""
     xp = namespace(count)
     in_word = count[..., None] - WORD * np.arange(words, dtype=np.int32)
     some = (np.uint32(1) << xp.clip(in_word, 0, WORD - 1).astype(xp.uint32)) - np.uint32(1)
@@ -44,11 +45,11 @@ def leading_ones(count: Int[AnyArray, "*rest"], words: int) -> UInt32[AnyArray, 
 def transpose(
     words: UInt32[AnyArray, "*rest rows words"], columns: int | None = None
 ) -> UInt32[AnyArray, "*rest columns row_words"]:
-    """Transposes bit matrices of any size without unpacking them. By default they fill their words."""
+    """Transposes bit matrices of any size without unpacking them. `columns` defaults to all the bits."""
     xp = namespace(words)
     words = xp.pad(words, [(0, 0)] * (words.ndim - 2) + [(0, -words.shape[-2] % WORD), (0, 0)])
     *rest, rows, width = words.shape
-    # Transposing a square swaps its off-diagonal quarters, then theirs, down to single bits.
+    # Each 32 x 32 square swaps its off-diagonal quarters, then theirs, down to single bits.
     for side, left in ((16, 0x0000FFFF), (8, 0x00FF00FF), (4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)):
         halves = words.reshape(*rest, rows // (2 * side), 2, side, width)
         upper, lower = halves[..., 0, :, :], halves[..., 1, :, :]

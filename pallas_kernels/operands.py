@@ -1,4 +1,4 @@
-"""What every attention over tables is given, and the row arithmetic they share."""
+"""The inputs and outputs that all the kernels share, and functions to pad and join sequences."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,22 +12,23 @@ Index = Int32[Array, ""]
 Queries = Float[Array, "batch q_rows heads dim"]
 Keys = Float[Array, "batch kv_rows kv_heads dim"]
 PerQuery = Float32[Array, "batch q_rows heads"]
-# How many of an array's rows are real; None if all are. The rest may hold anything, NaN included.
+# This is each sample's sequence length before its padding, or None if there is no padding. Padding may hold
+# anything, NaN included.
 RealRows = Int32[Array, " #batch"] | None
-# (block_q, block_kv) -> one map for each key array.
+# Given (block_q, block_kv), it builds the mask's table for each key array.
 TileSource = Callable[[int, int], tuple[TileMap, ...]]
 
-# Below this, rounding an LSE to float32 changes the weights that it gives by at most 2**-10 of their size.
+# Below this, rounding the LSE to float32 puts a relative error of at most 2**-10 into the recomputed P.
 _LARGEST_LSE = 2**15
 
 
 class Operands(NamedTuple):
-    """Queries, and one or more arrays of keys that share a softmax, such as a cache and a new chunk."""
+    """Queries, and one or more key arrays that share a softmax, such as a KV cache and a new chunk."""
 
     q: Queries
     k: tuple[Keys, ...]
     v: tuple[Keys, ...]
-    scale: Float32[Array, " batch"]  # positive, or NaN to spoil a sample
+    scale: Float32[Array, " batch"]  # It is positive, or NaN to make a sample's results NaN.
     q_rows: RealRows
     kv_rows: tuple[RealRows, ...]
 
@@ -36,16 +37,17 @@ class Outputs(NamedTuple):
     """A forward pass's results, or their cotangents."""
 
     out: Queries
-    lse: PerQuery  # natural log; -inf where a row sees no key
+    lse: PerQuery  # It is a natural log, and -inf for a fully masked row.
 
 
 class Residuals(NamedTuple):
-    """What a forward pass leaves for the backward."""
+    """The results of a forward pass that the backward pass reads."""
 
     out: Queries
     lse: PerQuery
-    # What rounding to 16 bits took from `out`. A row that attends mostly to one key has ds = p * (dp - delta)
-    # with dp and delta nearly equal, and a delta from the rounded `out` alone puts dq off by several percent.
+    # This is the error of rounding `out` to 16 bits. Where one key dominates a row, dP and delta nearly
+    # cancel in dS = P * (dP - delta), and a delta from the rounded `out` alone puts dq off by several
+    # percent.
     rounding_error: Queries | None = None
 
 
@@ -62,12 +64,12 @@ def zero_padding(x: Float[Array, "batch rows heads dim"], rows: RealRows) -> Arr
 
 
 def pad_rows(x: Float[Array, "batch rows *rest"], block: int, fill: float = 0) -> Array:
-    """Pads to a whole number of tiles."""
+    """Pads the sequence axis to a multiple of `block`."""
     return jnp.pad(x, [(0, 0), (0, -x.shape[1] % block)] + [(0, 0)] * (x.ndim - 2), constant_values=fill)
 
 
 def join_rows(arrays: tuple[Keys, ...], rows: tuple[RealRows, ...], block: int) -> Keys:
-    """One finite array of whole tiles, in the order of `tables.join_keys`."""
+    """Concatenates key arrays as `tables.join_keys` does their tables, each zero-padded to whole tiles."""
     return jnp.concatenate(
         [pad_rows(zero_padding(*pair), block) for pair in zip(arrays, rows, strict=True)], 1
     )
@@ -84,18 +86,19 @@ def split_rows(joined: Keys, like: tuple[Keys, ...], block: int) -> tuple[Keys, 
 
 
 def trusted(lse: PerQuery) -> PerQuery:
-    """NaN where the logits are so large that a backward pass could not rebuild the weights from `lse`."""
+    """Replaces the LSE by NaN where it is too large for a backward pass to recompute P from it."""
     return jnp.where(abs(lse) < _LARGEST_LSE, lse, jnp.nan)
 
 
 def lse_and_delta(outputs: Residuals, cotangents: Outputs) -> tuple[PerQuery, PerQuery]:
-    """(lse, delta), for which p = exp(s - lse) and ds = p * (dp - delta).
+    """Returns the LSE and delta for which P = exp(S - LSE) and dS = P * (dP - delta).
 
-    A row that saw no key gets lse = +inf and delta = 0, which silences it whatever finite cotangents it has.
+    A fully masked row gets an LSE of +inf and a delta of 0, so that it adds nothing to any gradient as long
+    as its cotangents are finite.
     """
     out = outputs.out.astype(jnp.float32)
     if outputs.rounding_error is not None:
         out += outputs.rounding_error
     delta = (out * cotangents.out.astype(jnp.float32)).sum(-1) - cotangents.lse
-    blind = outputs.lse == -jnp.inf
-    return jnp.where(blind, jnp.inf, trusted(outputs.lse)), jnp.where(blind, 0, delta)
+    fully_masked = outputs.lse == -jnp.inf
+    return jnp.where(fully_masked, jnp.inf, trusted(outputs.lse)), jnp.where(fully_masked, 0, delta)

@@ -1,10 +1,16 @@
-"""The table format: all that a kernel knows of a mask.
+"""The block-sparse table format, which is all that a kernel knows of a mask.
 
-The score matrix is cut into tiles, and each tile has a slot in a bank of bit patterns. Slot `EMPTY`
-is skipped, slot `FULL` needs no masking, and a later slot says which pairs of a partial tile are
-allowed. Many tiles share a slot, so the bank is small however long the rows are.
+The score matrix is cut into tiles of block_q x block_kv, and a `TileMap` describes them with two arrays:
 
-Axes named `batch` and `heads` may have length 1, and are then shared.
+    partial_masks   tile-sized masks with one bit for each (query, key) pair, packed as in `bits.py`
+    mask_index      for each tile, the index of its mask in `partial_masks`
+
+The first two entries of `partial_masks` are always the empty tile and the full tile. So a kernel skips a tile
+whose index is `EMPTY`, computes one whose index is `FULL` without a mask, and applies the mask from
+`FIRST_PARTIAL` on. Many tiles can share an entry, which keeps `partial_masks` small for long sequences. Tiles
+that are not empty are called active, and `TileLists` lists them for each block.
+
+Axes named `batch` and `heads` may have length 1, and then broadcast.
 """
 
 import dataclasses
@@ -20,6 +26,9 @@ from pallas_kernels.bits import AnyArray, namespace
 
 EMPTY, FULL, FIRST_PARTIAL = 0, 1, 2
 
+MaskIndex = Int32[AnyArray, "batch heads q_tiles kv_tiles"]
+PartialMasks = UInt32[AnyArray, "batch masks block_q words"]
+
 
 def count_tiles(rows: int, block: int) -> int:
     return -(-rows // block)
@@ -28,20 +37,20 @@ def count_tiles(rows: int, block: int) -> int:
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class TileMap:
-    """Every tile's slot, and the bank. Pairs outside the arrays mean nothing until `limit_keys`."""
+    """A mask's table. Pairs outside the arrays are arbitrary, until `limit_keys` masks the keys there."""
 
-    mask_index: Int32[AnyArray, "batch heads q_tiles kv_tiles"]
-    partial_masks: UInt32[AnyArray, "batch slots block_q words"]
+    mask_index: MaskIndex
+    partial_masks: PartialMasks
     block_kv: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
     def of(
         cls,
-        mask_index: Int32[AnyArray, "batch heads q_tiles kv_tiles"],
+        mask_index: MaskIndex,
         partial: UInt32[AnyArray, "batch partial block_q words"],
         block_kv: int,
     ) -> "TileMap":
-        """The map whose slots from `FIRST_PARTIAL` on are the `partial` patterns."""
+        """Builds a table by putting the empty and the full tile in front of the `partial` masks."""
         fixed = bits.pack(np.repeat([[False], [True]], block_kv, axis=1))[:, None]
         fixed = np.broadcast_to(fixed, (1, FIRST_PARTIAL, *partial.shape[2:]))
         return cls(mask_index.astype(np.int32), concatenate([fixed, partial], axis=1), block_kv)
@@ -50,7 +59,7 @@ class TileMap:
     def of_bits(
         cls, tiles: UInt32[AnyArray, "batch heads q_tiles kv_tiles block_q words"], block_kv: int
     ) -> "TileMap":
-        """The map that gives each tile a pattern of its own."""
+        """Builds a table in which every tile has its own entry in `partial_masks`."""
         partial_masks = tiles.reshape(tiles.shape[0], -1, *tiles.shape[-2:])
         return cls.of(index_tiles(tiles, block_kv, FIRST_PARTIAL), partial_masks, block_kv)
 
@@ -59,7 +68,7 @@ class TileMap:
         return self.partial_masks.shape[2]
 
     def transposed(self) -> "TileMap":
-        """The same mask as the keys see it."""
+        """Returns the table of the transposed mask, whose rows are the keys."""
         return TileMap(
             self.mask_index.swapaxes(2, 3), bits.transpose(self.partial_masks, self.block_kv), self.block_q
         )
@@ -75,16 +84,19 @@ def concatenate(arrays: Sequence[AnyArray], axis: int) -> AnyArray:
 def index_tiles(
     tiles: UInt32[AnyArray, "batch *grid block_q words"], block_kv: int, first: int
 ) -> Int32[AnyArray, "batch *grid"]:
-    """Slots for tiles whose patterns stand in a bank, in order, from slot `first`."""
+    """Returns the mask index of tiles that are stored in order from `partial_masks[first]` on.
+
+    A tile whose bits are all 0 or all 1 gets `EMPTY` or `FULL` instead.
+    """
     xp = namespace(tiles)
     grid = tiles.shape[1:-2]
-    own = first + xp.arange(np.prod(grid), dtype=xp.int32).reshape(grid)
+    stored_at = first + xp.arange(np.prod(grid), dtype=xp.int32).reshape(grid)
     full = (tiles == bits.pack(np.ones(block_kv, bool))).all((-2, -1))
-    return xp.where(full, FULL, xp.where((tiles != 0).any((-2, -1)), own, EMPTY))
+    return xp.where(full, FULL, xp.where((tiles != 0).any((-2, -1)), stored_at, EMPTY))
 
 
 def limit_keys(tiles: TileMap, kv_rows: int, diagonal: Int32[AnyArray, " batch"] | None = None) -> TileMap:
-    """Hides keys past the array's end and, given a `diagonal`, each key j > query i + diagonal."""
+    """Masks the keys from `kv_rows` on and, given a causal `diagonal`, each key j > query i + diagonal."""
     block_q, block_kv = tiles.block_q, tiles.block_kv
     if diagonal is None and kv_rows % block_kv == 0:
         return tiles
@@ -97,7 +109,7 @@ def limit_keys(tiles: TileMap, kv_rows: int, diagonal: Int32[AnyArray, " batch"]
         limit = xp.clip(query + 1 + diagonal[:, None, None, None], 0, kv_rows)
         crossed = count_tiles(block_q, block_kv) + 1
 
-    # Only the few tiles of each row that the limit crosses need a new pattern.
+    # In each query block, only the few tiles that the limit crosses need a new partial mask.
     first = limit[..., :1] // block_kv
     column = first + xp.arange(crossed, dtype=xp.int32)
     old_index = xp.take_along_axis(tiles.mask_index, xp.minimum(column, kv_tiles - 1), axis=3)
@@ -114,7 +126,7 @@ def limit_keys(tiles: TileMap, kv_rows: int, diagonal: Int32[AnyArray, " batch"]
 
 
 def join_keys(maps: Sequence[TileMap]) -> TileMap:
-    """One map over several key arrays, each starting on a new tile."""
+    """Concatenates the tables of several key arrays, each of which starts on a new tile."""
     if len(maps) == 1:
         return maps[0]
     mask_index, shift = [], 0
@@ -126,20 +138,21 @@ def join_keys(maps: Sequence[TileMap]) -> TileMap:
 
 
 class TileLists(NamedTuple):
-    """For each row of tiles, the ones to visit: the full tiles in order, then the partial ones.
+    """Each query block's list of active tiles: the full tiles in order, and then the partial ones.
 
-    Entries past `active` repeat the first tile with slot `EMPTY`, so a kernel may round its count up.
+    `full` and `active` are counts. Entries past `active` repeat the first tile with the mask index `EMPTY`,
+    so a kernel may round its count up.
     """
 
-    full: Int32[AnyArray, "batch heads rows"]
-    active: Int32[AnyArray, "batch heads rows"]
-    tiles: Int32[AnyArray, "batch heads rows entries"]
-    mask_index: Int32[AnyArray, "batch heads rows entries"]
-    partial_masks: UInt32[AnyArray, "batch slots block words"]
+    full: Int32[AnyArray, "batch heads blocks"]
+    active: Int32[AnyArray, "batch heads blocks"]
+    tiles: Int32[AnyArray, "batch heads blocks entries"]
+    mask_index: Int32[AnyArray, "batch heads blocks entries"]
+    partial_masks: UInt32[AnyArray, "batch masks block words"]
 
 
 def list_tiles(tiles: TileMap, multiple: int = 1) -> TileLists:
-    """The lists of `tiles`, with room for a whole number of steps of `multiple` entries."""
+    """Lists each query block's active tiles, and pads the lists to a multiple of `multiple` entries."""
     xp = namespace(tiles.mask_index)
     mask_index, entries = tiles.mask_index, tiles.mask_index.shape[3]
     rank = (mask_index != FULL).astype(xp.int32) + (mask_index == EMPTY)

@@ -1,4 +1,7 @@
-"""Puts the backward passes together, with the row sums before them and the rounding of dq after."""
+"""The backward pass: computes delta, launches the dk and dv kernel, and then finishes dq.
+
+By default that kernel also adds up dq with atomics. A reproducible backward has a separate kernel for dq.
+"""
 
 import jax
 import jax.numpy as jnp
@@ -24,27 +27,31 @@ from pallas_kernels.operands import (
     lse_and_delta,
 )
 
-_DQ_KEYS = 64  # in the dq pass. With Q and dO that is 64 KiB, which every chip has
+_DQ_BLOCK_KV = (
+    64  # With Q and dO, tiles of this many keys take 64 KiB of shared memory, which every chip has.
+)
 
 
 def _dq_kernel(cta: QStationaryCta, minus_lse: Ref, minus_delta: Ref, dq_out: Ref) -> None:
-    """dq in a pass of its own: three products for each tile, and no atomic sums."""
+    """Computes dq for one query block, with three matmuls for each tile and no atomics."""
     (q, dout), keys = cta.resident, cta.k.shape[1]
     rows = q.shape[1]
-    own = cta.sample, cta.head, pl.ds(cta.block * rows, rows)
+    own_rows = cta.sample, cta.head, pl.ds(cta.block * rows, rows)
     minus_lse, minus_delta = (
-        plgpu.load(x.at[own], layout=PER_ROW, optimized=False) for x in (minus_lse, minus_delta)
+        plgpu.load(x.at[own_rows], layout=PER_ROW, optimized=False) for x in (minus_lse, minus_delta)
     )
 
     def dp() -> Accumulator:
         return mma.matmul(broadcast_rows(minus_delta, keys), dout, cta.v, transpose_b=True)
 
-    def add(step: Index, dp: Accumulator, dq: Accumulator) -> Accumulator:
+    def add_dq(step: Index, dp: Accumulator, dq: Accumulator) -> Accumulator:
         scores = mma.matmul(mma.zeros(rows, keys), q, cta.k, transpose_b=True)
-        p = jnp.exp2(cta.cursor.masked(step, scores) * (cta.scale * LOG2_E) + broadcast_rows(minus_lse, keys))
+        p = jnp.exp2(
+            cta.cursor.apply_mask(step, scores) * (cta.scale * LOG2_E) + broadcast_rows(minus_lse, keys)
+        )
         return mma.matmul(dq, (p * dp).astype(q.dtype), cta.k)
 
-    cta.store(cta.mainloop(dp, add, mma.zeros(rows, dq_out.shape[3]), v_first=True) * cta.scale, dq_out)
+    cta.store(cta.mainloop(dp, add_dq, mma.zeros(rows, dq_out.shape[3]), v_first=True) * cta.scale, dq_out)
 
 
 def backward(
@@ -60,7 +67,7 @@ def backward(
     q, scale = operands.q, operands.scale
     batch, rows, heads, dim = q.shape
     tiling = backward_dkv.choose_tiling(chip, sparse_blocks)
-    # XLA's sum behind delta is slow if it is fused into a transposition.
+    # The reduction that gives delta is slow if XLA fuses it into a transpose.
     lse, delta = lax.optimization_barrier(lse_and_delta(residuals, cotangents))
     minus_lse, minus_delta = backward_stats(lse, delta, BLOCK_Q)
     gain = backward_dkv.log2_gain(q.dtype)
@@ -71,12 +78,12 @@ def backward(
     dq_accum = None if reproducible else jax.new_ref(jnp.zeros((*stats.shape[:3], BLOCK_Q, dim), jnp.float32))
 
     gradients = []
-    for k, v, real, by_query in zip(
+    for k, v, real_rows, table in zip(
         operands.k, operands.v, operands.kv_rows, tiles(BLOCK_Q, tiling.block_kv), strict=True
     ):
-        keys, values = (CopySource.of(x, real, tiling.block_kv, chip.tma) for x in (k, v))
+        keys, values = (CopySource.of(x, real_rows, tiling.block_kv, chip.tma) for x in (k, v))
         inputs = backward_dkv.MmaBackwardInputs(
-            queries, dout, stats, keys, values, scale, KernelTables.of(by_query.transposed())
+            queries, dout, stats, keys, values, scale, KernelTables.of(table.transposed())
         )
         gradients.append(backward_dkv.dk_and_dv(inputs, dq_accum, chip, tiling))
     if dq_accum is None:
@@ -87,7 +94,7 @@ def backward(
             tiles,
             chip,
             block_q=BLOCK_Q,
-            block_kv=_DQ_KEYS,
+            block_kv=_DQ_BLOCK_KV,
             resident=(q, cotangents.out),
             outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype),),
             extra=(minus_lse, minus_delta),

@@ -1,15 +1,16 @@
-"""The backward pass: a block keeps a tile of keys, and queries stream past it.
+"""The dk and dv kernel: a CTA keeps one block of K and V in shared memory, and streams Q and dO past it.
 
-Its two warpgroups take different products of the same keys. One computes the scores, P and dv, and the
-other dP, dS and dk. Each warp then holds 32 keys where an even split would give it 16, so that a block reads
-a third less from shared memory, which is what limits this pass. All are computed transposed, so P and dS
-feed dv and dk straight from registers.
+Its two warpgroups do different matmuls for the same keys. One computes S, P and dV, and the other dP, dS and
+dK. Each warp then holds 32 keys, where splitting the keys would give it 16. So the CTA reads a third less
+from shared memory, whose bandwidth limits this pass. S and dP are computed transposed, so that P and dS feed
+the dV and dK matmuls straight from registers.
 
-P crosses over in a tile, where dS then replaces it for the fifth product, dq. The warpgroups share that one,
-and add it to a float32 sum in global memory. It is taken a step late, by one before its other work and by
-the other after, so that one's arithmetic hides under the other's products.
+P passes between the warpgroups through a tile of shared memory, where dS then replaces it for the fifth
+matmul, dQ. The warpgroups share that matmul, and add it atomically to a float32 accumulator in global memory.
+It runs one step late, before the other work in one warpgroup and after it in the other, so that one's
+elementwise work overlaps the other's matmuls.
 
-Per thread, at head dim 128: 128 registers of dv or dk, and 64 of scores or dP.
+At head dim 128, each thread has 128 registers of dV or dK, and 64 of S or dP.
 """
 
 import functools
@@ -32,27 +33,30 @@ from pallas_kernels.gpu.smem import SLAB, smem_tiles
 from pallas_kernels.gpu.tile_lists import KernelTables
 from pallas_kernels.operands import Index, Keys
 
-BLOCK_Q = 64  # one slab of P, and as many scores as the registers hold
+BLOCK_Q = 64  # This makes P one slab wide, and S as large as the registers allow.
 
 
 class MmaTiling(NamedTuple):
     block_kv: int
-    stages: int  # of Q, dO and dS
+    stages: int  # Q, dO and dS each have this many buffers.
 
 
 def choose_tiling(chip: Chip, sparse_blocks: tuple[int, int] | None) -> MmaTiling:
-    """`sparse_blocks` is the size of a mask's own blocks, if it keeps scattered ones."""
+    """Chooses the tiling. `sparse_blocks` is the (queries, keys) in a block of a block-sparse mask."""
     if not chip.large_smem:
-        return MmaTiling(64, stages=1)  # 73 KiB at head dim 128; a second stage or more keys would pass 99
-    # 161 KiB with 128 keys, which halve the atomic sums, but would visit most pairs of smaller blocks.
+        # This takes 73 KiB at head dim 128. A second stage or more keys would pass the limit of 99.
+        return MmaTiling(64, stages=1)
+    # 128 keys take 161 KiB and halve the atomic adds, but under smaller sparse blocks most such tiles would
+    # be active.
     return MmaTiling(64 if sparse_blocks and sparse_blocks[1] % 128 else 128, stages=2)
 
 
 def log2_gain(dtype: Any) -> int:
-    """P, and so every sum, is made larger by this power of two.
+    """Returns the exponent of the power of two by which P, and so every accumulator, is scaled up.
 
-    P crosses over as float16, since a second rounding to bfloat16 would double dq's worst errors. The gain
-    keeps weights down to 4e-9 in float16's normal range. A float16 dS has no room for it.
+    P passes between the warpgroups as float16, since a second rounding to bfloat16 would double dq's worst
+    errors. The gain keeps a P as small as 4e-9 in float16's normal range. With float16 inputs, dS lacks the
+    range for a gain.
     """
     return 14 if dtype == jnp.bfloat16 else 0
 
@@ -60,7 +64,7 @@ def log2_gain(dtype: Any) -> int:
 class MmaBackwardInputs(NamedTuple):
     q: CopySource
     dout: CopySource
-    # What each query of a tile adds to its scaled scores (base 2, with the gain), and then to its dP.
+    # Each query block has 64 values of -LSE (in base 2, plus the gain) for S, and then 64 of -delta for dP.
     stats: Float32[Array, "batch heads q_tiles 128"]
     k: CopySource
     v: CopySource
@@ -72,13 +76,13 @@ class _Stage(NamedTuple):
     q: Ref
     dout: Ref
     stats: Ref
-    ds: Ref  # [1, keys, queries]; it holds P first
+    ds: Ref  # It is [1, keys, queries], and holds P until dS replaces it.
 
 
 class _DkvSmem(NamedTuple):
     k: Ref
     v: Ref
-    stages: _Stage  # each with a leading axis
+    stages: _Stage  # Each of its refs has a leading axis over the stages.
 
 
 class _DkvCta:
@@ -88,41 +92,43 @@ class _DkvCta:
         coord: CtaCoord,
         copies: Copies,
         inputs: MmaBackwardInputs,
-        tiles: _DkvSmem,
-        arrived: Ref,
+        smem: _DkvSmem,
+        streamed_barrier: Ref,
     ) -> None:
         self.dq_accum, self.copies, self.inputs = dq_accum, copies, inputs
-        self.tiles, self.arrived = tiles, arrived
+        self.smem, self.streamed_barrier = smem, streamed_barrier
         self.sample, self.kv_head, self.block = coord
         self.scale = inputs.scale[self.sample]
-        self.stages, _, self.keys, _ = tiles.stages.ds.shape
+        self.stages, _, self.keys, _ = smem.stages.ds.shape
         self.fetch_q, self.fetch_dout = copies.reader(inputs.q), copies.reader(inputs.dout)
 
     def stage(self, step: Index | int) -> _Stage:
-        return _Stage(*(ref.at[step & (self.stages - 1)] for ref in self.tiles.stages))
+        return _Stage(*(ref.at[step & (self.stages - 1)] for ref in self.smem.stages))
 
     def fetch(self, head: Index, step: Index | int, tile: Index) -> None:
         stage = self.stage(step)
-        self.fetch_q(head, tile, stage.q, self.arrived)
-        self.fetch_dout(head, tile, stage.dout, self.arrived)
-        self.copies.fetch_floats(self.inputs.stats.at[self.sample, head, tile], stage.stats, self.arrived)
+        self.fetch_q(head, tile, stage.q, self.streamed_barrier)
+        self.fetch_dout(head, tile, stage.dout, self.streamed_barrier)
+        self.copies.fetch_floats(
+            self.inputs.stats.at[self.sample, head, tile], stage.stats, self.streamed_barrier
+        )
 
-    def along_columns(self, per_query: Ref) -> Accumulator:
+    def broadcast_columns(self, per_query: Ref) -> Accumulator:
         return lax.broadcast_in_dim(plgpu.load(per_query, layout=PER_COLUMN), (self.keys, BLOCK_Q), [1])
 
     def add_dv(self, cursor: TileCursor, step: Index, dv: Accumulator) -> Accumulator:
         stage = self.stage(step)
-        scores = mma.matmul(mma.zeros(self.keys, BLOCK_Q), self.tiles.k, stage.q, transpose_b=True)
-        scores = cursor.masked(step, scores) * (self.scale * LOG2_E)
-        p = jnp.exp2(scores + self.along_columns(stage.stats.at[:BLOCK_Q]))
+        scores = mma.matmul(mma.zeros(self.keys, BLOCK_Q), self.smem.k, stage.q, transpose_b=True)
+        scores = cursor.apply_mask(step, scores) * (self.scale * LOG2_E)
+        p = jnp.exp2(scores + self.broadcast_columns(stage.stats.at[:BLOCK_Q]))
         mma.write_tile(stage.ds, p, jnp.float16)
         self.copies.signal_p_written()
         return mma.matmul(dv, p.astype(stage.q.dtype), stage.dout)
 
     def add_dk(self, cursor: TileCursor, step: Index, dk: Accumulator) -> Accumulator:
         stage = self.stage(step)
-        minus_delta = self.along_columns(stage.stats.at[BLOCK_Q:])
-        dp = mma.matmul(minus_delta, self.tiles.v, stage.dout, transpose_b=True)
+        minus_delta = self.broadcast_columns(stage.stats.at[BLOCK_Q:])
+        dp = mma.matmul(minus_delta, self.smem.v, stage.dout, transpose_b=True)
         self.copies.wait_for_p()
         ds = mma.times_tile(dp, stage.ds).astype(stage.q.dtype)
         if self.dq_accum is not None:
@@ -130,55 +136,55 @@ class _DkvCta:
         return mma.matmul(dk, ds, stage.q)
 
     def add_dq(self, head: Index, step: Index, tile: Index) -> None:
-        if (total := self.dq_accum) is not None:
-            mma.atomic_add_matmul(total.at[self.sample, head, tile], self.stage(step).ds, self.tiles.k)
+        if (accumulator := self.dq_accum) is not None:
+            mma.atomic_add_matmul(accumulator.at[self.sample, head, tile], self.stage(step).ds, self.smem.k)
 
     def mainloop(
         self, add: Callable[[TileCursor, Index, Accumulator], Accumulator], dq_first: bool
     ) -> Accumulator:
-        """One warpgroup's sum, over the query heads that share these keys."""
+        """Returns this warpgroup's dV or dK, summed over the query heads that share this kv head."""
         copies, q_heads = self.copies, self.inputs.q.array.shape[2] // self.inputs.k.array.shape[2]
 
-        def one_head(index: Index, total: Accumulator) -> Accumulator:
+        def one_head(index: Index, acc: Accumulator) -> Accumulator:
             head = self.kv_head * q_heads + index
             cursor = TileCursor(self.inputs.tables, CtaCoord(self.sample, head, self.block))
 
             def step(index: Index, carry: tuple[Array, ...]) -> tuple[Array, ...]:
-                last, tile, upcoming, total = carry
-                after = cursor.tile(index + 2)  # read early, so that no fetch waits for it
+                previous_tile, tile, next_tile, acc = carry
+                tile_after_next = cursor.tile(index + 2)  # It is read early, so that no copy waits for it.
 
-                def fetch_upcoming() -> None:
-                    pl.when(index + 1 < cursor.steps)(lambda: self.fetch(head, index + 1, upcoming))
+                def fetch_next() -> None:
+                    pl.when(index + 1 < cursor.steps)(lambda: self.fetch(head, index + 1, next_tile))
 
-                def add_last_dq() -> None:
-                    pl.when(index > 0)(lambda: self.add_dq(head, index - 1, last))
+                def add_previous_dq() -> None:
+                    pl.when(index > 0)(lambda: self.add_dq(head, index - 1, previous_tile))
 
-                copies.wait(self.arrived)
-                if self.stages == 1:  # only dq can hide the fetch
-                    total = add(cursor, index, total)
+                copies.wait(self.streamed_barrier)
+                if self.stages == 1:  # With one stage, only the dQ matmul can overlap the copy.
+                    acc = add(cursor, index, acc)
                     copies.sync()
-                    fetch_upcoming()
+                    fetch_next()
                     self.add_dq(head, index, tile)
                 else:
-                    fetch_upcoming()
+                    fetch_next()
                     if dq_first:
-                        add_last_dq()
-                    total = add(cursor, index, total)
+                        add_previous_dq()
+                    acc = add(cursor, index, acc)
                     if not dq_first:
-                        add_last_dq()
-                return tile, upcoming, after, total
+                        add_previous_dq()
+                return tile, next_tile, tile_after_next, acc
 
             first = cursor.tile(0)
             self.fetch(head, 0, first)
-            last, *_, total = lax.fori_loop(0, cursor.steps, step, (first, first, cursor.tile(1), total))
+            previous_tile, *_, acc = lax.fori_loop(0, cursor.steps, step, (first, first, cursor.tile(1), acc))
             copies.sync()
             if self.stages > 1:
-                self.add_dq(head, cursor.steps - 1, last)
-            return total
+                self.add_dq(head, cursor.steps - 1, previous_tile)
+            return acc
 
-        total = lax.fori_loop(0, q_heads, one_head, mma.zeros(self.keys, self.inputs.k.array.shape[3]))
-        copies.sync()  # the sums leave through the tiles of K and V
-        return total
+        acc = lax.fori_loop(0, q_heads, one_head, mma.zeros(self.keys, self.inputs.k.array.shape[3]))
+        copies.sync()  # dK and dV are about to be staged in the tiles of K and V.
+        return acc
 
 
 def _kernel(
@@ -187,31 +193,35 @@ def _kernel(
     copies: Copies,
     inputs: MmaBackwardInputs,
     outputs: list[Ref],
-    tiles: _DkvSmem,
+    smem: _DkvSmem,
     barriers: list[Ref],
 ) -> None:
-    (loaded, arrived), shrink = barriers, 2.0 ** -log2_gain(tiles.k.dtype)
-    cta, warpgroup = _DkvCta(dq_accum, coord, copies, inputs, tiles, arrived), lax.axis_index("warpgroup")
-    copies.reader(inputs.k)(cta.kv_head, cta.block, tiles.k, loaded)
-    copies.reader(inputs.v)(cta.kv_head, cta.block, tiles.v, loaded)
-    copies.wait(loaded)
+    (resident_barrier, streamed_barrier), inverse_gain = barriers, 2.0 ** -log2_gain(smem.k.dtype)
+    cta = _DkvCta(dq_accum, coord, copies, inputs, smem, streamed_barrier)
+    warpgroup = lax.axis_index("warpgroup")
+    copies.reader(inputs.k)(cta.kv_head, cta.block, smem.k, resident_barrier)
+    copies.reader(inputs.v)(cta.kv_head, cta.block, smem.v, resident_barrier)
+    copies.wait(resident_barrier)
 
     @pl.when(warpgroup == 0)
-    def _values() -> None:
-        mma.write_tile(tiles.v, cta.mainloop(cta.add_dv, dq_first=False) * shrink)
+    def _dv() -> None:
+        mma.write_tile(smem.v, cta.mainloop(cta.add_dv, dq_first=False) * inverse_gain)
 
     @pl.when(warpgroup == 1)
-    def _keys() -> None:
-        mma.write_tile(tiles.k, cta.mainloop(cta.add_dk, dq_first=True) * (cta.scale * shrink))
+    def _dk() -> None:
+        mma.write_tile(smem.k, cta.mainloop(cta.add_dk, dq_first=True) * (cta.scale * inverse_gain))
 
-    for tile, array in zip((tiles.k, tiles.v), outputs, strict=True):
+    for tile, array in zip((smem.k, smem.v), outputs, strict=True):
         copies.store_tile(tile, array, cta.kv_head, cta.block)
 
 
 def dk_and_dv(
     inputs: MmaBackwardInputs, dq_accum: Ref | None, chip: Chip, tiling: MmaTiling
 ) -> tuple[Keys, ...]:
-    """(dk, dv). Adds dq * gain / scale to `dq_accum`, a float32 [batch, heads, q tiles, 64, dim], if any."""
+    """Returns dk and dv, and adds dq * gain / scale to `dq_accum` if there is one.
+
+    `dq_accum` is a float32 [batch, heads, query blocks, 64, dim], in the order that `mma.unpermute` reads.
+    """
     k = inputs.k.array
     batch, _, kv_heads, dim = k.shape
     resident = smem_tiles(rows=tiling.block_kv, columns=dim, dtype=k.dtype)
@@ -227,6 +237,6 @@ def dk_and_dv(
         heads=kv_heads,
         inputs=inputs,
         outputs=(jax.ShapeDtypeStruct(k.shape, k.dtype),) * 2,
-        tiles=_DkvSmem(resident, resident, _Stage(streamed, streamed, stats, ds)),
+        smem=_DkvSmem(resident, resident, _Stage(streamed, streamed, stats, ds)),
         arrivals=(2 * dim // SLAB, 2 * dim // SLAB + 1),
     )

@@ -1,7 +1,7 @@
-"""Moving tiles between global and shared memory: by `cp.async`, or by TMA on the chips that have it.
+"""Copies of tiles between global and shared memory, by `cp.async`, or by TMA on the chips that have it.
 
-Both read zeros in place of padding and of rows past an array's end, and write nothing past its end.
-The whole block starts each copy and waits for it.
+Both read zeros in place of padding and of rows past an array's end, and write nothing past its end. The whole
+CTA takes part in starting each copy and in waiting for it.
 """
 
 import abc
@@ -26,18 +26,18 @@ from pallas_kernels.operands import Index, RealRows
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
 
-_P_WRITTEN = 4  # a named barrier that Pallas does not use: it has 0, and one for each warpgroup
-# One chunk's way between `near`, in shared memory, and `far`.
+_P_WRITTEN = 4  # This named barrier is free: Pallas uses 0, and one for each warpgroup.
+# Each moves 16 bytes between `near`, in shared memory, and `far`, in global memory.
 _FETCH = "cp.async.cg.shared.global.L2::128B [{near}], [far], 16, past"
 _STORE = "ld.shared.v4.b32 {{x0,x1,x2,x3}}, [{near}]; @!past st.global.v4.b32 [far], {{x0,x1,x2,x3}}"
 
 
 class CopySource(NamedTuple):
-    """An array that is read in tiles. Its padding may hold NaN, which a weight of zero does not stop."""
+    """An array that is read in tiles. Its padding may hold NaN, which a P of zero does not stop."""
 
     array: Float[Array, "batch rows heads dim"]
     real_rows: RealRows
-    tail: Float[Array, "batch block heads dim"] | None = None  # for TMA
+    tail: Float[Array, "batch block heads dim"] | None = None  # TMA reads this `zeroed_tail_tile`.
 
     @classmethod
     def of(
@@ -50,14 +50,12 @@ class CopySource(NamedTuple):
 
 
 class Copies(abc.ABC):
-    """Copies for one sample, and the waits between a block's warps."""
+    """A CTA's copies from and to one sample, and the barriers between its warps."""
 
     def __init__(self, sample: Index, warpgroups: int, sync_barrier: Ref, p_written: Ref) -> None:
         self._sample, self._warpgroups = sample, warpgroups
-        self._sync_barrier, self._p_written = (
-            sync_barrier,
-            p_written,
-        )  # the interpreter's stand-ins for named barriers
+        # The interpreter has no named barriers, so these stand in for them.
+        self._sync_barrier, self._p_written = sync_barrier, p_written
 
     @abc.abstractmethod
     def _fetch(
@@ -67,7 +65,7 @@ class Copies(abc.ABC):
 
     @abc.abstractmethod
     def fetch_floats(self, floats: Ref, into: Ref, barrier: Ref) -> None:
-        """Starts copying one short row."""
+        """Starts copying a short vector of float32."""
 
     @abc.abstractmethod
     def wait(self, barrier: Ref) -> None:
@@ -75,10 +73,10 @@ class Copies(abc.ABC):
 
     @abc.abstractmethod
     def store_tile(self, staging: Ref, array: Ref, head: Index, tile: Index) -> None:
-        """Copies a tile that the block has written to global memory."""
+        """Copies a tile that the CTA has written from shared memory to global memory."""
 
     def sync(self) -> None:
-        """Waits for every warp of the block."""
+        """Waits for every warp of the CTA."""
         if interpreting():
             plgpu.barrier_arrive(self._sync_barrier)
             plgpu.barrier_wait(self._sync_barrier)
@@ -99,14 +97,14 @@ class Copies(abc.ABC):
             ptx.inlined(lambda: lanes.run([f"bar.sync {_P_WRITTEN}, {2 * WARPGROUP}"]))
 
     def store(self, values: Array, staging: Ref, array: Ref, head: Index, tile: Index) -> None:
-        """Registers to global memory, through a tile that is no longer needed."""
+        """Stores registers to global memory, staged through a tile that is no longer needed."""
         self.sync()
         mma.write_tile(staging, values)
         self.store_tile(staging, array, head, tile)
 
     def reader(self, *sources: CopySource) -> Callable[[Index, Index, Ref, Ref], None]:
-        """`fetch(head, tile, into, barrier)`, with the tiles numbered through all the `sources`."""
-        # Read once, since a kernel's loop would wait for it in every step.
+        """Returns `fetch(head, tile, into, barrier)`, which numbers tiles through all the `sources`."""
+        # The lengths are read once here, or the mainloop would wait for them in every step.
         ends = [
             jnp.int32(x.array.shape[1]) if x.real_rows is None else x.real_rows[self._sample] for x in sources
         ]
@@ -116,60 +114,63 @@ class Copies(abc.ABC):
         self, sources: Sequence[tuple[CopySource, Index]], head: Index, tile: Index, into: Ref, barrier: Ref
     ) -> None:
         (first, end), *others = sources
-        own = functools.partial(self._fetch, first, end, head, tile, into, barrier)
+        fetch_first = functools.partial(self._fetch, first, end, head, tile, into, barrier)
         if not others:
-            return own()
+            return fetch_first()
         tiles = count_tiles(first.array.shape[1], into.shape[1])
         return lax.cond(
-            tile < tiles, own, lambda: self._fetch_joined(others, head, tile - tiles, into, barrier)
+            tile < tiles, fetch_first, lambda: self._fetch_joined(others, head, tile - tiles, into, barrier)
         )
 
 
 class ByCpAsync(Copies):
-    """Each thread copies 16 bytes of every few rows. There are no barriers: a wait is for all copies."""
+    """Copies in which each thread moves chunks of 16 bytes. A wait is for all copies, with no mbarrier."""
 
-    def _walk(self, instruction: str, array: Ref, end: Index, head: Index, tile: Index, shared: Ref) -> None:
+    def _for_each_chunk(
+        self, instruction: str, array: Ref, end: Index, head: Index, tile: Index, shared: Ref
+    ) -> None:
         """Runs `instruction` for each of the thread's chunks, with `past` set if its row is from `end` on."""
         (_, length, heads, dim), (slabs, rows, _) = array.shape, shared.shape
         rows_at_once = self._warpgroups * WARPGROUP * CHUNK_BYTES // ROW_BYTES
 
-        def lowered(
+        def emit(
             array: ir.Value,
             shared: ir.Value,
             sample: PerThread,
             head: PerThread,
-            first: PerThread,
-            left: PerThread,
+            first_row: PerThread,
+            rows_left: PerThread,
         ) -> None:
             row, chunk = lanes.thread() // 8, lanes.thread() % 8
             start = (
-                (lanes.wide(sample) * length + lanes.wide(first) + lanes.wide(row)) * heads + lanes.wide(head)
+                (lanes.to_uint64(sample) * length + lanes.to_uint64(first_row) + lanes.to_uint64(row)) * heads
+                + lanes.to_uint64(head)
             ) * (2 * dim)
             lines = [
                 ".reg .pred past; .reg .b32 x<4>; .reg .b32 left; .reg .b64 far",
                 "sub.s32 left, $2, $3",
             ]
-            for down, slab in itertools.product(range(0, rows, rows_at_once), range(slabs)):
+            for row_offset, slab in itertools.product(range(0, rows, rows_at_once), range(slabs)):
                 lines += [
-                    f"setp.le.s32 past, left, {down}",
-                    f"add.s64 far, $1, {(down * heads * dim + slab * SLAB) * 2}",
-                    instruction.format(near=f"$0+{(slab * rows + down) * ROW_BYTES}"),
+                    f"setp.le.s32 past, left, {row_offset}",
+                    f"add.s64 far, $1, {(row_offset * heads * dim + slab * SLAB) * 2}",
+                    instruction.format(near=f"$0+{(slab * rows + row_offset) * ROW_BYTES}"),
                 ]
-            far = lanes.address(array) + start + lanes.wide(chunk * CHUNK_BYTES)
-            lanes.run(lines, [lanes.swizzled(shared, row, chunk), far, left, row])
+            far = lanes.address(array) + start + lanes.to_uint64(chunk * CHUNK_BYTES)
+            lanes.run(lines, [lanes.swizzled(shared, row, chunk), far, rows_left, row])
 
         coord = self._sample, head, tile * rows, end - tile * rows
-        ptx.inlined(lowered, array, shared, *coord, read_only=array if instruction is _FETCH else None)
+        ptx.inlined(emit, array, shared, *coord, read_only=array if instruction is _FETCH else None)
 
     def _fetch(
         self, source: CopySource, end: Index, head: Index, tile: Index, into: Ref, barrier: Ref
     ) -> None:
-        self._walk(_FETCH, source.array, end, head, tile, into)
+        self._for_each_chunk(_FETCH, source.array, end, head, tile, into)
 
     def fetch_floats(self, floats: Ref, into: Ref, barrier: Ref) -> None:
         chunks = into.shape[0] * 4 // CHUNK_BYTES
 
-        def lowered(floats: ir.Value, into: ir.Value) -> None:
+        def emit(floats: ir.Value, into: ir.Value) -> None:
             offset = lanes.thread() * CHUNK_BYTES
             lines = [
                 f".reg .pred p; setp.lt.u32 p, $2, {chunks}",
@@ -177,10 +178,14 @@ class ByCpAsync(Copies):
             ]
             lanes.run(
                 lines,
-                [lanes.address(into) + offset, lanes.address(floats) + lanes.wide(offset), lanes.thread()],
+                [
+                    lanes.address(into) + offset,
+                    lanes.address(floats) + lanes.to_uint64(offset),
+                    lanes.thread(),
+                ],
             )
 
-        ptx.inlined(lowered, floats, into, read_only=floats)
+        ptx.inlined(emit, floats, into, read_only=floats)
 
     def wait(self, barrier: Ref) -> None:
         ptx.inlined(lambda: lanes.run(["cp.async.wait_all"]))
@@ -188,13 +193,13 @@ class ByCpAsync(Copies):
 
     def store_tile(self, staging: Ref, array: Ref, head: Index, tile: Index) -> None:
         self.sync()
-        self._walk(_STORE, array, jnp.int32(array.shape[1]), head, tile, staging)
+        self._for_each_chunk(_STORE, array, jnp.int32(array.shape[1]), head, tile, staging)
 
 
 class ByTma(Copies):
-    """The first warpgroup starts each copy. A barrier gets one arrival for each slab."""
+    """Copies that the first warpgroup issues to TMA. A barrier gets one arrival for each slab."""
 
-    def _once(self, action: Callable[[], None]) -> None:
+    def _in_first_warpgroup(self, action: Callable[[], None]) -> None:
         pl.when(self._warpgroups == 1 or lax.axis_index("warpgroup") == 0)(action)
 
     def _slab(self, array: Ref, head: Index, row: Index | int, tile: Ref, slab: int) -> Ref:
@@ -212,10 +217,12 @@ class ByTma(Copies):
             functools.partial(copy, source.array, tile * rows),
             functools.partial(copy, source.tail, 0),
         )
-        self._once(whole if source.tail is None else lambda: lax.cond((tile + 1) * rows <= end, whole, tail))
+        self._in_first_warpgroup(
+            whole if source.tail is None else lambda: lax.cond((tile + 1) * rows <= end, whole, tail)
+        )
 
     def fetch_floats(self, floats: Ref, into: Ref, barrier: Ref) -> None:
-        self._once(lambda: plgpu.copy_gmem_to_smem(floats, into, barrier))
+        self._in_first_warpgroup(lambda: plgpu.copy_gmem_to_smem(floats, into, barrier))
 
     def wait(self, barrier: Ref) -> None:
         plgpu.barrier_wait(barrier)
@@ -225,7 +232,7 @@ class ByTma(Copies):
         plgpu.commit_smem()
         self.sync()
 
-        @self._once
+        @self._in_first_warpgroup
         def _() -> None:
             for slab in range(staging.shape[0]):
                 plgpu.copy_smem_to_gmem(

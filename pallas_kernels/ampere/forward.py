@@ -1,7 +1,7 @@
-"""The forward pass: online softmax in base 2, with P passed to the second product in registers.
+"""The forward pass: S = Q K^T, online softmax in base 2, and O += P V with P passed in registers.
 
-A block is one warpgroup. Per thread, at head dim 128: 128 registers of output and up to 64 of scores.
-Shared memory: 32 KiB of Q and up to 16 each of K and V, so that two blocks share a multiprocessor.
+A CTA is one warpgroup. At head dim 128, each thread has 128 registers of O and up to 64 of S. Shared memory
+holds 32 KiB of Q and up to 16 KiB each of K and V, so that two CTAs fit on an SM.
 """
 
 from typing import Any
@@ -21,27 +21,25 @@ from pallas_kernels.operands import Index, Operands, Residuals, TileSource
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
 
-_OnlineState = tuple[
-    PerRow, PerRow, Accumulator
-]  # the largest scaled score so far, the weights' sum, the values'
+_OnlineState = tuple[PerRow, PerRow, Accumulator]  # These are the running max (scaled), the row sum and O.
 
-BLOCK_Q = 128  # 32 for each warp, so that what one ldmatrix reads of K or V feeds four products
-_ONE = "0f3F800000"  # as PTX spells it
+BLOCK_Q = 128  # With 32 rows for each warp, one ldmatrix of K or V feeds four mma instructions.
+_ONE = "0f3F800000"  # This is 1.0 in PTX.
 
 
 def _block_kv(chip: Chip) -> int:
-    # 64 is all that the registers hold, and 6% faster than 32 on an H200. But only with 32 do two blocks
-    # fit in 100 KiB, so that one's softmax hides under the other's products.
+    # 64 is all that the registers hold, and 6% faster than 32 on an H200. But only with 32 do two CTAs fit in
+    # 100 KiB, so that one's softmax overlaps the other's matmuls.
     return 64 if chip.large_smem else 32
 
 
 def _rescale(o: Accumulator, rescale: PerRow) -> Accumulator:
-    """Scales each row. A warp skips that if none of its rows has a new peak, as is usual in long rows."""
+    """Rescales O. A warp skips this if none of its rows has a new max, as is usual in a long KV sequence."""
     rows, columns = o.shape
     if interpreting():
         return o * broadcast_rows(rescale, columns)
 
-    def lowered(o: Any, rescale: Any) -> Any:
+    def emit(o: Any, rescale: Any) -> Any:
         factors = ptx.registers(rescale)
         first = rows * columns // WARPGROUP
         lines = [".reg .pred same", f"setp.eq.f32 same, ${first}, {_ONE}"]
@@ -52,7 +50,7 @@ def _rescale(o: Accumulator, rescale: PerRow) -> Accumulator:
         ]
         return lanes.run([*lines, "done: mov.f32 $0, $0"], factors, updates=o)
 
-    return ptx.inlined(lowered, o, rescale, returns=o)
+    return ptx.inlined(emit, o, rescale, returns=o)
 
 
 def _attend(cta: QStationaryCta, lse: Ref, out: Ref, rounding_error: Ref | None = None) -> None:
@@ -63,7 +61,7 @@ def _attend(cta: QStationaryCta, lse: Ref, out: Ref, rounding_error: Ref | None 
 
     def online_step(step: Index, scores: Accumulator, carry: _OnlineState) -> _OnlineState:
         old_max, row_sum, o = carry
-        scores = cta.cursor.masked(step, scores)
+        scores = cta.cursor.apply_mask(step, scores)
         row_max = jnp.maximum(old_max, scores.max(1) * scale)
         rescale = jnp.exp2(old_max - row_max)
         o = _rescale(o, rescale)

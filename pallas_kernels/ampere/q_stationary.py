@@ -1,6 +1,6 @@
-"""What the forward and the dq pass share: a block keeps a tile of queries, and keys stream past it.
+"""The mainloop of the forward and dq kernels: a CTA keeps one query block, and streams K and V past it.
 
-K and V have one tile of shared memory each, and one is fetched while the other is multiplied.
+K and V have one tile of shared memory each, and one is loaded during the other's matmul.
 """
 
 from collections.abc import Callable
@@ -30,13 +30,13 @@ class _MmaInputs(NamedTuple):
 
 
 class QStationaryCta:
-    """What one block works with."""
+    """One CTA's coordinates, shared memory and tile list. `resident` holds Q, and in the dq kernel dO."""
 
     def __init__(
-        self, coord: CtaCoord, copies: Copies, inputs: _MmaInputs, tiles: Any, barriers: list[Ref]
+        self, coord: CtaCoord, copies: Copies, inputs: _MmaInputs, smem: Any, barriers: list[Ref]
     ) -> None:
         self._copies, self._inputs, self._barriers = copies, inputs, barriers
-        self.resident, self.k, self.v = tiles
+        self.resident, self.k, self.v = smem
         self.sample, self.head, self.block = coord
         self.scale = inputs.scale[self.sample]
         self.cursor = TileCursor(inputs.tables, coord)
@@ -49,26 +49,28 @@ class QStationaryCta:
         `first` reads K and `then` reads V, or with `v_first` the other way round.
         """
         copies, inputs, cursor = self._copies, self._inputs, self.cursor
-        loaded, arrived = self._barriers
+        resident_barrier, streamed_barrier = self._barriers
         kv_head = lax.div(self.head, inputs.resident[0].array.shape[2] // inputs.k[0].array.shape[2])
         order = [(copies.reader(*inputs.k), self.k), (copies.reader(*inputs.v), self.v)]
         (fetch_early, early), (fetch_late, late) = order[::-1] if v_first else order
 
         def step(index: Index, state: tuple[Index, Any]) -> tuple[Index, Any]:
             tile, carry = state
-            upcoming = cursor.tile(index + 1)
-            copies.wait(arrived)
-            fetch_late(kv_head, tile, late, arrived)
-            product = first()
-            copies.wait(arrived)
-            pl.when(index + 1 < cursor.steps)(lambda: fetch_early(kv_head, upcoming, early, arrived))
-            return upcoming, then(index, product, carry)
+            next_tile = cursor.tile(index + 1)
+            copies.wait(streamed_barrier)
+            fetch_late(kv_head, tile, late, streamed_barrier)
+            acc = first()
+            copies.wait(streamed_barrier)
+            pl.when(index + 1 < cursor.steps)(
+                lambda: fetch_early(kv_head, next_tile, early, streamed_barrier)
+            )
+            return next_tile, then(index, acc, carry)
 
         for source, into in zip(inputs.resident, self.resident, strict=True):
-            copies.reader(source)(self.head, self.block, into, loaded)
+            copies.reader(source)(self.head, self.block, into, resident_barrier)
         tile = cursor.tile(0)
-        fetch_early(kv_head, tile, early, arrived)
-        copies.wait(loaded)
+        fetch_early(kv_head, tile, early, streamed_barrier)
+        copies.wait(resident_barrier)
         return lax.fori_loop(0, cursor.steps, step, (tile, carry))[1]
 
     def store(self, values: Accumulator, array: Ref) -> None:
@@ -88,7 +90,7 @@ def run(
     outputs: tuple[jax.ShapeDtypeStruct, ...],
     extra: tuple[Any, ...] = (),
 ) -> tuple[Array, ...]:
-    """Calls `body(cta, *extra, *outputs)` in each block."""
+    """Launches a kernel that calls `body(cta, *extra, *outputs)` in each CTA."""
     batch, _, heads, dim = operands.q.shape
     k, v = (
         tuple(CopySource.of(*pair, block_kv, chip.tma) for pair in zip(arrays, operands.kv_rows, strict=True))
@@ -110,6 +112,6 @@ def run(
         heads=heads,
         inputs=_MmaInputs(queries, k, v, operands.scale, tables, extra),
         outputs=outputs,
-        tiles=([q_tile] * len(resident), kv_tile, kv_tile),
+        smem=([q_tile] * len(resident), kv_tile, kv_tile),
         arrivals=(len(resident) * dim // SLAB, dim // SLAB),
     )

@@ -1,1 +1,1 @@
-"""JAX's splash-attention kernels for TPUs, fed with our tables."""
+"""Block-sparse attention for TPUs: JAX's splash attention kernels, driven by this library's tables."""

@@ -1,7 +1,7 @@
-"""Splash's three kernels.
+"""Wrappers of splash attention's forward, dq and dkv kernels.
 
-They take one sample, head-major, in whole tiles, with q already scaled. Calling them directly, and not
-through splash's own gradient rule, is what makes the LSE differentiable and rows with no key silent.
+They take one sample, head-major and padded to whole tiles, with q already scaled. We call them directly, and
+not through splash's own VJP, so that the LSE is differentiable and fully masked rows get no gradient.
 """
 
 import dataclasses
@@ -13,34 +13,34 @@ from jaxtyping import Array, Bool, Float, Float32, Int
 
 from pallas_kernels.private_jax import splash_insides
 
-QueryRows = Float[Array, "heads q_rows dim"]
-KeyRows = Float[Array, "kv_heads kv_rows dim"]
-PerRow = Float32[Array, "heads q_rows"]
+HeadMajorQueries = Float[Array, "heads q_rows dim"]
+HeadMajorKeys = Float[Array, "kv_heads kv_rows dim"]
+HeadMajorStats = Float32[Array, "heads q_rows"]
 
-# What splash does at a step.
+# These are the values of splash's `block_mask`, which says what to do at a step.
 SKIP, MASKED, UNMASKED = 0, 1, 2
-# The score of a hidden pair. With -inf, a row whose first tile is all hidden would be NaN.
-_HIDDEN = -0.7 * float(jnp.finfo(jnp.float32).max)
-# Keys that go through the matrix unit at once.
+# Masked scores get this value. With -inf, a row that is fully masked in its first tile would be NaN.
+_MASK_VALUE = -0.7 * float(jnp.finfo(jnp.float32).max)
+# This many keys go through the MXU at once. It is splash's `block_kv_compute`.
 KEYS_AT_ONCE = 512
 
 
 class Steps(NamedTuple):
-    """For each row of tiles, what the kernel does at each step. For dk and dv the rows are the keys."""
+    """The arrays of splash's `MaskInfo`: the steps of each query block, or for dkv of each key block."""
 
-    tile: Int[Array, "#heads rows steps"]
-    action: Int[Array, "#heads rows steps"]
-    partial_mask: Int[Array, "#heads rows steps"] | None
-    partial_masks: Bool[Array, "patterns block_rows block_columns"] | None
+    tile: Int[Array, "#heads blocks steps"]
+    action: Int[Array, "#heads blocks steps"]
+    partial_mask: Int[Array, "#heads blocks steps"] | None
+    partial_masks: Bool[Array, "masks block_rows block_columns"] | None
 
 
 class SplashBackwardInputs(NamedTuple):
-    q: QueryRows
-    k: KeyRows
-    v: KeyRows
-    lse: PerRow
-    dout: QueryRows
-    delta: PerRow
+    q: HeadMajorQueries
+    k: HeadMajorKeys
+    v: HeadMajorKeys
+    lse: HeadMajorStats
+    dout: HeadMajorQueries
+    delta: HeadMajorStats
 
 
 def _mask_info(steps: Steps) -> Any:
@@ -66,7 +66,7 @@ class Kernels:
 
     def _common(self) -> dict[str, Any]:
         unused = dict.fromkeys(("segment_ids", "sinks", "mask_function", "attn_logits_soft_cap"))
-        return {**unused, "mask_value": _HIDDEN, "is_mqa": False, "interpret": self.interpret}
+        return {**unused, "mask_value": _MASK_VALUE, "is_mqa": False, "interpret": self.interpret}
 
     def _backward(self, inputs: SplashBackwardInputs) -> dict[str, Any]:
         return {
@@ -77,8 +77,10 @@ class Kernels:
             "bkv": self.block_kv,
         }
 
-    def forward(self, q: QueryRows, k: KeyRows, v: KeyRows, steps: Steps) -> tuple[QueryRows, PerRow]:
-        """(out, lse)"""
+    def forward(
+        self, q: HeadMajorQueries, k: HeadMajorKeys, v: HeadMajorKeys, steps: Steps
+    ) -> tuple[HeadMajorQueries, HeadMajorStats]:
+        """Returns the output and the LSE."""
         out, (lse,) = splash_insides().forward(
             _mask_info(steps),
             q,
@@ -89,19 +91,19 @@ class Kernels:
             save_residuals=True,
             **self._common(),
         )
-        # For a row that sees no key, splash gives NaN or the mean of the hidden values.
-        blind = lse <= _HIDDEN
-        return jnp.where(blind[..., None], 0, out), jnp.where(blind, -jnp.inf, lse)
+        # For a fully masked row, splash gives NaN or the mean of the masked values.
+        fully_masked = lse <= _MASK_VALUE
+        return jnp.where(fully_masked[..., None], 0, out), jnp.where(fully_masked, -jnp.inf, lse)
 
-    def dq(self, inputs: SplashBackwardInputs, steps: Steps) -> tuple[QueryRows]:
+    def dq(self, inputs: SplashBackwardInputs, steps: Steps) -> tuple[HeadMajorQueries]:
         return (splash_insides().dq(mask_info=_mask_info(steps), **self._backward(inputs)),)
 
-    def dkv(self, inputs: SplashBackwardInputs, steps: Steps) -> tuple[KeyRows, KeyRows]:
-        """(dk, dv). The fused kernel would save two matmuls, but stores a dq for every tile of keys."""
+    def dkv(self, inputs: SplashBackwardInputs, steps: Steps) -> tuple[HeadMajorKeys, HeadMajorKeys]:
+        """Returns dk and dv. The fused kernel would save two matmuls, but stores a dq for every key block."""
         *tables, partial_masks = steps
-        by_column: list[Any] = [table if table is None else table.swapaxes(1, 2) for table in tables]
+        transposed: list[Any] = [table if table is None else table.swapaxes(1, 2) for table in tables]
         _, dk, dv = splash_insides().dkv(
-            mask_info=_mask_info(Steps._make([*by_column, partial_masks])),
+            mask_info=_mask_info(Steps._make([*transposed, partial_masks])),
             bkv_compute=self._block_compute,
             use_fused_bwd_kernel=False,
             **self._backward(inputs),

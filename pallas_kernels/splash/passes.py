@@ -1,7 +1,7 @@
-"""Attention over tables with splash's kernels, one sample and one group of heads at a time.
+"""The forward and backward passes on splash's kernels, one sample and one group of heads at a time.
 
-The kernels need head-major, padded copies of their operands. Making them a group at a time bounds the
-memory that they take.
+The kernels need head-major, padded copies of their operands. Making those a group at a time bounds the memory
+that they take.
 """
 
 import dataclasses
@@ -31,14 +31,20 @@ from pallas_kernels.operands import (
     zero_padding,
 )
 from pallas_kernels.private_jax import exporting
-from pallas_kernels.splash.kernels import Kernels, KeyRows, QueryRows, SplashBackwardInputs, Steps
+from pallas_kernels.splash.kernels import (
+    HeadMajorKeys,
+    HeadMajorQueries,
+    Kernels,
+    SplashBackwardInputs,
+    Steps,
+)
 from pallas_kernels.splash.plan import Plan
 from pallas_kernels.splash.steps import Results, in_rounds
 from pallas_kernels.tables import TileMap, join_keys
 
 
 def kernel_dtype(dtype: Any) -> jnp.dtype:
-    """TPUs have no float16 matmul."""
+    """Returns the dtype in which the kernels compute. TPUs have no float16 matmul."""
     return jnp.dtype(jnp.bfloat16 if dtype == jnp.bfloat16 else jnp.float32)
 
 
@@ -47,7 +53,7 @@ _row_major_p.def_abstract_eval(lambda x: x)
 
 
 def _lower_row_major(context: Any, x: Any) -> Any:
-    if exporting(context):  # `jax.export` refuses a layout constraint, which may change between versions
+    if exporting(context):  # `jax.export` refuses a layout constraint, which may change between versions.
         return [x]
     return mlir.lower_fun(lambda x: [with_layout_constraint(x, Layout((0, 1, 2, 3)))])(context, x)
 
@@ -56,19 +62,19 @@ mlir.register_lowering(_row_major_p, _lower_row_major)
 
 
 def _row_major(x: Array) -> Array:
-    """Without this XLA transposes whole arrays before the loop, and not a group at a time."""
+    """Pins the layout, or XLA would transpose whole arrays before the loop and not a group at a time."""
     return _row_major_p.bind(x) if x.ndim == 4 else x
 
 
 def _tables(maps: tuple[TileMap, ...]) -> tuple[AnyArray, AnyArray]:
-    """Each sample's `MaskIndex` and `PartialMasks`."""
+    """Returns the mask index and the partial masks, of which each sample's are as `in_rounds` takes them."""
     tiles = join_keys(maps)
     return tiles.mask_index, tiles.partial_masks.swapaxes(2, 3)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Group:
-    """One sample's share of the heads."""
+class _HeadGroup:
+    """One group of heads of one sample, which goes through the kernels together."""
 
     operands: Operands
     plan: Plan
@@ -96,11 +102,11 @@ class _Group:
     def by_head(self, x: Float[Array, "1 q_rows heads *dim"], fill: float = 0) -> Array:
         return pad_rows(x, self.plan.tile.q, fill)[0].swapaxes(0, 1)
 
-    def like_q(self, x: Float[Array, "1 q_rows heads dim"]) -> QueryRows:
+    def like_q(self, x: Float[Array, "1 q_rows heads dim"]) -> HeadMajorQueries:
         x = zero_padding(x, self._of_sample(self.operands.q_rows))
         return self.by_head(x.astype(kernel_dtype(self.operands.q.dtype)))
 
-    def qkv(self) -> tuple[QueryRows, KeyRows, KeyRows]:
+    def qkv(self) -> tuple[HeadMajorQueries, HeadMajorKeys, HeadMajorKeys]:
         q = self.like_q(self.scaled(self.read(self.operands.q)))
         rows: tuple[RealRows, ...] = tuple(map(self._of_sample, self.operands.kv_rows))
         k, v = (
@@ -116,12 +122,13 @@ class _Group:
         *like: Array,
         by_key: bool = False,
     ) -> list[Array]:
-        """`kernel`'s results over this group's tables, as [1, padded rows, heads, ...]."""
+        """Runs `kernel` over this group's tables, and returns its results as [1, padded rows, heads, ...]."""
         mask_index, partial_masks = (self._of_sample(x)[0] for x in tables)
         if len(mask_index) > 1:
             heads = len(mask_index) // self.groups
             mask_index = lax.dynamic_slice_in_dim(mask_index, self.index * heads, heads)
-        # The TPU's default would round float32 operands to bfloat16, and it refuses "highest" for those.
+        # The TPU's default precision would round float32 operands to bfloat16, and it refuses "highest" for
+        # bfloat16 operands.
         with jax.default_matmul_precision(
             "highest" if kernel_dtype(self.operands.q.dtype) == jnp.float32 else "default"
         ):
@@ -136,12 +143,12 @@ class _Group:
         return [x.swapaxes(0, 1)[None] for x in results]
 
 
-def _each_group(operands: Operands, plan: Plan, compute: Callable[[_Group], Any], like: Any) -> Any:
+def _each_group(operands: Operands, plan: Plan, compute: Callable[[_HeadGroup], Any], like: Any) -> Any:
     """Assembles every group's results into arrays shaped `like`."""
     groups = plan.kv_heads // plan.kv_heads_at_once
 
-    def step(item: Array, whole: Any) -> Any:
-        group = _Group(operands, plan, *divmod(item, groups), groups)
+    def step(index: Array, whole: Any) -> Any:
+        group = _HeadGroup(operands, plan, *divmod(index, groups), groups)
         return jax.tree.map(group.write, whole, compute(group))
 
     return lax.fori_loop(0, len(operands.q) * groups, step, jax.tree.map(jnp.zeros_like, like))
@@ -152,15 +159,16 @@ def forward(
 ) -> Residuals:
     kernels, tables = Kernels(*plan.tile, interpret), _tables(maps)
 
-    def attend(group: _Group) -> Residuals:
+    def attend(group: _HeadGroup) -> Residuals:
         q, k, v = group.qkv()
         if keep_rounding_error:
-            q = q.astype(jnp.float32)  # the kernel's output has q's dtype
+            q = q.astype(jnp.float32)  # The kernel's output has q's dtype.
         lse = jnp.zeros(q.shape[:2], jnp.float32)
         out, lse = group.run(functools.partial(kernels.forward, q, k, v), tables, q, lse)
         if not keep_rounding_error:
             return Residuals(out, lse)
-        rounded = lax.optimization_barrier(out.astype(operands.q.dtype))  # or XLA may skip the rounding
+        # Without the barrier, XLA may skip the rounding.
+        rounded = lax.optimization_barrier(out.astype(operands.q.dtype))
         return Residuals(rounded, lse, out - rounded.astype(jnp.float32))
 
     lse = jnp.zeros(operands.q.shape[:3], jnp.float32)
@@ -178,11 +186,12 @@ def backward(
     cotangents: Outputs,
 ) -> Gradients:
     kernels, tables = Kernels(*plan.tile, interpret), _tables(maps)
-    # Before the loop, so that the output and its remainder need not stay in memory through it.
-    terms = lse_and_delta(residuals, cotangents)
+    # This comes before the loop, so that the output and its rounding error need not stay in memory through
+    # it.
+    stats = lse_and_delta(residuals, cotangents)
 
-    def pull_back(group: _Group) -> Gradients:
-        lse, delta, dout = map(group.read, (*terms, cotangents.out))
+    def pull_back(group: _HeadGroup) -> Gradients:
+        lse, delta, dout = map(group.read, (*stats, cotangents.out))
         inputs = SplashBackwardInputs(
             *group.qkv(),
             lse=group.by_head(lse, jnp.inf),

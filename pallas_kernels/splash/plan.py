@@ -1,4 +1,4 @@
-"""Tile sizes, and how much of a call goes through the kernels at once, so that it fits a TPU."""
+"""Tile sizes, and how many heads and partial masks the kernels take at once, so that a call fits a TPU."""
 
 import dataclasses
 import math
@@ -8,12 +8,12 @@ from pallas_kernels.tables import count_tiles
 
 LANES = 128
 MAX_DIM = 512
-# Steps in one kernel's tables. Each takes 12 bytes of the 1 MiB of scalar memory.
+# One kernel's tables may have this many steps. Each takes 12 bytes of the 1 MiB of scalar memory.
 MAX_STEPS = 2**16
-# Unpacked patterns, and the head-major copies of one group of heads, in device memory.
+# These bound the HBM for unpacked partial masks, and for the head-major copies of one group of heads.
 _UNPACKED_BYTES = 2**29
 _GROUP_BYTES = 2**30
-# The forward's k and v, and at twice their width q, the LSE, and the output before and after a round.
+# The forward copies k and v, and at twice their width q, the LSE, and the output before and after a round.
 _COPIES = 10
 
 
@@ -22,20 +22,22 @@ class Tile(NamedTuple):
     kv: int
 
 
-# The largest tile whose scores and pattern fit the vector memory, by the start of the device's kind.
-_LARGEST = {"TPU v6": Tile(1024, 1024)}
-_LARGEST_ANYWHERE = Tile(512, 1024)
+# This is the largest tile whose scores and partial mask fit in VMEM, by the prefix of the device kind.
+_LARGEST_TILE = {"TPU v6": Tile(1024, 1024)}
+_DEFAULT_LARGEST_TILE = Tile(512, 1024)
 
 
 def largest_tile(device_kind: str, dim: int, itemsize: int) -> Tile:
-    tile = next((tile for kind, tile in _LARGEST.items() if device_kind.startswith(kind)), _LARGEST_ANYWHERE)
+    tile = next(
+        (tile for kind, tile in _LARGEST_TILE.items() if device_kind.startswith(kind)), _DEFAULT_LARGEST_TILE
+    )
     if dim * itemsize <= 2 * LANES:
         return tile
     return Tile(512, 512) if dim * itemsize <= 8 * LANES else Tile(256, 256)
 
 
 def fit_rows(block: int, rows: int) -> int:
-    """`block`, halved until padding `rows` to whole tiles adds less than half as many again."""
+    """Halves `block`, down to `LANES`, until padding `rows` to whole tiles adds less than 50%."""
     while block > LANES and 2 * block > rows:
         block //= 2
     return block
@@ -47,7 +49,7 @@ class Plan:
 
     tile: Tile
     q_rows: int
-    kv_rows: tuple[int, ...]  # of each array of keys
+    kv_rows: tuple[int, ...]  # There is a length for each key array.
     heads: int
     kv_heads: int
     row_bytes: int
@@ -55,31 +57,31 @@ class Plan:
 
     @property
     def grid(self) -> Tile:
-        """Tiles along each axis."""
+        """The number of tiles along each axis."""
         kv_tiles = sum(count_tiles(rows, self.tile.kv) for rows in self.kv_rows)
         return Tile(count_tiles(self.q_rows, self.tile.q), kv_tiles)
 
     @property
     def steps(self) -> int:
-        """The size of one head's table, as scalar memory pads it."""
+        """The number of steps in one head's table, with the padding that scalar memory adds."""
         return math.prod(tiles + -tiles % unit for tiles, unit in zip(self.grid, (8, LANES), strict=True))
 
     def _tables(self, kv_heads: int) -> int:
         return kv_heads * self.heads // self.kv_heads if self.tables_per_head else 1
 
     @property
-    def _unpacked_room(self) -> int:
+    def _unpacked_limit(self) -> int:
         return _UNPACKED_BYTES // (4 * math.prod(self.tile))
 
     def tables_fit(self, kv_heads: int) -> bool:
-        """Whether one kernel has room for the tables and patterns that this many kv heads bring."""
+        """Says whether the tables and partial masks of this many kv heads fit in one kernel call."""
         tables = self._tables(kv_heads)
         steps, masks_in_a_block = tables * self.steps, tables * max(self.grid)
-        return tables == 1 or (steps <= MAX_STEPS and masks_in_a_block <= self._unpacked_room)
+        return tables == 1 or (steps <= MAX_STEPS and masks_in_a_block <= self._unpacked_limit)
 
     @property
     def kv_heads_at_once(self) -> int:
-        """The largest equal groups that fit, or 1."""
+        """The largest divisor of the kv heads whose copies and tables fit, or 1."""
         group, grid = self.heads // self.kv_heads, self.grid
         head_bytes = _COPIES * self.row_bytes * max(group * grid.q * self.tile.q, grid.kv * self.tile.kv)
         sizes = (size for size in range(1, self.kv_heads + 1) if self.kv_heads % size == 0)
@@ -87,5 +89,5 @@ class Plan:
 
     @property
     def max_unpacked(self) -> int:
-        """Patterns unpacked at once: never fewer than one row or column of tiles can use."""
-        return max(self._unpacked_room, *self.grid)
+        """How many partial masks are unpacked at once. It is enough for any one query block or key block."""
+        return max(self._unpacked_limit, *self.grid)

@@ -1,7 +1,7 @@
-"""Our tables as splash's.
+"""Converts this library's tables to splash's `MaskInfo`.
 
-Splash reads a partial tile as a 32-bit word for every pair, where our bank has a bit. So only a bounded
-number of patterns are unpacked at a time, and a mask that uses more takes several rounds of the kernel.
+Splash reads a partial mask as 32 bits for each pair, where our tables have one bit. So only a bounded number
+of partial masks are unpacked at a time, and a mask that has more takes several kernel calls, or rounds.
 """
 
 import functools
@@ -17,14 +17,14 @@ from pallas_kernels.bits import AnyArray, namespace
 from pallas_kernels.splash.kernels import MASKED, SKIP, UNMASKED, Steps
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, list_tiles
 
-MaskIndex = Int32[AnyArray, "heads rows columns"]
-# Words before rows: a TPU pads an array's last axis to 128.
-PartialMasks = UInt32[AnyArray, "patterns words block_q"]
-# Arrays of [heads, rows, ...], whose rows are those of the tables.
+SampleMaskIndex = Int32[AnyArray, "heads blocks tiles"]
+# Words come before rows, since a TPU pads an array's last axis to 128.
+WordMajorMasks = UInt32[AnyArray, "masks words block_q"]
+# These are [heads, rows, ...], where the rows are the queries, or for dkv the keys.
 Results = tuple[Array, ...]
 
 
-def _unpack(partial_masks: PartialMasks, by_key: bool) -> Bool[Array, "patterns block_rows block_columns"]:
+def _unpack(partial_masks: WordMajorMasks, by_key: bool) -> Bool[Array, "masks block_rows block_columns"]:
     # The barrier keeps XLA from folding a static mask's bits into a constant 32 times their size.
     words = lax.optimization_barrier(jnp.asarray(partial_masks))
     if not by_key:
@@ -33,11 +33,11 @@ def _unpack(partial_masks: PartialMasks, by_key: bool) -> Bool[Array, "patterns 
     return lax.collapse(words[:, :, None] >> np.arange(bits.WORD, dtype=np.uint32)[:, None] & 1 == 1, 1, 3)
 
 
-def _steps(mask_index: MaskIndex, partial: PartialMasks, by_key: bool) -> Steps:
-    """A row's idle steps come first, then its full tiles, then its partial ones.
+def _steps(mask_index: SampleMaskIndex, partial: WordMajorMasks, by_key: bool) -> Steps:
+    """Orders each block's steps: the skipped ones first, then its full tiles, and then its partial tiles.
 
-    A kernel fetches what the next step names while it computes, and only if that has changed. So a step
-    that needs no tile or no pattern names the next one that will be needed.
+    While a kernel computes, it prefetches the tile and the partial mask of the next step, if their indices
+    have changed. So a step that needs no tile or no mask has the index of the next one that is needed.
     """
     xp = namespace(mask_index)
     lists = list_tiles(TileMap(mask_index[None], partial[None], 0))
@@ -59,43 +59,43 @@ def _steps(mask_index: MaskIndex, partial: PartialMasks, by_key: bool) -> Steps:
 
 def in_rounds(
     kernel: Callable[[Steps], Results],
-    mask_index: MaskIndex,
-    partial_masks: PartialMasks,
+    mask_index: SampleMaskIndex,
+    partial_masks: WordMajorMasks,
     by_key: bool,
     max_unpacked: int,
     zeros: Results,
 ) -> Results:
-    """Runs `kernel` over all rows of tiles, with at most `max_unpacked` patterns unpacked at a time.
+    """Runs `kernel` over all blocks, with at most `max_unpacked` partial masks unpacked at a time.
 
-    The rows are the keys if `by_key`. `max_unpacked` must be enough for any one row. `zeros` has the shapes
-    of the results.
+    They are key blocks if `by_key`, and otherwise query blocks. `max_unpacked` must be enough for any one
+    block. `zeros` has the shapes of the results.
     """
     mask_index = mask_index.swapaxes(1, 2) if by_key else mask_index
     if len(partial_masks) - FIRST_PARTIAL <= max_unpacked:
         return kernel(_steps(mask_index, partial_masks[FIRST_PARTIAL:], by_key))
     mask_index, partial_masks = jnp.asarray(mask_index), jnp.asarray(partial_masks)
-    rows = mask_index.shape[1]
-    row = jnp.arange(rows, dtype=jnp.int32)[:, None]
+    blocks = mask_index.shape[1]
+    block = jnp.arange(blocks, dtype=jnp.int32)[:, None]
 
     def one_round(state: tuple[Array, Results]) -> tuple[Array, Results]:
-        """Takes as many rows from `start` as the bank has room for."""
+        """Runs the blocks from `start` on, as far as `max_unpacked` partial masks reach."""
         start, results = state
-        needed_in = jnp.where((row >= start) & (mask_index > FULL), row, rows)
-        first_needed = jnp.full(len(partial_masks), rows, jnp.int32).at[mask_index].min(needed_in)
-        by_need = jnp.argsort(first_needed)
-        end = first_needed[by_need[max_unpacked]]
-        taken = (row >= start) & (row < end)
+        used_by = jnp.where((block >= start) & (mask_index > FULL), block, blocks)
+        first_use = jnp.full(len(partial_masks), blocks, jnp.int32).at[mask_index].min(used_by)
+        by_first_use = jnp.argsort(first_use)
+        end = first_use[by_first_use[max_unpacked]]
+        in_round = (block >= start) & (block < end)
 
-        unpacked_index = FIRST_PARTIAL + jnp.argsort(by_need).astype(jnp.int32)
-        own_index = jnp.where(
-            taken, jnp.where(mask_index > FULL, unpacked_index[mask_index], mask_index), EMPTY
+        unpacked_index = FIRST_PARTIAL + jnp.argsort(by_first_use).astype(jnp.int32)
+        round_index = jnp.where(
+            in_round, jnp.where(mask_index > FULL, unpacked_index[mask_index], mask_index), EMPTY
         )
-        fresh = kernel(_steps(own_index, partial_masks[by_need[:max_unpacked]], by_key))
+        round_results = kernel(_steps(round_index, partial_masks[by_first_use[:max_unpacked]], by_key))
 
         def merge(new: Array, old: Array) -> Array:
-            is_new = taken.repeat(new.shape[1] // rows).reshape(-1, *[1] * (new.ndim - 2))
+            is_new = in_round.repeat(new.shape[1] // blocks).reshape(-1, *[1] * (new.ndim - 2))
             return jnp.where(is_new, new, old)
 
-        return end, tuple(map(merge, fresh, results))
+        return end, tuple(map(merge, round_results, results))
 
-    return lax.while_loop(lambda state: state[0] < rows, one_round, (jnp.int32(0), zeros))[1]
+    return lax.while_loop(lambda state: state[0] < blocks, one_round, (jnp.int32(0), zeros))[1]

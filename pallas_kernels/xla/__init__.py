@@ -1,1 +1,1 @@
-"""Attention over tables in plain JAX, for any device and dtype. Memory is linear in the rows."""
+"""Block-sparse attention in plain JAX, for any device and dtype, in memory linear in the sequence length."""
