@@ -1,4 +1,4 @@
-"""What all masks share."""
+"""The `Mask` base class, and the functions that turn any mask into tables, arrays and charts."""
 
 import abc
 import functools
@@ -29,7 +29,7 @@ class Mask(abc.ABC):
     Every leaf has the batch as its first axis. Leaves of four axes have the heads as their second.
     """
 
-    __array_ufunc__ = None  # so that NumPy leaves `array & mask` to the mask
+    __array_ufunc__ = None  # With this, NumPy leaves `array & mask` to the mask.
 
     @property
     @abc.abstractmethod
@@ -40,41 +40,41 @@ class Mask(abc.ABC):
     def _layout(self) -> Layout: ...
 
     def _outline(self, sample: int, head: int) -> Outline:
-        """What the picture of this concrete mask shows."""
+        """Returns what a picture shows of one sample and head. The mask must be concrete."""
         raise NotImplementedError(f"a {type(self).__name__} has no picture")
 
     @property
     def _blocks(self) -> tuple[int, int] | None:
-        """The (query, key) size of the scattered blocks that the mask keeps, if any. Larger tiles waste."""
+        """The (queries, keys) in a block, if the mask keeps scattered blocks. Larger tiles would add work."""
         return None
 
     def _finite_keys(self) -> Bool[AnyArray, "batch kv_rows"] | None:
-        """False for keys that may hold NaN although they come before the padding, if there can be any."""
+        """Returns False for keys that may hold NaN although they precede the padding, or None if none can."""
         return None
 
     def _plain_masks(self) -> "Iterator[tuple[Mask, int]]":
-        """The masks that this one combines, or itself, each with the number of operators above it."""
+        """Yields the masks that this one combines, or itself, each with its depth in the expression."""
         yield self, 0
 
     def _with_batch_axis(self) -> "Mask":
-        """Restores the axis that `vmap` or `scan` over a mask takes off its leaves."""
+        """Restores the batch axis that `vmap` or `scan` over a mask takes off its leaves."""
         return self
 
     def _examined(self) -> "Mask":
-        """The same mask, with what its known values allow for its tables written into its structure.
+        """Returns the same mask, with what its concrete values imply for its tables in static fields.
 
-        It lasts for one call. Users never hold one: they may stack masks, or put new leaves into a structure.
+        The result lasts for one call and never reaches users, who may stack masks or swap their leaves.
         """
         return self
 
     def to_dense(self) -> Bool[Array, "batch heads q_rows kv_rows"]:
-        """Every pair, for small cases and tests. Attention never builds this."""
+        """Returns the mask as a boolean array, for small cases and tests. Attention never builds this."""
         return _evaluate(_dense, self)
 
     def tiles(
         self, block_q: int = 128, block_kv: int = 128
     ) -> tuple[Bool[Array, "batch heads q_tiles kv_tiles"], Bool[Array, "batch heads q_tiles kv_tiles"]]:
-        """(full, partial): the tiles in which all pairs inside the array are allowed, and only some are."""
+        """Returns (full, partial): the tiles that allow all their pairs inside the array, and only some."""
         return _evaluate(_tiles, self, static_int("block_q", block_q, 1), static_int("block_kv", block_kv, 1))
 
     def __and__(self, other: "Mask | AnyArray") -> "Mask":
@@ -103,7 +103,7 @@ class Mask(abc.ABC):
     def _repr_html_(self) -> str | None:
         if is_traced(self):
             return None
-        from rtcwm_jax.masks.pictures.drawing import as_html  # matplotlib is slow to import
+        from rtcwm_jax.masks.pictures.drawing import as_html  # matplotlib is slow to import.
 
         own = self._blocks or (TILE, TILE)
         too_fine = max(self.shape[2:]) > MAX_CELLS * min(own)
@@ -118,7 +118,7 @@ def _combine(sign: Literal["&", "|", "~"], *operands: Any) -> Mask:
 
 @functools.lru_cache(maxsize=16)
 def _static_layout(mask: Mask) -> Layout:
-    """Equal masks share a layout, and so its tables."""
+    """Caches layouts, so that equal static masks share their tables."""
     return mask._layout()
 
 
@@ -145,7 +145,7 @@ def chart(
     head: int = 0,
     head_dim: int = 128,
 ) -> Chart:
-    """What `plot_mask` draws, for the same arguments."""
+    """Returns what `plot_mask` draws for the same arguments."""
     if is_traced(mask):
         raise ValueError("mask must be concrete to be drawn, got a traced one; return it from jit first")
     batch, heads, q_rows, kv_rows = mask.shape
@@ -160,7 +160,7 @@ def chart(
 
 
 def _where_valid(layout: Layout, flags: Any) -> Any:
-    """Booleans have no NaN, so an invalid sample shows as one that sees nothing."""
+    """Clears the flags of invalid samples, since booleans have no NaN to mark them with."""
     return jax.tree.map(lambda x: x & layout.valid()[:, None, None, None], flags)
 
 
@@ -177,7 +177,7 @@ def _tiles(mask: Mask, block_q: int, block_kv: int) -> Any:
         grid = count_tiles(q_rows, block_q), count_tiles(kv_rows, block_kv)
         return (np.zeros((batch, heads, *grid), bool),) * 2
     layout = layout_of(mask)
-    # A tile larger than the array is as full as one that just fits, whose patterns are smaller.
+    # A tile larger than the array is as full as one that just fits, whose partial masks are smaller.
     return _where_valid(layout, layout.tiles(min(block_q, q_rows), min(block_kv, kv_rows)))
 
 
@@ -193,11 +193,11 @@ def _compiled(function: Any, mask: Mask, sizes: tuple[int, ...]) -> Any:
 def _evaluate(function: Any, mask: Mask, *sizes: int) -> Any:
     if jax.tree.leaves(mask):
         return _compiled(function, mask._with_batch_axis()._examined(), sizes)
-    return jax.tree.map(jnp.asarray, function(mask, *sizes))  # static masks need no compiler
+    return jax.tree.map(jnp.asarray, function(mask, *sizes))  # A static mask needs no compilation.
 
 
 def brief(leaf: Any) -> str:
-    """A length, or each sample's, for a repr. JAX also puts placeholders in leaves."""
+    """Formats a leaf's values for a repr. The leaf may also be a tracer, or one of JAX's placeholders."""
     if is_traced(leaf) or not isinstance(leaf, np.ndarray | jax.Array):
         return "traced" if is_traced(leaf) else str(leaf)
     return np.array2string(

@@ -1,7 +1,7 @@
 """`block_causal`: each chunk of frames sees itself and the past. `teacher_forcing` shares its class.
 
-A chunk of frames [a, e) sees itself, the frames before it that are under `sink`, and the frames from
-e - (window - sink) up to it.
+A chunk of frames [start, end) sees itself, the earlier frames that are among the first `sink`, and the
+earlier frames from end - (window - sink) on.
 """
 
 import dataclasses
@@ -29,7 +29,7 @@ class BlockCausalMask(Mask):
     _chunks: tuple[int, ...]
     _window: int | None
     _sink: int
-    _forced: bool  # whether noisy chunks follow the clean ones
+    _forced: bool  # With teacher forcing, noisy chunks follow the clean ones.
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -40,8 +40,8 @@ class BlockCausalMask(Mask):
     def _lengths(self) -> PerChunk:
         return self._frame_rows * np.array(self._chunks * (1 + self._forced), np.int32)
 
-    def _seeing(self, first: PerChunk, end: PerChunk) -> Intervals:
-        """Each chunk sees the frames from `first` up to `end`."""
+    def _intervals(self, first: PerChunk, end: PerChunk) -> Intervals:
+        """Returns the layout in which each chunk sees the frames from `first` up to `end`."""
         first, end = (np.repeat(self._frame_rows * x, self._lengths)[None] for x in (first, end))
         return Intervals(lambda: (first, end), *self.shape[2:])
 
@@ -58,7 +58,7 @@ class BlockCausalMask(Mask):
             ]
         else:
             seen = [(oldest, end), (none, sink)]
-        parts = [self._seeing(first, end) for first, end in seen if end.any()]
+        parts = [self._intervals(first, end) for first, end in seen if end.any()]
         runs = RunStructure(
             len(self._lengths), (self._lengths, np.full(frames * (1 + self._forced), self._frame_rows))
         )

@@ -15,7 +15,7 @@ from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.masks.pictures.outline import Outline
 from rtcwm_jax.masks.run_mask import everything, outline_runs
 from rtcwm_jax.masks.tables.blocks import Blocks
-from rtcwm_jax.masks.tables.layout import unfolded
+from rtcwm_jax.masks.tables.layout import prevent_folding
 
 _SIZES = ("block_q", "block_kv", "seq_q", "seq_kv")
 
@@ -58,7 +58,7 @@ class BlockSelection(Mask):
 
     @classmethod
     def tree_unflatten(cls, sizes: tuple[int, ...], leaves: tuple[Any]) -> "BlockSelection":
-        selection = object.__new__(cls)  # transformations pass leaves that the checks would refuse
+        selection = object.__new__(cls)  # Transformations pass leaves that the checks would refuse.
         selection.__dict__.update(zip(_SIZES, sizes, strict=True), keep=leaves[0])
         return selection
 
@@ -72,10 +72,10 @@ class BlockSelection(Mask):
 
     def _layout(self) -> Blocks:
         # With the barrier on `keep` itself, XLA would have to store an array that the caller computes.
-        zero = unfolded(jnp.zeros((), jax.dtypes.canonicalize_dtype(self.keep.dtype)))
+        zero = prevent_folding(jnp.zeros((), jax.dtypes.canonicalize_dtype(self.keep.dtype)))
         kept, valid = self.keep != zero, np.ones(1, bool)
         if self.keep.dtype != bool:
-            # An invalid sample is all visible, so that NaN reaches all of it.
+            # An invalid sample is left unmasked, so that NaN reaches all its results.
             valid = (self.keep >= zero).all((1, 2, 3))
             kept |= ~valid[:, None, None, None]
         return Blocks(kept, self.block_q, self.block_kv, self.seq_q, self.seq_kv, valid)
@@ -85,7 +85,7 @@ class BlockSelection(Mask):
         return None if 1 in (self.block_q, self.block_kv) else (self.block_q, self.block_kv)
 
     def _finite_keys(self) -> Bool[AnyArray, "batch kv_rows"] | None:
-        """A mask that is the same for all queries marks padding keys."""
+        """Treats a mask that is the same for all queries as a key padding mask."""
         return (self.keep != 0).any((1, 2)) if self.block_kv == 1 == self.keep.shape[2] else None
 
     def _outline(self, sample: int, head: int) -> Outline:
@@ -105,7 +105,7 @@ class BlockSelection(Mask):
 def pair_mask(
     allowed: Bool[AnyArray, "batch heads #q_rows #kv_rows"], q_rows: int, kv_rows: int
 ) -> BlockSelection:
-    """A boolean array as a selection of single rows. An axis that broadcasts is one block."""
+    """Wraps a boolean array as a `BlockSelection` of 1 x 1 blocks. An axis that broadcasts is one block."""
     if not isinstance(allowed, np.ndarray | jax.Array):
         raise TypeError(
             f"mask must be one of this library's masks or a 4-D bool array, got {type(allowed).__name__}"
@@ -132,7 +132,7 @@ def pair_mask(
 
 
 def checked_mask(name: str, mask: Any, queries: tuple[int, ...], kv_rows: int) -> Mask:
-    """What a caller gave as a mask, None and arrays included, for `queries` of (batch, rows, heads)."""
+    """Checks a caller's mask, array or None, and returns a `Mask`. `queries` is (batch, rows, heads)."""
     batch, q_rows, heads = queries
     if mask is None:
         mask = everything(q_rows, kv_rows)

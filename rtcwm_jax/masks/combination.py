@@ -1,4 +1,4 @@
-"""`a & b`, `a | b` and `~a`."""
+"""Combinations of masks: `a & b`, `a | b` and `~a`."""
 
 import dataclasses
 import functools
@@ -20,32 +20,32 @@ from rtcwm_jax.masks.block_selection import pair_mask
 from rtcwm_jax.masks.pictures.outline import Outline, outline_of, with_padding
 from rtcwm_jax.masks.tables.algebra import Inverted, Joined
 from rtcwm_jax.masks.tables.intervals import Intervals, overlap
-from rtcwm_jax.masks.tables.layout import Layout, RealRows
+from rtcwm_jax.masks.tables.layout import Layout, RealLengths
 from rtcwm_jax.masks.tables.runs import Runs
 
 MAX_OPERANDS = 1024
 MAX_DEPTH = 32
 
 
-def _within(layout: Layout, real: Sequence[Int32[AnyArray, " batch"]], rows: tuple[int, int]) -> Layout:
-    """`layout` with the padding hidden."""
+def _mask_padding(layout: Layout, real: Sequence[Int32[AnyArray, " batch"]], rows: tuple[int, int]) -> Layout:
+    """Returns `layout` with all but the first `real` queries and keys masked."""
     one_run = Runs(real[0][:, None], real[1][:, None], namespace(*real).ones((1, 1, 1), bool), *rows)
     return Joined("&", [layout, one_run])
 
 
 @dataclasses.dataclass(frozen=True)
-class _Guarded(Layout):
-    """A traced expression, which has all the padding and the faults of its operands."""
+class _TracedExpression(Layout):
+    """A traced combination. A row is padding, and a sample invalid, if it is so in any operand."""
 
     expression: Layout
     operands: Sequence[Layout]
     rows: tuple[int, int]
-    shows_padding: bool
+    may_allow_padding: bool
 
     def valid(self) -> Bool[AnyArray, " batch"]:
         return functools.reduce(operator.and_, (operand.valid() for operand in self.operands))
 
-    def real_rows(self) -> RealRows:
+    def real_rows(self) -> RealLengths:
         padded = [real for operand in self.operands if (real := operand.real_rows())]
         if not padded:
             return None
@@ -55,18 +55,18 @@ class _Guarded(Layout):
         )
         return real_q, real_kv
 
-    def _cleared(self) -> Layout:
-        real = self.shows_padding and self.real_rows()
-        return _within(self.expression, real, self.rows) if real else self.expression
+    def _with_padding_masked(self) -> Layout:
+        real = self.may_allow_padding and self.real_rows()
+        return _mask_padding(self.expression, real, self.rows) if real else self.expression
 
     def allowed(
         self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]
     ) -> Bool[Array, "batch heads queries keys"]:
-        return self._cleared().allowed(queries, keys)
+        return self._with_padding_masked().allowed(queries, keys)
 
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
-        """An invalid sample is all visible, so that NaN reaches all of it."""
-        tiles = self._cleared().tile_map(block_q, block_kv)
+        """Leaves an invalid sample unmasked, so that NaN reaches all its results."""
+        tiles = self._with_padding_masked().tile_map(block_q, block_kv)
         return dataclasses.replace(
             tiles, mask_index=jnp.where(self.valid()[:, None, None, None], tiles.mask_index, FULL)
         )
@@ -75,7 +75,7 @@ class _Guarded(Layout):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, repr=False)
 class Combination(Mask):
-    _operands: tuple[Mask, ...]  # none is a combination by the same sign
+    _operands: tuple[Mask, ...]  # None of them is a combination with the same operator.
     _sign: Literal["&", "|", "~"] = dataclasses.field(metadata={"static": True})
 
     @property
@@ -99,7 +99,8 @@ class Combination(Mask):
         if self._sign == "~":
             return Inverted(parts[0])
         intervals = [part for part in parts if isinstance(part, Intervals)]
-        if self._sign == "&" and len(intervals) > 1:  # such as causal documents: one table instead of three
+        # Intervals intersect directly, so causal & documents builds one table and not three.
+        if self._sign == "&" and len(intervals) > 1:
             parts = [overlap(intervals), *(part for part in parts if not isinstance(part, Intervals))]
         return parts[0] if len(parts) == 1 else Joined(self._sign, parts)
 
@@ -109,14 +110,16 @@ class Combination(Mask):
         if expression.static:
             return expression
         nested = any(isinstance(x, Combination) and jax.tree.leaves(x) for x in self._operands)
-        return _Guarded(expression, list(layouts.values()), self.shape[2:], nested or self._sign != "&")
+        return _TracedExpression(
+            expression, list(layouts.values()), self.shape[2:], nested or self._sign != "&"
+        )
 
     @property
     def _blocks(self) -> tuple[int, int] | None:
-        followed = [blocks for operand in self._operands if (blocks := operand._blocks)]
-        if not followed:
+        sparse_blocks = [blocks for operand in self._operands if (blocks := operand._blocks)]
+        if not sparse_blocks:
             return None
-        block_q, block_kv = (math.gcd(*sizes) for sizes in zip(*followed, strict=True))
+        block_q, block_kv = (math.gcd(*sizes) for sizes in zip(*sparse_blocks, strict=True))
         return block_q, block_kv
 
     def _finite_keys(self) -> Bool[AnyArray, "batch kv_rows"] | None:
@@ -132,7 +135,9 @@ class Combination(Mask):
             for mask, _ in self._plain_masks()
         }
         real = np.min([outline.real or rows for outline in outlines.values()], axis=0).astype(np.int32)
-        layout = _within(self._expression(lambda mask: outlines[id(mask)].layout), list(real[:, None]), rows)
+        layout = _mask_padding(
+            self._expression(lambda mask: outlines[id(mask)].layout), list(real[:, None]), rows
+        )
         named = next((x for x in outlines.values() if x.q_bands), None)
         if named is None:
             return outline_of(layout, rows)
@@ -146,12 +151,14 @@ class Combination(Mask):
 
 
 def _as_masks(sign: str, operands: Sequence[Any]) -> list[Mask]:
-    """Checks that the operands, of which one is a mask, go together."""
+    """Checks that the operands, at least one of which is a mask, agree in shape. Arrays become masks."""
     shapes = [x.shape for x in operands]
     rows = next(x.shape[2:] for x in operands if isinstance(x, Mask))
     for x in operands:
-        spread = () if isinstance(x, Mask) else (1,)
-        if len(x.shape) == 4 and any(n not in (m, *spread) for n, m in zip(x.shape[2:], rows, strict=True)):
+        broadcast = () if isinstance(x, Mask) else (1,)
+        if len(x.shape) == 4 and any(
+            n not in (m, *broadcast) for n, m in zip(x.shape[2:], rows, strict=True)
+        ):
             sizes = " and ".join(f"{shape[2]} x {shape[3]}" for shape in shapes)
             raise ValueError(f"the operands of {sign} must be for the same rows, got {sizes}")
     masks = [

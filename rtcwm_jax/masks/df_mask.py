@@ -31,7 +31,7 @@ from rtcwm_jax.masks.tables.runs import Runs
 
 
 class Span(NamedTuple):
-    """Python integers in a static mask; int32 [batch or 1] in one with a capacity."""
+    """`df_mask`'s arguments: Python integers in a static mask, and int32 [batch or 1] with a capacity."""
 
     head_rows: Any
     duv_rows: Any
@@ -61,23 +61,24 @@ class _SpanRuns(Runs):
         proxies = [RunGroup((run,), max(rows // window, 1), may_be_short=True) for run in proxy]
         videos = [RunGroup((run,), self.geometry.chunk_rows) for run in video]
         growing = [RunGroup(tuple(static), rows, may_be_short=True), *videos[:window]]
-        # Later video chunks have lost sight of the first, so each is a chain of its own.
+        # Later video chunks no longer see the first one, so each is a chain of its own.
         return structure._replace(chains=[proxies, growing, *([chunk] for chunk in videos[window:])])
 
 
 def _span_layout(span: Span, rows: int, geometry: Geometry) -> Runs:
-    """`span` holds [batch or 1] arrays. There is a run for every video chunk that `rows` has room for."""
+    """Builds the runs from a `span` of [batch or 1] arrays, with one for every video chunk that fits."""
     xp = namespace(*span)
-    zero = 0 * sum(span)  # adding it broadcasts, and on Explicit mesh axes also splits all of them alike
+    # Adding this broadcasts the values, and on Explicit mesh axes also shards them all alike.
+    zero = 0 * sum(span)
     head, duv, audio, n_chunks, first_chunk, sees_first = ((x + zero)[:, None] for x in span)
-    room = rows // geometry.chunk_rows if xp is jnp else int(n_chunks[0, 0])
-    video = np.int32(geometry.chunk_rows) * (np.arange(room, dtype=np.int32) < n_chunks)
+    max_chunks = rows // geometry.chunk_rows if xp is jnp else int(n_chunks[0, 0])
+    video = np.int32(geometry.chunk_rows) * (np.arange(max_chunks, dtype=np.int32) < n_chunks)
     proxy = xp.repeat(duv // geometry.span_chunks, geometry.span_chunks, axis=1)
     lengths: Int32[AnyArray, "batch runs"] = xp.concatenate([head, proxy, audio, video], axis=1)
-    wrong = (duv % geometry.span_chunks != 0) | (n_chunks < 0) | (n_chunks > room) | (first_chunk < 0)
-    lengths = xp.where(wrong, -1, lengths)  # `Runs` spoils a sample with a negative length
+    invalid = (duv % geometry.span_chunks != 0) | (n_chunks < 0) | (n_chunks > max_chunks) | (first_chunk < 0)
+    lengths = xp.where(invalid, -1, lengths)  # A negative length makes the sample invalid.
 
-    role, chunk = np.array(span_labels(room, geometry), np.int32).T
+    role, chunk = np.array(span_labels(max_chunks, geometry), np.int32).T
     # Once the video is past the last proxy chunk its number no longer matters, and must not overflow.
     chunk = chunk + (role == VIDEO) * xp.minimum(first_chunk, geometry.span_chunks)
     allows: Bool[AnyArray, "batch runs runs"] = df_allows(

@@ -16,7 +16,7 @@ from rtcwm_jax.masks.pictures.outline import Outline, name_bands
 from rtcwm_jax.masks.run_mask import checked_lengths
 from rtcwm_jax.masks.tables.explicit_axes import on_any_mesh, split_of
 from rtcwm_jax.masks.tables.intervals import Edges, Intervals, run_intervals
-from rtcwm_jax.masks.tables.layout import unfolded
+from rtcwm_jax.masks.tables.layout import prevent_folding
 
 
 def _own_document(lengths: Int32[AnyArray, "batch documents"], rows: int) -> Intervals:
@@ -75,7 +75,7 @@ class PaddedDocuments(Mask):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SegmentDocuments(Mask):
-    _opens: Bool[AnyArray, "batch rows"]  # whether a document starts at this row
+    _opens: Bool[AnyArray, "batch rows"]  # It is True where a document starts.
 
     @property
     def shape(self) -> tuple[int, int, int, int]:
@@ -86,7 +86,7 @@ class SegmentDocuments(Mask):
         return jax.tree.map(lambda opens: opens.reshape(-1, opens.shape[-1]), self)
 
     def _edges(self) -> Edges:
-        rows, opens = self.shape[2], unfolded(jnp.asarray(self._opens))
+        rows, opens = self.shape[2], prevent_folding(jnp.asarray(self._opens))
         row, closes = jnp.arange(rows, dtype=jnp.int32)[None], jnp.roll(opens, -1, axis=1)
         first = lax.cummax(jnp.where(opens, row, 0), axis=1)
         return first, lax.cummin(jnp.where(closes, row + 1, rows), axis=1, reverse=True)

@@ -1,4 +1,4 @@
-"""`from_function`: the mask of a rule over row numbers, held as a table."""
+"""`from_function`: a mask given by a rule like FlexAttention's `mask_mod`, and stored as a table."""
 
 import dataclasses
 import math
@@ -16,18 +16,18 @@ from rtcwm_jax.masks.pictures.outline import Outline, outline_of
 from rtcwm_jax.masks.tables.layout import TILE
 from rtcwm_jax.masks.tables.partial_masks import distinct
 from rtcwm_jax.masks.tables.stored import ChosenTable, StoredTable
-from rtcwm_jax.masks.tables.tabulate import Rule, Shape, tabulate, tile_grid
+from rtcwm_jax.masks.tables.tabulate import MaskMod, Shape, tabulate, tile_grid
 
-# These take 512 MiB, and are constants of every program that uses the mask.
+# The mask index of this many tiles takes 512 MiB, and is a constant of every program that uses the mask.
 MAX_TILES = 2**27
-# Fine tiles pay where they leave out a tenth of what tiles three times as wide would visit.
-_FINE_KEYS, _WORTH_FOLLOWING = 64, 0.9
+# Narrow tiles pay if they skip a tenth of the work that tiles three times as wide would do.
+_FINE_BLOCK_KV, _MAX_FINE_SHARE = 64, 0.9
 
 
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, repr=False)
 class StaticRuleMask(Mask):
-    """Inside a `RuleMask`, its heads are that mask's distinct tables."""
+    """A rule's table. Inside a `RuleMask`, its head axis runs over that mask's distinct tables."""
 
     _shape: Shape
     _mask_index: bytes
@@ -44,12 +44,12 @@ class StaticRuleMask(Mask):
 
     @property
     def _blocks(self) -> tuple[int, int] | None:
-        live = layout_of(self).tile_map(TILE, _FINE_KEYS).mask_index != EMPTY
-        starts = np.arange(0, live.shape[3], 3)
-        coarse = np.logical_or.reduceat(live, starts, axis=3).sum((0, 1, 2)) @ np.diff(
-            starts, append=live.shape[3]
+        active = layout_of(self).tile_map(TILE, _FINE_BLOCK_KV).mask_index != EMPTY
+        starts = np.arange(0, active.shape[3], 3)
+        coarse = np.logical_or.reduceat(active, starts, axis=3).sum((0, 1, 2)) @ np.diff(
+            starts, append=active.shape[3]
         )
-        return (TILE, _FINE_KEYS) if live.sum() < _WORTH_FOLLOWING * coarse else None
+        return (TILE, _FINE_BLOCK_KV) if active.sum() < _MAX_FINE_SHARE * coarse else None
 
     def _outline(self, sample: int, head: int) -> Outline:
         stored = self._layout()
@@ -63,7 +63,7 @@ class StaticRuleMask(Mask):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RuleMask(Mask):
-    """A rule with several samples or heads. Its leaf lets `vmap` and devices take those apart."""
+    """A rule with several samples or heads. A leaf picks their tables, so it can be mapped or sharded."""
 
     _choice: Int32[AnyArray, "batch heads 1 1"]
     _tables: StaticRuleMask = dataclasses.field(metadata={"static": True})
@@ -91,7 +91,7 @@ class RuleMask(Mask):
 
 
 def from_function(
-    rule: Rule, rows: int, *, kv_rows: int | None = None, batch: int = 1, heads: int = 1
+    rule: MaskMod, rows: int, *, kv_rows: int | None = None, batch: int = 1, heads: int = 1
 ) -> Mask:
     """The mask of a rule, like FlexAttention's `mask_mod`. The rule is evaluated now, and never in a call.
 

@@ -1,4 +1,4 @@
-"""`plot_mask`."""
+"""`plot_mask`: a picture of a mask's tiles."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -36,7 +36,7 @@ def plot_mask(
         head_dim: for the FLOPs, which are 4 * allowed pairs * head_dim.
         ax: axes to draw in. By default a new figure that pyplot does not know of.
     """
-    from rtcwm_jax.masks.pictures.drawing import draw  # matplotlib is slow to import
+    from rtcwm_jax.masks.pictures.drawing import draw  # matplotlib is slow to import.
 
     own = (mask.block_q, mask.block_kv) if isinstance(mask, BlockSelection) else (TILE, TILE)
     if not isinstance(mask, Mask):

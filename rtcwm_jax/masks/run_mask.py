@@ -1,4 +1,4 @@
-"""`run_mask`: any runs of rows, and a matrix of which sees which."""
+"""`run_mask`: runs of consecutive rows, and a matrix that says which run sees which."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,11 +14,11 @@ from rtcwm_jax import checks
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.pictures.outline import Outline, name_bands
 from rtcwm_jax.masks.tables.intervals import run_intervals
-from rtcwm_jax.masks.tables.layout import Layout, unfolded
+from rtcwm_jax.masks.tables.layout import Layout, prevent_folding
 from rtcwm_jax.masks.tables.runs import Runs
 
 _NEEDS_CAPACITY = "; pass capacity= to use traced or per-sample values"
-# Up to this many runs on an axis the tables are small anyway, so nothing about `allows` need be compiled in.
+# Up to this many runs on an axis the tables are small anyway, so no program is specialised to `allows`.
 _FEW_RUNS = 16
 
 Labels = tuple[str, ...] | None
@@ -31,7 +31,7 @@ def outline_runs(
     allows: Bool[np.ndarray, "q_runs kv_runs"],
     names: tuple[list[tuple[str, str]], ...] | None = None,
 ) -> Outline:
-    """One sample's runs. `names` has each axis's kinds and numbers."""
+    """Returns the outline of one sample's runs. `names` has each run's (kind, number), for each axis."""
     lengths, rows = (q_lengths, kv_lengths), mask.shape[2:]
     q_bands, kv_bands = map(name_bands, lengths, rows, names) if names else ([], [])
     runs = Runs(q_lengths.astype(np.int32)[None], kv_lengths.astype(np.int32)[None], allows[None], *rows)
@@ -49,16 +49,17 @@ def _labelled_outline(mask: "StaticRunMask | PaddedRunMask", leaves: Any, sample
 
 
 def _is_staircase(allows: Bool[np.ndarray, "q_runs kv_runs"]) -> bool:
-    """Whether each run sees one stretch of runs, whose ends never step back."""
+    """Says whether each run sees one interval of runs, whose two ends never decrease from run to run."""
     first, end = allows.argmax(1), allows.shape[1] - allows[:, ::-1].argmax(1)
     return bool((allows.sum(1) == end - first).all() and (np.diff([first, end]) >= 0).all())
 
 
 def _max_partial_masks(allows: Bool[np.ndarray, "batch q_runs kv_runs"]) -> int | None:
-    """A bound on the patterns for any lengths, if it saves much. Rounding it up makes recompiling rare.
+    """Returns a bound on the number of partial masks for any lengths, or None if it would save little.
 
-    A partial tile holds a place where neighbours in `allows` differ. That place is a boundary on one axis,
-    which lies in one tile, and a run on the other, which touches three kinds of tile.
+    A partial tile holds a place where neighbouring entries of `allows` differ. On one axis that place is a
+    boundary, which lies in one tile. On the other it is a run, which touches at most three kinds of tile (see
+    `tables/runs.py`). The bound is rounded up to a power of two, so that recompiling is rare.
     """
     padded = (np.pad(sample, (0, 1)) for sample in allows)
     changes = max(sum(np.count_nonzero(np.diff(x, axis=axis)) for axis in (0, 1)) for x in padded)
@@ -101,7 +102,7 @@ class PaddedRunMask(Mask):
     _allows: Bool[AnyArray, "batch q_runs kv_runs"]
     _capacities: tuple[int, int] = dataclasses.field(metadata={"static": True})
     _labels: tuple[Labels, Labels] = dataclasses.field(metadata={"static": True})
-    # What a concrete `allows` of many runs showed, which keeps the tables small. Only `_examined` sets these.
+    # These describe a concrete `allows` of many runs, and keep the tables small. Only `_examined` sets them.
     _staircase: bool = dataclasses.field(default=False, metadata={"static": True})
     _max_partial_masks: int | None = dataclasses.field(default=None, metadata={"static": True})
 
@@ -128,7 +129,7 @@ class PaddedRunMask(Mask):
         runs = Runs(q_lengths, kv_lengths, allows, *self._capacities, self._max_partial_masks)
         if not self._staircase:
             return runs
-        allows = unfolded(allows)
+        allows = prevent_folding(allows)
         first = allows.argmax(2).astype(jnp.int32)
         end = first + allows.astype(jnp.int32).sum(2, dtype=jnp.int32)
         intervals = run_intervals(q_lengths, kv_lengths, first, end, *self._capacities)
@@ -143,12 +144,12 @@ class PaddedRunMask(Mask):
 
 
 def everything(q_rows: int, kv_rows: int) -> StaticRunMask:
-    """No mask, as a mask."""
+    """Returns the mask that allows every pair."""
     return StaticRunMask((q_rows,), (kv_rows,), np.ones(1, bool).tobytes())
 
 
 def checked_lengths(name: str, lengths: Any, capacity_name: str, capacity: Any) -> tuple[AnyArray, int]:
-    """The lengths as a leaf, and the rows of the arrays they describe."""
+    """Checks run lengths, and returns them as a leaf with the sequence length of their arrays."""
     leaf = checks.int_leaf(name, lengths, rank=1)
     if leaf.shape[1] > checks.MAX_RUNS:
         raise ValueError(f"{name} must have at most {checks.MAX_RUNS} runs, got {leaf.shape[1]}")

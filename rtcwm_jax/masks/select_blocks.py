@@ -30,7 +30,7 @@ def _bounds(rows: int, block: int) -> tuple[Int32[np.ndarray, " tiles"], Int32[n
 def _tile_means(
     x: Float[Array, "batch rows heads dim"], block: int, real: Bool[AnyArray, "#batch rows"]
 ) -> Float32[Array, "batch tiles heads dim"]:
-    """The mean of each tile's real rows."""
+    """Returns the mean of each tile's rows, leaving out the padding."""
     block, real = min(block, x.shape[1]), real[:, :, None, None]
 
     def sums(x: Array) -> Array:
@@ -65,8 +65,8 @@ def _keep(
     # As a fraction, 0.3 of 10 candidates is 3; in floating point it could round up to 4.
     share = Fraction(budget).limit_denominator(10**6) or Fraction(budget)
     quota = jnp.array([math.ceil(share * candidates) for candidates in range(len(kv_starts) + 1)], jnp.int32)
-    place = jnp.argsort(jnp.lexsort((-scores, ~others), axis=-1), axis=-1)
-    return always | (place < quota[others.sum(-1, keepdims=True)])
+    rank = jnp.argsort(jnp.lexsort((-scores, ~others), axis=-1), axis=-1)
+    return always | (rank < quota[others.sum(-1, keepdims=True)])
 
 
 @functools.partial(jax.jit, static_argnames=("budget", "block_q", "block_kv"))

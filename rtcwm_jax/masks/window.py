@@ -44,7 +44,7 @@ class Window(Mask):
 
 
 def reach_or_none(name: str, value: Any, lowest: int = 0) -> int | None:
-    """A bound that may be absent. Other libraries write that as -1, which must not pass for a distance."""
+    """Checks an optional bound. Other libraries write no bound as -1, which must not pass for a distance."""
     if value is None:
         return None
     reach = checks.static_int(name, value, -(2**63), 2**63)

@@ -12,7 +12,7 @@ MAX_CELLS = 1024
 
 Range = tuple[int, int]
 Tiles = Bool[np.ndarray, "q_tiles kv_tiles"]
-Rows = Int32[np.ndarray, " rows"]
+RowNumbers = Int32[np.ndarray, " rows"]
 
 
 class Band(NamedTuple):
@@ -25,12 +25,13 @@ class Band(NamedTuple):
 
 
 class Chart(NamedTuple):
-    """A grid of tiles. Pairs are in the order (queries, keys)."""
+    """A grid of tiles to draw. `blocks`, `views` and `bands` are each (for the queries, for the keys)."""
 
     title: str
     full: Tiles
     partial: Tiles
-    allowed: Callable[[Rows, Rows], Bool[np.ndarray, "queries keys"]]  # asked only up close
+    # It is called only for a view that shows single pairs.
+    allowed: Callable[[RowNumbers, RowNumbers], Bool[np.ndarray, "queries keys"]]
     blocks: Range
     views: tuple[Range, Range]
     bands: tuple[list[Band], list[Band]]
@@ -43,7 +44,7 @@ def _joined(first: Band, last: Band) -> Band:
 
 
 def legible(bands: list[Band], view: Range, narrowest: float) -> list[Band]:
-    """The bands in view, with neighbours of one kind joined, as in "proxy 0-5", until each is wide enough."""
+    """Returns the bands in view, with neighbours of one kind joined ("proxy 0-5") until wide enough."""
     clipped = (band._replace(start=max(band.start, view[0]), end=min(band.end, view[1])) for band in bands)
     wide: list[Band] = []
     for _, alike in itertools.groupby((b for b in clipped if b.end > b.start), lambda band: band.kind):

@@ -18,14 +18,14 @@ from pallas_kernels.tables import count_tiles
 from rtcwm_jax.geometry import ROLE_NAMES
 from rtcwm_jax.masks.pictures.chart import MAX_CELLS, Band, Chart, Range, legible
 
-_SKIPPED, _PARTIAL, _FULL = range(3)  # then one colour for the keys of each role
+_SKIPPED, _PARTIAL, _FULL = range(3)  # The later colours are for the keys of each role.
 _COLOURS = ("#f1f1ee", "#f4a340", "#2f6fad", "#5d6572", "#1b9e85", "#2f6fad")
 _MAX_LABELS = 28
 _MAX_GRID_LINES = 64
 
 
 class Picture(Figure):
-    """Shows itself in a notebook, and unlike pyplot's figures is freed when dropped."""
+    """A figure that shows itself in a notebook, and unlike pyplot's is freed when dropped."""
 
     def _repr_png_(self) -> bytes:
         png = io.BytesIO()
@@ -34,7 +34,7 @@ class Picture(Figure):
 
 
 def _cell_edges(view: Range, block: int) -> Int[np.ndarray, " cells+1"]:
-    """Whole tiles that cover the view. If they are too many for the screen, one stands for several."""
+    """Returns the edges of the tiles that cover the view. Past `MAX_CELLS`, one tile stands for several."""
     step = block * count_tiles(count_tiles(view[1] - view[0], block), MAX_CELLS)
     return np.arange(view[0] // block * block, view[1] + step, step, dtype=np.int32)
 
@@ -64,7 +64,7 @@ def _paint(ax: Axes, chart: Chart) -> list[Patch]:
 
 
 def _mark_axis(axis: Axis, bands: list[Band], view: Range) -> None:
-    """Row numbers as major ticks, and as minor ones the names of the bands that have room for one."""
+    """Puts row numbers on the major ticks, and on the minor ticks the names of the bands that have room."""
     axis.set_major_locator(MaxNLocator(5, integer=True))
     axis.set_major_formatter("{x:,.0f}")
     room, labels = (view[1] - view[0]) / _MAX_LABELS, dict[float, str]()
@@ -76,8 +76,8 @@ def _mark_axis(axis: Axis, bands: list[Band], view: Range) -> None:
     axis.set_ticks(list(labels), list(labels.values()), minor=True, parse_math=False, usetex=False)
 
 
-def _rule(ax: Axes, chart: Chart) -> None:
-    """Lines between bands, tiles and single rows, where they are few enough to tell apart."""
+def _draw_grid_lines(ax: Axes, chart: Chart) -> None:
+    """Draws lines between bands, tiles and single rows, where they are few enough to tell apart."""
     rulers: tuple[Any, Any] = ax.hlines, ax.vlines
     axes = zip(rulers, chart.bands, chart.blocks, chart.views, chart.views[::-1], strict=True)
     for draw, bands, block, (start, end), other in axes:
@@ -96,7 +96,7 @@ def draw(chart: Chart, ax: Axes | None = None) -> Figure:
     if ax is None:
         ax = Picture(figsize=(6.4, 6.8)).add_axes((0.15, 0.15, 0.74, 0.64))
     legend = _paint(ax, chart)
-    _rule(ax, chart)
+    _draw_grid_lines(ax, chart)
     _mark_axis(ax.yaxis, chart.bands[0], views[0])
     _mark_axis(ax.xaxis, chart.bands[1], views[1])
     ax.set(xlim=views[1], ylim=views[0][::-1], xlabel="keys", ylabel="queries")
@@ -117,7 +117,7 @@ def as_html(chart: Chart, caption: str) -> str:
 
 
 def with_caption(figure: Figure, caption: str) -> str:
-    """HTML for the caption over the picture."""
+    """Returns HTML that shows the caption above the picture."""
     assert isinstance(figure, Picture)
     text, png = html.escape(caption), base64.b64encode(figure._repr_png_()).decode()
     return f'<div><code>{text}</code><br><img alt="{text}" src="data:image/png;base64,{png}"></div>'

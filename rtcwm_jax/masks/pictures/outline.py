@@ -1,4 +1,4 @@
-"""One sample and head of a mask, in NumPy so that drawing it compiles nothing, and its chart."""
+"""One sample and head of a mask, held in NumPy so that drawing it compiles nothing, and its chart."""
 
 import itertools
 from collections.abc import Sequence
@@ -12,34 +12,32 @@ from rtcwm_jax import checks
 from rtcwm_jax.masks.pictures.chart import Band, Chart, Range
 from rtcwm_jax.masks.tables.layout import TILE, Layout
 
-# The largest mask there can be, in tiles of the default size.
+# The largest possible mask has this many tiles of the default size.
 _MAX_TILES = (checks.MAX_ROWS // TILE) ** 2
 
 
 class Outline(NamedTuple):
     layout: Layout
-    pairs: int  # that are allowed
+    pairs: int  # It counts the allowed pairs.
     q_bands: list[Band]
     kv_bands: list[Band]
-    real: Range | None = None  # the queries and keys before the padding
+    real: Range | None = None  # These count the queries and keys before the padding.
 
 
 def outline_of(
     layout: Layout, rows: Range, q_bands: Sequence[Band] = (), kv_bands: Sequence[Band] = ()
 ) -> Outline:
-    """The outline of a static layout, whose pairs are counted in its tables."""
+    """Returns the outline of a static layout, counting the allowed pairs from its table."""
     tiles = limit_keys(layout.tile_map(TILE, TILE), rows[1])
-    mask_index, in_row = (
-        tiles.mask_index[0, 0],
-        np.bitwise_count(tiles.partial_masks[0]).sum(2, dtype=np.int32),
-    )
+    mask_index = tiles.mask_index[0, 0]
+    in_row = np.bitwise_count(tiles.partial_masks[0]).sum(2, dtype=np.int32)
     whole, last = in_row.sum(1, dtype=np.int32), in_row[:, : (rows[0] - 1) % TILE + 1].sum(1)
     pairs = whole[mask_index[:-1]].sum(dtype=np.int64) + last[mask_index[-1]].sum()
     return Outline(layout, int(pairs), list(q_bands), list(kv_bands))
 
 
 def with_padding(bands: Sequence[Band], real: int, rows: int) -> list[Band]:
-    """The bands up to row `real`, and then one of padding."""
+    """Cuts the bands off at row `real`, and adds one band of padding after them."""
     cut = [*(band._replace(end=min(band.end, real)) for band in bands), Band(real, rows, "padding")]
     return [band for band in cut if band.end > band.start]
 
@@ -77,7 +75,7 @@ def _engineering(number: int) -> str:
 def chart_of(
     outline: Outline, rows: Range, blocks: Range, views: tuple[Range, Range], head_dim: int, which: str
 ) -> Chart:
-    """The tiles under a summary of the work in the whole mask, which starts with `which`."""
+    """Builds the chart. Its title starts with `which`, and sums up the work in the whole mask."""
     layout, pairs, *_ = outline
     full, partial = (np.asarray(flags[0, 0]) for flags in layout.tiles(*blocks))
     visited = int(full.sum() + partial.sum())

@@ -1,1 +1,1 @@
-"""The layouts that turn a mask into block-index tables. `layout.py` has their interface."""
+"""The layouts, which build the tables of `pallas_kernels/tables.py`. `layout.py` has their interface."""

@@ -1,4 +1,4 @@
-"""`&`, `|` and `~` on tables. Only a tile that is partial in both operands needs a new pattern."""
+"""`&`, `|` and `~` on tables. Only a tile that is partial in both operands needs a new partial mask."""
 
 import dataclasses
 import functools
@@ -9,51 +9,63 @@ from typing import Any, Literal
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Int32, UInt32
+from jaxtyping import Bool, Int32
 
 from pallas_kernels.bits import AnyArray, namespace
-from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, concatenate, index_tiles
+from pallas_kernels.tables import (
+    EMPTY,
+    FIRST_PARTIAL,
+    FULL,
+    MaskIndex,
+    PartialMasks,
+    TileMap,
+    concatenate,
+    index_tiles,
+)
 from rtcwm_jax.masks.tables.layout import Layout, RunStructure, built_once, each_sample
-from rtcwm_jax.masks.tables.partial_masks import check_size, compact, distinct, tidy
+from rtcwm_jax.masks.tables.partial_masks import check_size, compact, deduplicate, distinct
 
 Sign = Literal["&", "|"]
-MaskIndex = Int32[AnyArray, "batch heads q_tiles kv_tiles"]
-PartialMasks = UInt32[AnyArray, "batch slots block_q words"]
 
 _OPERATORS: dict[Sign, Callable[[Any, Any], Any]] = {"&": operator.and_, "|": operator.or_}
-# The state of a tile that decides the result whatever the other operand's is.
+# A tile with this mask index decides the result, whatever the other operand's tile is.
 _DECISIVE = {"&": EMPTY, "|": FULL}
 
 
 def _new_masks(
-    sign: Sign, a: TileMap, b: TileMap, mixed: AnyArray, room: int
+    sign: Sign, a: TileMap, b: TileMap, both_partial: AnyArray, max_masks: int
 ) -> tuple[MaskIndex, PartialMasks]:
-    """Patterns for the `mixed` tiles, of which a sample has at most `room`, and each one's place in them."""
-    combine, xp = _OPERATORS[sign], namespace(mixed)
+    """Combines the masks of the tiles that are partial in both tables, at most `max_masks` in a sample.
+
+    Returns each such tile's index in the new masks, and the new masks.
+    """
+    combine, xp = _OPERATORS[sign], namespace(both_partial)
     left, right = xp.broadcast_arrays(a.mask_index, b.mask_index)
     if xp is np:
-        places = np.zeros(mixed.shape, np.int32)
-        pairs, places[mixed] = distinct(np.stack([left[mixed], right[mixed]], axis=1))
-        return places, combine(a.partial_masks[:, pairs[:, 0]], b.partial_masks[:, pairs[:, 1]])
+        indices = np.zeros(both_partial.shape, np.int32)
+        pairs, indices[both_partial] = distinct(np.stack([left[both_partial], right[both_partial]], axis=1))
+        return indices, combine(a.partial_masks[:, pairs[:, 0]], b.partial_masks[:, pairs[:, 1]])
 
-    ours, theirs = (jnp.asarray(tiles.partial_masks) for tiles in (a, b))
-    counts = [partial_masks.shape[1] - FIRST_PARTIAL for partial_masks in (ours, theirs)]
+    a_masks, b_masks = (jnp.asarray(tiles.partial_masks) for tiles in (a, b))
+    counts = [masks.shape[1] - FIRST_PARTIAL for masks in (a_masks, b_masks)]
     cause = "two of its operands may be partial in the same tiles; use blocks that are multiples of 64 rows"
-    check_size(len(mixed) * min(room, math.prod(counts)), a.block_q, a.block_kv, cause)
-    if math.prod(counts) <= room:  # one for every pair of patterns
-        partial_masks = combine(ours[:, FIRST_PARTIAL:, None], theirs[:, None, FIRST_PARTIAL:])
-        places = (left - FIRST_PARTIAL) * counts[1] + right - FIRST_PARTIAL
-        return places, partial_masks.reshape(len(partial_masks), -1, *partial_masks.shape[3:])
+    check_size(len(both_partial) * min(max_masks, math.prod(counts)), a.block_q, a.block_kv, cause)
+    if math.prod(counts) <= max_masks:  # It takes no more to combine every mask of a with every mask of b.
+        partial_masks = combine(a_masks[:, FIRST_PARTIAL:, None], b_masks[:, None, FIRST_PARTIAL:])
+        indices = (left - FIRST_PARTIAL) * counts[1] + right - FIRST_PARTIAL
+        return indices, partial_masks.reshape(len(partial_masks), -1, *partial_masks.shape[3:])
 
-    def one_for_each_tile(mixed: Any, left: Any, right: Any, ours: Any, theirs: Any) -> tuple[Any, Any]:
-        places, tiles = compact(mixed, room)
-        return places, combine(ours[left.reshape(-1)[tiles]], theirs[right.reshape(-1)[tiles]])
+    def one_for_each_tile(
+        both_partial: Any, left: Any, right: Any, a_masks: Any, b_masks: Any
+    ) -> tuple[Any, Any]:
+        indices, tiles = compact(both_partial, max_masks)
+        return indices, combine(a_masks[left.reshape(-1)[tiles]], b_masks[right.reshape(-1)[tiles]])
 
-    return each_sample(one_for_each_tile, mixed, left, right, ours, theirs)
+    return each_sample(one_for_each_tile, both_partial, left, right, a_masks, b_masks)
 
 
-def _join(sign: Sign, a: TileMap, b: TileMap, most_mixed: int) -> TileMap:
-    """`most_mixed` bounds the tiles of one sample and head that are partial in both."""
+def _join(sign: Sign, a: TileMap, b: TileMap, max_both_partial: int) -> TileMap:
+    """Combines two tables. At most `max_both_partial` tiles of a sample and head are partial in both."""
     xp, decisive = namespace(a.mask_index, b.mask_index), _DECISIVE[sign]
     left, right = xp.asarray(a.mask_index), xp.asarray(b.mask_index)
     shift = a.partial_masks.shape[1] - FIRST_PARTIAL
@@ -63,27 +75,29 @@ def _join(sign: Sign, a: TileMap, b: TileMap, most_mixed: int) -> TileMap:
     )
     mask_arrays = [a.partial_masks, b.partial_masks[:, FIRST_PARTIAL:]]
 
-    mixed = (left > FULL) & (right > FULL)
-    _, heads, q_tiles, kv_tiles = mixed.shape
-    room = heads * min(most_mixed, q_tiles * kv_tiles)
+    both_partial = (left > FULL) & (right > FULL)
+    _, heads, q_tiles, kv_tiles = both_partial.shape
+    max_masks = heads * min(max_both_partial, q_tiles * kv_tiles)
     if (
-        mixed.any()
+        both_partial.any()
         if xp is np
-        else room and min(a.partial_masks.shape[1], b.partial_masks.shape[1]) > FIRST_PARTIAL
+        else max_masks and min(a.partial_masks.shape[1], b.partial_masks.shape[1]) > FIRST_PARTIAL
     ):
-        places, partial_masks = _new_masks(sign, a, b, mixed, room)
-        own = index_tiles(
-            partial_masks, a.block_kv, first=sum(partial_masks.shape[1] for partial_masks in mask_arrays)
+        indices, partial_masks = _new_masks(sign, a, b, both_partial, max_masks)
+        new_index = index_tiles(partial_masks, a.block_kv, first=sum(masks.shape[1] for masks in mask_arrays))
+        mask_index = xp.where(
+            both_partial,
+            each_sample(lambda new_index, indices: new_index[indices], new_index, indices),
+            mask_index,
         )
-        mask_index = xp.where(mixed, each_sample(lambda own, places: own[places], own, places), mask_index)
         mask_arrays.append(partial_masks)
     tiles = TileMap(mask_index.astype(xp.int32), concatenate(mask_arrays, axis=1), a.block_kv)
-    return tidy(tiles) if xp is np else tiles
+    return deduplicate(tiles) if xp is np else tiles
 
 
 @dataclasses.dataclass(frozen=True)
 class Joined(Layout):
-    """The pairs that all parts allow, or that any does. Padding and validity stay with the caller."""
+    """The intersection or the union of layouts. The caller keeps track of padding and invalid samples."""
 
     sign: Sign
     parts: Sequence[Layout]
@@ -106,18 +120,19 @@ class Joined(Layout):
 
     @built_once
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
-        first, *others = sorted(self.parts, key=lambda part: not part.static)  # stay in NumPy for longest
-        tiles, most = first.tile_map(block_q, block_kv), first.max_partial_tiles(block_q, block_kv)
+        # Static parts go first, so that they are combined in NumPy.
+        first, *others = sorted(self.parts, key=lambda part: not part.static)
+        tiles, bound = first.tile_map(block_q, block_kv), first.max_partial_tiles(block_q, block_kv)
         for part in others:
-            its_most = part.max_partial_tiles(block_q, block_kv)
-            tiles = _join(self.sign, tiles, part.tile_map(block_q, block_kv), min(most, its_most))
-            most += its_most
+            part_bound = part.max_partial_tiles(block_q, block_kv)
+            tiles = _join(self.sign, tiles, part.tile_map(block_q, block_kv), min(bound, part_bound))
+            bound += part_bound
         return tiles
 
 
 @dataclasses.dataclass(frozen=True)
 class Inverted(Layout):
-    """The pairs that `part` hides, padding included."""
+    """The complement of a layout. It allows the padding too."""
 
     part: Layout
 

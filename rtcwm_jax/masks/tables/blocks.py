@@ -1,4 +1,4 @@
-"""A grid of kept blocks to tables. A boolean mask is the case of 1 x 1 blocks."""
+"""Builds tables from a grid of kept blocks, of any size. A boolean array is the case of 1 x 1 blocks."""
 
 import dataclasses
 import math
@@ -11,17 +11,17 @@ from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels import bits
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles
-from rtcwm_jax.masks.tables.layout import Layout, TileFlags, tile_rows, unfolded
+from rtcwm_jax.masks.tables.layout import Layout, TileFlags, prevent_folding, tile_rows
 from rtcwm_jax.masks.tables.partial_masks import check_size
 
-# A tile that meets this many blocks has at most 256 patterns, so the bank can list them all.
+# A tile that overlaps this many blocks has at most 256 possible masks, so a table can list them all.
 MAX_CELLS = 8
 
 
-def _sample(keep: Array, axis: int, block: int, rows: int, tile: int, stride: int) -> Array:
-    """Splits `axis` into [tiles, tile // stride]: what `keep` says at every `stride`-th row of each tile."""
+def _split_into_tiles(keep: Array, axis: int, block: int, rows: int, tile: int, stride: int) -> Array:
+    """Splits `axis` into [tiles, tile // stride], with `keep`'s value at every `stride`th row of a tile."""
     index = tile_rows(rows, tile, stride) // block
-    if block == stride:  # padding is cheaper than a gather
+    if block == stride:  # Padding is cheaper than a gather.
         widths = [(0, index.size - keep.shape[axis]) if i == axis else (0, 0) for i in range(keep.ndim)]
         return jnp.pad(keep, widths, mode="edge").reshape(
             *keep.shape[:axis], *index.shape, *keep.shape[axis + 1 :]
@@ -30,11 +30,15 @@ def _sample(keep: Array, axis: int, block: int, rows: int, tile: int, stride: in
 
 
 class _Cuts(NamedTuple):
-    """How the blocks along one axis cut its tiles into cells. Many tiles are cut alike."""
+    """How the mask's blocks divide the tiles along one axis.
+
+    A cell is the part of a tile that lies in one block, and a cut is one way to divide a tile into cells.
+    Many tiles have the same cut.
+    """
 
     cut: Int32[np.ndarray, " tiles"]
     cell_of_row: Int32[np.ndarray, "cuts tile"]
-    block_of_cell: Int32[np.ndarray, "tiles cells"]  # a tile with fewer cells repeats its last
+    block_of_cell: Int32[np.ndarray, "tiles cells"]  # A tile with fewer cells repeats its last.
 
     @classmethod
     def of(cls, rows: int, block: int, tile: int) -> "_Cuts":
@@ -72,14 +76,14 @@ class Blocks(Layout):
                 (3, self.block_kv, self.kv_rows, block_kv),
                 (2, self.block_q, self.q_rows, block_q),
             ):
-                flags = _sample(flags, axis, block, rows, tile, math.gcd(block, tile)).any(axis + 1)
+                flags = _split_into_tiles(flags, axis, block, rows, tile, math.gcd(block, tile)).any(axis + 1)
             return flags
 
-        some_hidden = anywhere(~self.keep)
-        return ~some_hidden, some_hidden & anywhere(self.keep)
+        some_masked = anywhere(~self.keep)
+        return ~some_masked, some_masked & anywhere(self.keep)
 
     def _max_traced_partial_tiles(self, block_q: int, block_kv: int) -> int:
-        """A tile inside one block is never partial."""
+        """Counts the tiles that overlap several blocks, since a tile inside one block is never partial."""
         axes = (self.q_rows, block_q, self.block_q), (self.kv_rows, block_kv, self.block_kv)
         ends = [tile_rows(rows, tile)[:, [0, -1]] // block for rows, tile, block in axes]
         return math.prod(map(len, ends)) - math.prod(int((x[:, 0] == x[:, 1]).sum()) for x in ends)
@@ -88,43 +92,44 @@ class Blocks(Layout):
         queries = _Cuts.of(self.q_rows, self.block_q, block_q)
         keys = _Cuts.of(self.kv_rows, self.block_kv, block_kv)
         cells = queries.cells * keys.cells
-        # Each way to cut a tile multiplies the bank. It must stay smaller than a pattern for every tile.
+        # Each cut multiplies the number of possible masks, which must stay below one for every tile.
         cuts, tiles = len(queries.cell_of_row) * len(keys.cell_of_row), len(queries.cut) * len(keys.cut)
         if cells <= MAX_CELLS and (cuts <= 4 or cuts * 2**cells < tiles * math.prod(self.keep.shape[:2])):
             return self._from_cells(queries, keys)
         return self._from_pairs(block_q, block_kv)
 
     def _from_cells(self, queries: _Cuts, keys: _Cuts) -> TileMap:
-        """How a tile is cut, and its kept cells read as a binary number, name its pattern."""
+        """Lists every possible mask, and indexes them by a tile's cut and the bit code of its kept cells."""
         kept = self.keep[:, :, queries.block_of_cell][..., keys.block_of_cell]
         weights = 1 << np.arange(queries.cells * keys.cells, dtype=np.int32).reshape(queries.cells, -1)
         code = jnp.where(kept, weights[:, None, :], 0).sum((3, 5), dtype=jnp.int32)
         every_cell = int(weights.sum())
         cut = jnp.asarray(queries.cut[:, None]) * len(keys.cell_of_row) + keys.cut
-        own = FIRST_PARTIAL + cut * (every_cell - 1) + code - 1
-        mask_index = jnp.where(code == every_cell, FULL, jnp.where(code == 0, EMPTY, own))
+        partial_index = FIRST_PARTIAL + cut * (every_cell - 1) + code - 1
+        mask_index = jnp.where(code == every_cell, FULL, jnp.where(code == 0, EMPTY, partial_index))
 
         cells = (np.arange(1, every_cell)[:, None, None] & weights) != 0
-        by_cell = unfolded(jnp.asarray(bits.pack(cells[:, :, keys.cell_of_row])))
-        partial_masks = by_cell[:, queries.cell_of_row].transpose(
-            1, 3, 0, 2, 4
-        )  # q cut, kv cut, code, row, word
+        by_cell = prevent_folding(jnp.asarray(bits.pack(cells[:, :, keys.cell_of_row])))
+        # The axes become [q cut, kv cut, code, row, word].
+        partial_masks = by_cell[:, queries.cell_of_row].transpose(1, 3, 0, 2, 4)
         return TileMap.of(mask_index, lax.collapse(partial_masks, 0, 3)[None], keys.cell_of_row.shape[1])
 
     def _from_pairs(self, block_q: int, block_kv: int) -> TileMap:
-        """One bit for each pair, except along an axis that is a single block: its tiles are all alike."""
+        """Stores a mask for every tile, except that tiles share one along an axis that is a single block."""
         grid = count_tiles(self.q_rows, block_q), count_tiles(self.kv_rows, block_kv)
         q_rows = self.q_rows if self.keep.shape[2] > 1 else 1
         kv_rows = self.kv_rows if self.keep.shape[3] > 1 else 1
-        partial_masks = (
+        mask_count = (
             math.prod(self.keep.shape[:2]) * count_tiles(q_rows, block_q) * count_tiles(kv_rows, block_kv)
         )
         cause = (
             f"blocks of {self.block_q} x {self.block_kv} need a bit for every pair; use multiples of 64 rows"
         )
-        check_size(partial_masks, block_q, block_kv, cause)
-        words = bits.pack(_sample(self.keep, 3, self.block_kv, kv_rows, block_kv, 1))
-        tiles = TileMap.of_bits(_sample(words, 2, self.block_q, q_rows, block_q, 1).swapaxes(3, 4), block_kv)
+        check_size(mask_count, block_q, block_kv, cause)
+        words = bits.pack(_split_into_tiles(self.keep, 3, self.block_kv, kv_rows, block_kv, 1))
+        tiles = TileMap.of_bits(
+            _split_into_tiles(words, 2, self.block_q, q_rows, block_q, 1).swapaxes(3, 4), block_kv
+        )
         return dataclasses.replace(
             tiles, mask_index=jnp.broadcast_to(tiles.mask_index, tiles.mask_index.shape[:2] + grid)
         )

@@ -1,4 +1,4 @@
-"""Working out tiles from arrays that are split along Explicit mesh axes."""
+"""Support for building tables from arrays that are sharded over Explicit mesh axes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,14 +8,14 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 
 def split_of(x: Any, axis: int) -> Any:
-    """The Explicit mesh axes that split this axis of `x`, or None."""
+    """Returns the Explicit mesh axes over which this axis of `x` is sharded, or None."""
     return jax.typeof(x).sharding.spec[axis]
 
 
 def on_any_mesh(function: Callable[..., Any], batch: Any, heads: Any, *arguments: Any) -> Any:
-    """`function(*arguments)`, whose results are [batch, heads, ...], split as given.
+    """Calls `function(*arguments)`, and shards its [batch, heads, ...] results over `batch` and `heads`.
 
-    On Explicit axes each gather and sort would have to say how it is split, so XLA is left to choose.
+    On Explicit axes each gather and sort would have to state its sharding, so the call makes them Auto.
     """
     for leaf in jax.tree.leaves(arguments):
         if (mesh := jax.typeof(leaf).sharding.mesh).explicit_axes:

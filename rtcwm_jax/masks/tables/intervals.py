@@ -1,8 +1,8 @@
-"""Each query sees one interval of keys: windows, documents, chunks, and whatever `&` makes of those.
+"""Builds tables where each query sees one interval of keys: windows, documents, chunks, and their `&`.
 
-Only a tile that an interval's edge passes through can be partial. Edges that never step back form two
-staircases, each of which meets an antidiagonal of the grid once. So traced intervals need at most
-2 (q tiles + kv tiles) patterns, however many documents there are.
+Only a tile that an interval's edge passes through can be partial. If the edges never decrease from query to
+query, they form two staircases, each of which crosses an antidiagonal of the tile grid once. So traced
+intervals need at most 2 (q tiles + kv tiles) partial masks, however many documents there are.
 """
 
 import dataclasses
@@ -20,70 +20,81 @@ from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_til
 from rtcwm_jax.masks.tables.layout import (
     Diagonal,
     Layout,
-    RealRows,
+    RealLengths,
     RunStructure,
     built_once,
     each_sample,
     lengths_fit,
+    prevent_folding,
     rank,
-    unfolded,
 )
-from rtcwm_jax.masks.tables.partial_masks import tidy
+from rtcwm_jax.masks.tables.partial_masks import deduplicate
 
-# For each query, the first key that it sees and the one after the last. They may lie outside the array.
+# These are each query's first key and the one after its last. They may lie outside the array.
 Edges = tuple[Int32[AnyArray, "batch q_rows"], Int32[AnyArray, "batch q_rows"]]
 
 
-def _between(first: AnyArray, end: AnyArray, block_kv: int) -> UInt32[AnyArray, "*rest block_q words"]:
-    """Patterns, from edges that count from their tile's first key."""
+def _interval_masks(first: AnyArray, end: AnyArray, block_kv: int) -> UInt32[AnyArray, "*rest block_q words"]:
+    """Builds partial masks from edges that are relative to their tile's first key."""
     words = count_tiles(block_kv, bits.WORD)
     return bits.leading_ones(end.clip(max=block_kv), words) & ~bits.leading_ones(first, words)
 
 
-def _meetings(low: AnyArray, high: AnyArray, kv_tiles: int, block_kv: int) -> tuple[AnyArray, AnyArray]:
-    """The tiles that each edge crosses, and the full ones, from the edges' extremes in each query tile."""
+def _crossed_and_full(
+    low: AnyArray, high: AnyArray, kv_tiles: int, block_kv: int
+) -> tuple[AnyArray, AnyArray]:
+    """Flags the tiles that each edge crosses, and the full tiles, from each query block's extreme edges."""
     starts = np.arange(kv_tiles, dtype=np.int32) * block_kv
     low, high = low[..., None], high[..., None]
     return (low < starts + block_kv) & (high > starts), (high[0] <= starts) & (low[1] >= starts + block_kv)
 
 
 def _static_map(edges: Int32[np.ndarray, "2 q_tiles block_q"], kv_tiles: int, block_kv: int) -> TileMap:
-    crossed, full = _meetings(edges.min(2), edges.max(2), kv_tiles, block_kv)
-    rows, columns = np.nonzero(crossed.any(0))
+    crossed, full = _crossed_and_full(edges.min(2), edges.max(2), kv_tiles, block_kv)
+    q_tile, kv_tile = np.nonzero(crossed.any(0))
     mask_index = np.where(full, np.int32(FULL), np.int32(EMPTY))
-    mask_index[rows, columns] = FIRST_PARTIAL + np.arange(len(rows))
-    first, end = edges[:, rows] - columns[:, None].astype(np.int32) * block_kv
-    return tidy(TileMap.of(mask_index[None, None], _between(first, end, block_kv)[None], block_kv))
+    mask_index[q_tile, kv_tile] = FIRST_PARTIAL + np.arange(len(q_tile))
+    first, end = edges[:, q_tile] - kv_tile[:, None].astype(np.int32) * block_kv
+    return deduplicate(
+        TileMap.of(mask_index[None, None], _interval_masks(first, end, block_kv)[None], block_kv)
+    )
 
 
-def _along_staircases(
+def _traced_map(
     edges: Int32[Array, "2 q_tiles block_q"], kv_tiles: int, block_kv: int
 ) -> tuple[Int32[Array, "1 q_tiles kv_tiles"], UInt32[Array, "partial block_q words"]]:
+    """Builds one sample's mask index, with a partial mask for each edge on each antidiagonal."""
     low, high = edges[..., 0], edges[..., -1]
     q_tile = jnp.arange(edges.shape[1], dtype=jnp.int32)
-    diagonals = jnp.arange(len(q_tile) + kv_tiles - 1, dtype=jnp.int32)
-    rows = jnp.maximum(jax.vmap(rank, (0, None))(q_tile + low // block_kv, diagonals) - 1, 0)
-    first, end = edges[:, rows] - (diagonals - rows)[..., None] * block_kv
-    partial_masks = _between(first, end, block_kv)
+    antidiagonals = jnp.arange(len(q_tile) + kv_tiles - 1, dtype=jnp.int32)
+    crossing_q_tile = jnp.maximum(jax.vmap(rank, (0, None))(q_tile + low // block_kv, antidiagonals) - 1, 0)
+    first, end = edges[:, crossing_q_tile] - (antidiagonals - crossing_q_tile)[..., None] * block_kv
+    partial_masks = _interval_masks(first, end, block_kv)
 
-    diagonal = q_tile[:, None] + jnp.arange(kv_tiles, dtype=jnp.int32)
-    own = index_tiles(partial_masks[None], block_kv, FIRST_PARTIAL)[0][:, diagonal]
-    crossed, full = _meetings(low, high, kv_tiles, block_kv)
-    mask_index = jnp.where(crossed[0], own[0], jnp.where(crossed[1], own[1], jnp.where(full, FULL, EMPTY)))
+    antidiagonal = q_tile[:, None] + jnp.arange(kv_tiles, dtype=jnp.int32)
+    edge_index = index_tiles(partial_masks[None], block_kv, FIRST_PARTIAL)[0][:, antidiagonal]
+    crossed, full = _crossed_and_full(low, high, kv_tiles, block_kv)
+    mask_index = jnp.where(
+        crossed[0], edge_index[0], jnp.where(crossed[1], edge_index[1], jnp.where(full, FULL, EMPTY))
+    )
     return mask_index[None], partial_masks.reshape(-1, *partial_masks.shape[2:])
 
 
 @dataclasses.dataclass(frozen=True)
 class Intervals(Layout):
-    """Edges that are traced, or will meet traced ones in `overlap`, must not step back from row to row."""
+    """One interval of keys for each query.
 
-    edges: Callable[[], Edges]  # not worked out for a caller that asks only about the padding
+    Edges that are traced, or that `overlap` combines with traced ones, must not decrease from query to query.
+    """
+
+    edges: Callable[[], Edges]  # It is lazy, since some callers ask only about the padding.
     q_rows: int
     kv_rows: int
     is_static: bool = True
-    real: RealRows = None
+    real: RealLengths = None
     is_valid: Bool[AnyArray, " batch"] | None = None
-    repeats_last_key: bool = True  # in a ragged tile, as every layout does until its keys are limited
+    # A ragged last tile repeats the last key, as in every layout's `tile_map`. `exact_map` turns that off.
+    repeats_last_key: bool = True
     run_structure: RunStructure | None = None
 
     def runs(self) -> RunStructure | None:
@@ -93,7 +104,7 @@ class Intervals(Layout):
     def static(self) -> bool:
         return self.is_static
 
-    def real_rows(self) -> RealRows:
+    def real_rows(self) -> RealLengths:
         return self.real
 
     def valid(self) -> Bool[AnyArray, " batch"]:
@@ -118,9 +129,7 @@ class Intervals(Layout):
         edges = edges.reshape(len(edges), 2, -1, block_q)
         if self.static:
             return _static_map(edges[0], kv_tiles, block_kv)
-        mask_index, partial_masks = jax.vmap(lambda edges: _along_staircases(edges, kv_tiles, block_kv))(
-            edges
-        )
+        mask_index, partial_masks = jax.vmap(lambda edges: _traced_map(edges, kv_tiles, block_kv))(edges)
         return TileMap.of(mask_index, partial_masks, block_kv)
 
     def exact_map(self, block_q: int, block_kv: int, kv_rows: int, diagonal: Diagonal) -> TileMap:
@@ -137,7 +146,7 @@ class Intervals(Layout):
 
 
 def overlap(layouts: Sequence[Intervals]) -> Intervals:
-    """The pairs that all allow. Padding and validity stay with the caller."""
+    """Returns the intersection. The caller keeps track of padding and invalid samples."""
     static = all(layout.static for layout in layouts)
     xp = np if static else jnp
 
@@ -156,7 +165,10 @@ def run_intervals(
     q_rows: int,
     kv_rows: int,
 ) -> Intervals:
-    """Each run of queries sees the runs of keys from `first_run` up to `end_run`. Padding comes last."""
+    """Returns the layout in which each run of queries sees the runs of keys from `first_run` to `end_run`.
+
+    `end_run` is exclusive, and any padding comes after the last run.
+    """
     xp = namespace(q_lengths)
     valid = lengths_fit(q_lengths, q_rows) & lengths_fit(kv_lengths, kv_rows)
 
@@ -166,8 +178,8 @@ def run_intervals(
         return tuple(xp.pad(starts[edge], (0, 1), constant_values=kv_rows)[run] for edge in runs)
 
     def edges() -> Edges:
-        first, end = each_sample(one_sample, unfolded(q_lengths), kv_lengths, first_run, end_run)
-        # An invalid sample is all visible, so that NaN reaches all of it.
+        first, end = each_sample(one_sample, prevent_folding(q_lengths), kv_lengths, first_run, end_run)
+        # An invalid sample is left unmasked, so that NaN reaches all its results.
         return xp.where(valid[:, None], first, 0), xp.where(valid[:, None], end, kv_rows)
 
     if xp is np:

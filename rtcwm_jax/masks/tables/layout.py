@@ -1,4 +1,4 @@
-"""A layout is what a mask means, as arrays, whichever way the user described it. It makes the tables."""
+"""The `Layout` interface. A layout holds any kind of mask as arrays, and builds its tables."""
 
 import abc
 import functools
@@ -16,11 +16,12 @@ from pallas_kernels.tables import FULL, TileMap, count_tiles, limit_keys
 from rtcwm_jax.checks import MAX_ROWS
 
 TileFlags = Bool[AnyArray, "batch heads q_tiles kv_tiles"]
-RealRows = tuple[Int32[AnyArray, " batch"], Int32[AnyArray, " batch"]] | None
-Diagonal = Int32[AnyArray, " batch"] | None  # query i sees no key after i + diagonal
+# These are the numbers of queries and of keys before the padding, or None if there can be no padding.
+RealLengths = tuple[Int32[AnyArray, " batch"], Int32[AnyArray, " batch"]] | None
+Diagonal = Int32[AnyArray, " batch"] | None  # Query i sees no key after i + diagonal.
 
-TILE = 128  # The side of a tile in stored tables and in pictures.
-# Up to this many comparisons, making them all is one short kernel, and quicker than bisecting.
+TILE = 128  # This is the side of a tile in stored tables and in pictures.
+# Up to this many comparisons, making them all in one short kernel is quicker than a binary search.
 _FEW_COMPARISONS = 2**22
 
 
@@ -34,7 +35,7 @@ class RunGroup(NamedTuple):
 
 # In a chain, each group sees all the keys that the group before it sees.
 Chains = list[list[RunGroup]]
-# The run that each query is in, and the keys that each run sees.
+# These are the run that each query is in, and the keys that each run sees.
 KeysByRun = tuple[Int32[AnyArray, "batch q_rows"], Bool[AnyArray, "batch q_runs kv_rows"]]
 
 
@@ -55,23 +56,26 @@ class RunStructure(NamedTuple):
 
 
 class Layout(abc.ABC):
-    """A tile that passes the arrays' end repeats their last row or column, so it is as full as its inside."""
+    """A mask in a form that can build tables of any tile size.
+
+    A ragged last tile repeats the last query or key, so it is full or empty if its part inside the array is.
+    """
 
     @abc.abstractmethod
     def allowed(
         self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]
     ) -> Bool[AnyArray, "batch heads queries keys"]:
-        """The mask at the given rows."""
+        """Evaluates the mask at the given queries and keys."""
 
     @abc.abstractmethod
     def tile_map(self, block_q: int, block_kv: int) -> TileMap: ...
 
     def exact_map(self, block_q: int, block_kv: int, kv_rows: int, diagonal: Diagonal) -> TileMap:
-        """The map that kernels read: its keys are limited. Traced layouts may know a shorter way to it."""
+        """Builds the table that kernels read, after `limit_keys`. A traced layout may have a shortcut."""
         return limit_keys(self.tile_map(block_q, block_kv), kv_rows, diagonal)
 
     def tiles(self, block_q: int, block_kv: int) -> tuple[TileFlags, TileFlags]:
-        """(full, partial)"""
+        """Returns the flags of the full tiles and of the partial tiles."""
         mask_index = self.tile_map(block_q, block_kv).mask_index
         return mask_index == FULL, mask_index > FULL
 
@@ -81,7 +85,7 @@ class Layout(abc.ABC):
         return False
 
     def max_partial_tiles(self, block_q: int, block_kv: int) -> int:
-        """A bound on the partial tiles of one sample and head, whatever is traced."""
+        """Returns a bound on the partial tiles of one sample and head, whatever the traced values are."""
         if self.static:
             return int((self.tile_map(block_q, block_kv).mask_index > FULL).sum((2, 3)).max())
         return self._max_traced_partial_tiles(block_q, block_kv)
@@ -93,12 +97,12 @@ class Layout(abc.ABC):
         """Describes the mask as runs of queries, if it has that form."""
         return None
 
-    def real_rows(self) -> RealRows:
-        """How many queries and keys come before the padding, if there can be any."""
+    def real_rows(self) -> RealLengths:
+        """Returns how many queries and keys come before the padding, or None if there can be no padding."""
         return None
 
     def valid(self) -> Bool[AnyArray, " batch"]:
-        """False for a sample whose traced values cannot be right."""
+        """Returns False for each sample whose traced values are invalid, such as a negative length."""
         return np.ones(1, bool)
 
 
@@ -114,31 +118,33 @@ def equal_runs(layout: Layout, q_runs: int, q_rows: int, kv_rows: int) -> RunStr
 
 
 def built_once(tile_map: Callable[[Any, int, int], TileMap]) -> Callable[[Any, int, int], TileMap]:
-    """Makes a static layout keep its tables, for every layer and pass that asks again."""
+    """Caches a static layout's tables, since every layer and pass asks for them again."""
 
     @functools.wraps(tile_map)
-    def remembering(layout: Layout, block_q: int, block_kv: int) -> TileMap:
+    def cached(layout: Layout, block_q: int, block_kv: int) -> TileMap:
         built = vars(layout).setdefault("_built", {}) if layout.static else {}
         if (block_q, block_kv) not in built:
             built[block_q, block_kv] = tile_map(layout, block_q, block_kv)
         return built[block_q, block_kv]
 
-    return remembering
+    return cached
 
 
 def tile_rows(rows: int, block: int, stride: int = 1) -> Int32[np.ndarray, "tiles rows_in_tile"]:
-    """Each tile's row numbers. A ragged last tile repeats the last row."""
+    """Returns every `stride`th row number of each tile. A ragged last tile repeats the last row."""
     starts = np.arange(0, count_tiles(rows, block) * block, stride, dtype=np.int32)
     return np.minimum(starts, rows - 1).reshape(-1, block // stride)
 
 
 def rank(ascending: Int32[AnyArray, " items"], values: AnyArray) -> AnyArray:
-    """How many of `ascending` are at most each value."""
+    """Counts, for each value, the entries of `ascending` that are no greater."""
     if isinstance(ascending, np.ndarray):
         return np.searchsorted(ascending, values, side="right")
     if ascending.size * values.size <= _FEW_COMPARISONS:
         return jnp.searchsorted(ascending, values, side="right", method="compare_all")
-    return jnp.searchsorted(ascending, unfolded(jnp.asarray(values)), side="right", method="scan_unrolled")
+    return jnp.searchsorted(
+        ascending, prevent_folding(jnp.asarray(values)), side="right", method="scan_unrolled"
+    )
 
 
 def each_sample(function: Callable[..., Any], *arrays: AnyArray) -> Any:
@@ -149,11 +155,11 @@ def each_sample(function: Callable[..., Any], *arrays: AnyArray) -> Any:
     return jax.vmap(function)(*(jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in arrays))
 
 
-def unfolded(x: AnyArray) -> AnyArray:
-    """Keeps XLA from working out at compile time what follows from a constant, which can take minutes."""
+def prevent_folding(x: AnyArray) -> AnyArray:
+    """Keeps XLA from constant-folding what is computed from `x`, which can take minutes."""
     return x if isinstance(x, np.ndarray) else lax.optimization_barrier(x)
 
 
 def lengths_fit(lengths: Int32[AnyArray, "batch runs"], rows: int) -> Bool[AnyArray, " batch"]:
-    # Checking every partial sum catches an excess before it can wrap round.
+    # Checking every partial sum catches an excess before it can overflow.
     return ((lengths >= 0) & (lengths <= rows) & (lengths.cumsum(1) <= rows)).all(1)

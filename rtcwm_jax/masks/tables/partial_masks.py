@@ -1,4 +1,4 @@
-"""Keeping a bank of patterns small: equal patterns once if it is static, a bounded number if it is traced."""
+"""Keeps `partial_masks` small: a static table stores equal masks once, and a traced one a bounded number."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,12 +8,12 @@ from pallas_kernels.bits import WORD
 from pallas_kernels.tables import FIRST_PARTIAL, TileMap, count_tiles
 from rtcwm_jax.masks.tables.layout import rank
 
-# Building a bank takes twice its size, and then this fills the largest common accelerator.
+# Building partial masks takes twice their size, so this many bytes fill the largest common accelerator.
 MAX_BYTES = 2**35
 
 
-def check_size(partial_masks: int, block_q: int, block_kv: int, cause: str) -> None:
-    size = partial_masks * block_q * count_tiles(block_kv, WORD) * WORD // 8
+def check_size(mask_count: int, block_q: int, block_kv: int, cause: str) -> None:
+    size = mask_count * block_q * count_tiles(block_kv, WORD) * WORD // 8
     if size > MAX_BYTES:
         raise ValueError(
             f"this mask's tables would take {size / 2**30:,.0f} GiB, past the limit of "
@@ -24,7 +24,7 @@ def check_size(partial_masks: int, block_q: int, block_kv: int, cause: str) -> N
 def number_items(
     items: Shaped[np.ndarray, "items *rest"], known: dict[bytes, int]
 ) -> Int32[np.ndarray, " items"]:
-    """Gives equal items one number, counting on from those already `known`."""
+    """Numbers the items so that equal ones share a number, and adds the new ones to `known`."""
     size = items.itemsize * int(np.prod(items.shape[1:]))
     contents = np.ascontiguousarray(items).reshape(-1).view(f"V{size}").tolist()
     for content in dict.fromkeys(contents):
@@ -35,23 +35,23 @@ def number_items(
 def distinct(
     items: Shaped[np.ndarray, "items *rest"],
 ) -> tuple[Shaped[np.ndarray, "distinct *rest"], Int32[np.ndarray, " items"]]:
-    """The distinct items in order of first appearance, and each item's place among them."""
+    """Returns the distinct items in order of first appearance, and each item's index among them."""
     known: dict[bytes, int] = {}
-    places = number_items(items, known)
-    return np.frombuffer(b"".join(known), items.dtype).reshape(-1, *items.shape[1:]), places
+    indices = number_items(items, known)
+    return np.frombuffer(b"".join(known), items.dtype).reshape(-1, *items.shape[1:]), indices
 
 
-def tidy(tiles: TileMap) -> TileMap:
-    """A static map with each pattern in use once. A blank or filled one becomes `EMPTY` or `FULL`."""
+def deduplicate(tiles: TileMap) -> TileMap:
+    """Drops a static table's unused and repeated masks. All-0 and all-1 masks become `EMPTY` and `FULL`."""
     used = np.arange(tiles.partial_masks.shape[1]) < FIRST_PARTIAL
     used[tiles.mask_index] = True
-    renamed = np.zeros(len(used), np.int32)
-    partial_masks, renamed[used] = distinct(tiles.partial_masks[0, used])
-    return TileMap(renamed[tiles.mask_index], partial_masks[None], tiles.block_kv)
+    new_index = np.zeros(len(used), np.int32)
+    partial_masks, new_index[used] = distinct(tiles.partial_masks[0, used])
+    return TileMap(new_index[tiles.mask_index], partial_masks[None], tiles.block_kv)
 
 
-def compact(flags: Bool[Array, "*grid"], room: int) -> tuple[Int32[Array, "*grid"], Int32[Array, " room"]]:
-    """Each flagged entry's place among the flagged ones, and each place's entry in the flattened grid."""
-    so_far = jnp.cumsum(flags.reshape(-1), dtype=jnp.int32)
-    entries = jnp.minimum(rank(so_far, np.arange(room, dtype=np.int32)), flags.size - 1)
-    return so_far.reshape(flags.shape) - 1, entries
+def compact(flags: Bool[Array, "*grid"], limit: int) -> tuple[Int32[Array, "*grid"], Int32[Array, " limit"]]:
+    """Returns each set flag's index among the set flags, and the flat positions of the first `limit`."""
+    running_count = jnp.cumsum(flags.reshape(-1), dtype=jnp.int32)
+    entries = jnp.minimum(rank(running_count, np.arange(limit, dtype=np.int32)), flags.size - 1)
+    return running_count.reshape(flags.shape) - 1, entries

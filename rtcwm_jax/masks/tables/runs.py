@@ -1,7 +1,8 @@
-"""Runs of rows to tables, without looking at single pairs.
+"""Builds tables from runs of consecutive rows, without evaluating the mask for every pair.
 
-Along each axis, neighbouring tiles that lie inside one run are of one *kind*, so r runs make at most
-2r + 1 kinds of tile however long they are. States and patterns are worked out for pairs of kinds.
+Along each axis, neighbouring tiles that lie inside one run are interchangeable, and count as one *kind* of
+tile. So r runs make at most 2r + 1 kinds, however long they are. Whether a tile is full, partial or empty,
+and its partial mask, are computed once for each pair of a query kind and a key kind.
 """
 
 import dataclasses
@@ -20,7 +21,7 @@ from rtcwm_jax.checks import broadcast_size
 from rtcwm_jax.masks.tables.layout import (
     KeysByRun,
     Layout,
-    RealRows,
+    RealLengths,
     RunStructure,
     TileFlags,
     built_once,
@@ -28,20 +29,20 @@ from rtcwm_jax.masks.tables.layout import (
     lengths_fit,
     rank,
 )
-from rtcwm_jax.masks.tables.partial_masks import check_size, compact, tidy
+from rtcwm_jax.masks.tables.partial_masks import check_size, compact, deduplicate
 
 Lengths = Int32[AnyArray, " runs"]
 Allows = Bool[AnyArray, "q_runs kv_runs"]
 ByKinds = Bool[AnyArray, "q_kinds kv_kinds"]
-PartialMasks = UInt32[AnyArray, "partial block_q words"]
+SamplePartialMasks = UInt32[AnyArray, "partial block_q words"]
 
 
-def _most_kinds(runs: int, rows: int, block: int) -> int:
+def _max_kinds(runs: int, rows: int, block: int) -> int:
     return min(count_tiles(rows, block), 2 * runs + 1)
 
 
 def _run_of_row(lengths: Int32[AnyArray, "batch runs"], rows: int) -> Int32[AnyArray, "batch rows"]:
-    """Numbers each row's run. The padding counts as one run more."""
+    """Returns the index of each row's run. The padding counts as one more run."""
     return each_sample(lambda each: rank(each.cumsum(), np.arange(rows, dtype=np.int32)), lengths)
 
 
@@ -59,7 +60,7 @@ class _Axis(NamedTuple):
         starts = np.arange(count_tiles(rows, block), dtype=np.int32) * block
         first, last = rank(ends, starts), rank(ends, np.minimum(starts + block, rows) - 1)
         kind_of_tile = xp.cumsum(xp.pad(first[:-1] != last[1:], (1, 0)), dtype=xp.int32)
-        kinds = kind_of_tile[-1] + 1 if xp is np else _most_kinds(len(lengths) - 1, rows, block)
+        kinds = kind_of_tile[-1] + 1 if xp is np else _max_kinds(len(lengths) - 1, rows, block)
         example = rank(kind_of_tile, np.arange(kinds, dtype=np.int32) - 1)
         example_rows = example[:, None] * block + np.arange(block, dtype=np.int32)
         return cls(lengths, kind_of_tile, rank(ends, xp.minimum(example_rows, rows - 1)))
@@ -67,27 +68,29 @@ class _Axis(NamedTuple):
     def any_in_kind(
         self, flags: Bool[AnyArray, "runs other"], value: bool = True
     ) -> Bool[AnyArray, "kinds other"]:
-        """For each kind of tile, whether any of the runs that it touches has this `value`."""
+        """Says for each kind of tile whether any of the runs that it overlaps has this `value`."""
         if isinstance(flags, np.ndarray):
             return np.stack([(flags[np.unique(runs)] == value).any(0) for runs in self.run_of_row])
         counted = (flags == value) & (self.lengths > 0)[:, None]
-        so_far = jnp.cumsum(jnp.pad(counted, [(1, 0), (0, 0)]), 0, dtype=jnp.int32)
-        return so_far[self.run_of_row[:, -1] + 1] > so_far[self.run_of_row[:, 0]]
+        running_count = jnp.cumsum(jnp.pad(counted, [(1, 0), (0, 0)]), 0, dtype=jnp.int32)
+        return running_count[self.run_of_row[:, -1] + 1] > running_count[self.run_of_row[:, 0]]
 
 
-def _states(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[ByKinds, ByKinds]:
-    """(full, partial)"""
-    some_seen, some_hidden = (keys.any_in_kind(queries.any_in_kind(allows, x).T).T for x in (True, False))
-    return ~some_hidden, some_seen & some_hidden
+def _full_and_partial(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[ByKinds, ByKinds]:
+    """Flags the pairs of kinds whose tiles are full, and those whose tiles are partial."""
+    some_allowed, some_masked = (keys.any_in_kind(queries.any_in_kind(allows, x).T).T for x in (True, False))
+    return ~some_masked, some_allowed & some_masked
 
 
 def _on_grid(queries: _Axis, keys: _Axis, by_kind: AnyArray) -> AnyArray:
-    """[q kinds, kv kinds] -> [1 head, q tiles, kv tiles]"""
+    """Expands [q kinds, kv kinds] to [1 head, q tiles, kv tiles]."""
     return by_kind[queries.kind_of_tile][None, :, keys.kind_of_tile]
 
 
-def _static_masks(queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds) -> tuple[Any, PartialMasks]:
-    """A pattern for each partial pair of kinds, and each pair's place among them."""
+def _static_masks(
+    queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds
+) -> tuple[Any, SamplePartialMasks]:
+    """Builds a mask for each partial pair of kinds, in NumPy. Returns each pair's index, and the masks."""
     partial_masks = []
     for run_of_row, wanted in zip(queries.run_of_row, partial, strict=True):
         runs, row = np.unique(run_of_row, return_inverse=True)
@@ -97,35 +100,38 @@ def _static_masks(queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds)
 
 def _masks_for_all_pairs(
     queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds
-) -> tuple[Any, PartialMasks]:
-    """The same when any pair may turn out partial, in a few long reads: a TPU gathers short ones slowly."""
+) -> tuple[Any, SamplePartialMasks]:
+    """Builds a mask for every pair of kinds, in a few long gathers, since short ones are slow on a TPU."""
     seen_by_run = bits.pack(allows[:, keys.run_of_row])
     by_row = seen_by_run.reshape(len(allows), -1)[queries.run_of_row]
     by_kinds = by_row.reshape(*by_row.shape[:2], *seen_by_run.shape[1:]).swapaxes(1, 2)
-    places = np.arange(partial.size, dtype=np.int32).reshape(partial.shape)
-    return places, by_kinds.reshape(-1, *by_kinds.shape[2:])
+    indices = np.arange(partial.size, dtype=np.int32).reshape(partial.shape)
+    return indices, by_kinds.reshape(-1, *by_kinds.shape[2:])
 
 
 def _masks_for_partial_pairs(
-    queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds, room: int
-) -> tuple[Any, PartialMasks]:
-    """The same when at most `room` pairs can."""
-    places, pairs = compact(partial, room)
+    queries: _Axis, keys: _Axis, allows: Allows, partial: ByKinds, max_masks: int
+) -> tuple[Any, SamplePartialMasks]:
+    """Builds masks only for the partial pairs of kinds, of which there are at most `max_masks`."""
+    indices, pairs = compact(partial, max_masks)
     q_kind, kv_kind = jnp.divmod(pairs, partial.shape[1])
     seen_by_run = bits.transpose(bits.pack(allows.T)[keys.run_of_row], len(allows))
-    return places, seen_by_run[kv_kind[:, None], queries.run_of_row[q_kind]]
+    return indices, seen_by_run[kv_kind[:, None], queries.run_of_row[q_kind]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Runs(Layout):
-    """NumPy arrays describe one static, sound sample; JAX arrays may hold anything."""
+    """Runs of queries and of keys, and which sees which.
+
+    NumPy arrays must describe one valid sample, and make the layout static. JAX arrays may hold anything.
+    """
 
     q_lengths: Int32[AnyArray, "batch q_runs"]
     kv_lengths: Int32[AnyArray, "batch kv_runs"]
     allows: Bool[AnyArray, "batch q_runs kv_runs"]
     q_rows: int
     kv_rows: int
-    max_partial_masks: int | None = None  # a bound on the partial pairs of kinds, whatever the lengths
+    max_partial_masks: int | None = None  # It bounds the partial pairs of kinds, whatever the lengths.
 
     @property
     def static(self) -> bool:
@@ -134,8 +140,11 @@ class Runs(Layout):
     def valid(self) -> Bool[AnyArray, " batch"]:
         return lengths_fit(self.q_lengths, self.q_rows) & lengths_fit(self.kv_lengths, self.kv_rows)
 
-    def _repaired(self) -> tuple[AnyArray, AnyArray, AnyArray]:
-        """The runs with one batch size. An invalid sample is all visible, so that NaN reaches all of it."""
+    def _sanitized(self) -> tuple[AnyArray, AnyArray, AnyArray]:
+        """Returns the lengths and `allows`, broadcast to one batch size.
+
+        An invalid sample becomes one unmasked run, so that NaN reaches all its results.
+        """
         if self.static:
             return self.q_lengths, self.kv_lengths, self.allows
         valid = self.valid()
@@ -147,10 +156,10 @@ class Runs(Layout):
         )
         return q_lengths, kv_lengths, self.allows | ~valid[..., None]
 
-    def real_rows(self) -> RealRows:
+    def real_rows(self) -> RealLengths:
         if self.static:
             return None
-        q_lengths, kv_lengths, _ = self._repaired()
+        q_lengths, kv_lengths, _ = self._sanitized()
         return q_lengths.sum(1, dtype=jnp.int32), kv_lengths.sum(1, dtype=jnp.int32)
 
     def runs(self) -> RunStructure:
@@ -158,7 +167,7 @@ class Runs(Layout):
         return RunStructure(self.q_lengths.shape[1], lengths, self._keys_by_run)
 
     def _keys_by_run(self) -> KeysByRun:
-        q_lengths, kv_lengths, allows = self._repaired()
+        q_lengths, kv_lengths, allows = self._sanitized()
         run_of_key = _run_of_row(kv_lengths, self.kv_rows)[:, None]
         run_of_query = _run_of_row(q_lengths, self.q_rows)
         return run_of_query, jnp.take_along_axis(allows, run_of_key, 2, mode="fill", fill_value=False)
@@ -174,7 +183,7 @@ class Runs(Layout):
                 xp.pad(allows, (0, 1)),
             )
 
-        return each_sample(padded, *self._repaired())
+        return each_sample(padded, *self._sanitized())
 
     def _each_grid(self, block_q: int, block_kv: int, function: Callable[[_Axis, _Axis, Allows], Any]) -> Any:
         return self._each_sample(
@@ -195,12 +204,12 @@ class Runs(Layout):
 
     def tiles(self, block_q: int, block_kv: int) -> tuple[TileFlags, TileFlags]:
         def states(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[AnyArray, ...]:
-            return tuple(_on_grid(queries, keys, flags) for flags in _states(queries, keys, allows))
+            return tuple(_on_grid(queries, keys, flags) for flags in _full_and_partial(queries, keys, allows))
 
         return self._each_grid(block_q, block_kv, states)
 
     def _max_traced_partial_tiles(self, block_q: int, block_kv: int) -> int:
-        """The end of each run cuts one row or column of tiles."""
+        """Counts one row or column of the tile grid for the end of each run."""
         _, q_runs, kv_runs = self.allows.shape
         return q_runs * count_tiles(self.kv_rows, block_kv) + kv_runs * count_tiles(self.q_rows, block_q)
 
@@ -208,28 +217,31 @@ class Runs(Layout):
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
         xp, batch = namespace(self.allows), max(map(len, (self.q_lengths, self.kv_lengths, self.allows)))
 
-        def one_table(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[AnyArray, PartialMasks]:
-            full, partial = _states(queries, keys, allows)
-            room = (
+        def one_table(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[AnyArray, SamplePartialMasks]:
+            full, partial = _full_and_partial(queries, keys, allows)
+            max_masks = (
                 int(partial.sum())
                 if self.static
                 else min(self.max_partial_masks or partial.size, partial.size)
             )
-            cause = f"{room:,} tiles of its runs may all differ; use masks.documents, or a concrete `allows`"
-            check_size(batch * room, block_q, block_kv, cause)
+            cause = (
+                f"{max_masks:,} tiles of its runs may all differ; use masks.documents, or a concrete `allows`"
+            )
+            check_size(batch * max_masks, block_q, block_kv, cause)
             if self.static:
-                places, partial_masks = _static_masks(queries, keys, allows, partial)
-            elif room < partial.size:
-                places, partial_masks = _masks_for_partial_pairs(queries, keys, allows, partial, room)
+                indices, partial_masks = _static_masks(queries, keys, allows, partial)
+            elif max_masks < partial.size:
+                indices, partial_masks = _masks_for_partial_pairs(queries, keys, allows, partial, max_masks)
             else:
-                places, partial_masks = _masks_for_all_pairs(queries, keys, allows, partial)
-            mask_index = xp.where(partial, FIRST_PARTIAL + places, xp.where(full, FULL, EMPTY)).astype(
+                indices, partial_masks = _masks_for_all_pairs(queries, keys, allows, partial)
+            mask_index = xp.where(partial, FIRST_PARTIAL + indices, xp.where(full, FULL, EMPTY)).astype(
                 xp.int32
             )
             return _on_grid(queries, keys, mask_index), partial_masks
 
         mask_index, partial_masks = self._each_grid(block_q, block_kv, one_table)
         if self.static:
-            return tidy(TileMap.of(mask_index, partial_masks, block_kv))
-        # XLA would repeat all that makes the slots in each of their uses, and take seconds longer to compile.
+            return deduplicate(TileMap.of(mask_index, partial_masks, block_kv))
+        # Without the barrier, XLA would recompute the mask index in each use, and take seconds longer to
+        # compile.
         return TileMap.of(lax.optimization_barrier(mask_index), partial_masks, block_kv)

@@ -1,4 +1,4 @@
-"""A layout that is only a stored table. Tables of any other tile size are cut from that one."""
+"""Layouts that hold a stored table, and re-tile it for any other tile size."""
 
 import dataclasses
 
@@ -8,12 +8,15 @@ from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.bits import WORD
 from pallas_kernels.tables import FIRST_PARTIAL, FULL, TileMap
-from rtcwm_jax.masks.tables.layout import Layout, built_once, tile_rows, unfolded
-from rtcwm_jax.masks.tables.partial_masks import distinct, tidy
+from rtcwm_jax.masks.tables.layout import Layout, built_once, prevent_folding, tile_rows
+from rtcwm_jax.masks.tables.partial_masks import deduplicate, distinct
 
 
-def _recut_queries(tiles: TileMap, rows: int, block: int) -> TileMap:
-    """The same mask in tiles of `block` queries. Those cut alike from the same old tiles are equal."""
+def _retile_queries(tiles: TileMap, rows: int, block: int) -> TileMap:
+    """Returns the same mask with `block` queries in a tile.
+
+    New tiles that take the same rows of the same old masks share one partial mask, which is built once.
+    """
     old, row = tiles.block_q, tile_rows(rows, block)
     if block == old:
         return tiles
@@ -24,13 +27,13 @@ def _recut_queries(tiles: TileMap, rows: int, block: int) -> TileMap:
     )
     mask_index = sources.max(0)
     mixed = (mask_index > FULL) | (sources.min(0) != mask_index)
-    recipes, places = distinct(
+    recipes, indices = distinct(
         np.column_stack([np.broadcast_to(cut[:, None], mixed.shape)[mixed], *sources[:, mixed]])
     )
-    mask_index[mixed] = FIRST_PARTIAL + places
+    mask_index[mixed] = FIRST_PARTIAL + indices
     source, row_in_source = np.divmod(cuts[recipes[:, 0]], old)
     partial_masks = tiles.partial_masks[:, np.take_along_axis(recipes[:, 1:], source, axis=1), row_in_source]
-    return tidy(TileMap.of(mask_index, partial_masks, tiles.block_kv))
+    return deduplicate(TileMap.of(mask_index, partial_masks, tiles.block_kv))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,15 +56,15 @@ class StoredTable(Layout):
 
     @built_once
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
-        tiles = _recut_queries(self.table, self.q_rows, block_q)
+        tiles = _retile_queries(self.table, self.q_rows, block_q)
         if block_kv == tiles.block_kv:
             return tiles
-        return _recut_queries(tiles.transposed(), self.kv_rows, block_kv).transposed()
+        return _retile_queries(tiles.transposed(), self.kv_rows, block_kv).transposed()
 
 
 @dataclasses.dataclass(frozen=True)
 class ChosenTable(Layout):
-    """Each sample and head takes one of the heads of a static layout."""
+    """A layout in which each sample and head picks one head of a static layout."""
 
     options: Layout
     choice: Int32[Array, "batch heads"]
@@ -77,7 +80,7 @@ class ChosenTable(Layout):
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
         tiles = self.options.tile_map(block_q, block_kv)
         return TileMap(
-            jnp.asarray(tiles.mask_index[0])[unfolded(self.choice)],
+            jnp.asarray(tiles.mask_index[0])[prevent_folding(self.choice)],
             jnp.asarray(tiles.partial_masks),
             block_kv,
         )

@@ -1,7 +1,7 @@
-"""A rule over row numbers to a table, in memory that follows the tiles.
+"""Evaluates a rule into a table, in memory proportional to the number of tiles and not of pairs.
 
-The rule runs on the default device, a stripe of tiles at a time. Only a 128-bit fingerprint of each tile
-comes back to the host, and then the bits of one tile for each distinct fingerprint.
+The rule runs on the default device, on one batch of tiles (a stripe) at a time. Only a 128-bit fingerprint of
+each tile comes back to the host, and then the bits of one tile for each distinct fingerprint.
 """
 
 import dataclasses
@@ -21,17 +21,18 @@ from rtcwm_jax import checks
 from rtcwm_jax.masks.tables.layout import TILE
 from rtcwm_jax.masks.tables.partial_masks import number_items
 
-Rule = Callable[[Any, Any, Any, Any], Any]
+MaskMod = Callable[[Any, Any, Any, Any], Any]
 Shape = tuple[int, int, int, int]
-# Tiles, numbered through [batch, heads, q tiles, kv tiles].
+# It holds flat indices into [batch, heads, q tiles, kv tiles].
 Stripe = Int32[AnyArray, " tiles"]
-# Their patterns, and for each its state followed by its fingerprint.
+# These are a stripe's bit-packed masks, and for each tile `EMPTY`, `FULL` or `FIRST_PARTIAL` followed by its
+# fingerprint.
 Evaluated = tuple[UInt32[Array, "tiles words queries"], UInt32[Array, "tiles 5"]]
 
 # An int32 for each pair of a stripe takes 128 MiB.
 _STRIPE_TILES = 2048
-_STRIPES_IN_FLIGHT = 16  # so that the device does not wait for the host after each
-# These take 512 MiB, and are constants of every program that uses the mask.
+_STRIPES_IN_FLIGHT = 16  # With several in flight, the device does not wait for the host after each.
+# This many partial masks take 512 MiB, and are constants of every program that uses the mask.
 MAX_PARTIAL_MASKS = 2**18
 # From Hopper on, NVIDIA's assembler fuses two integer maxima or minima and loses a negation in them. A rule
 # like `(abs(a) <= 3) & (abs(b) <= 3)` then lets through every negative b. Only its -O0 is free of that.
@@ -48,8 +49,8 @@ def tile_grid(shape: Shape) -> Shape:
     return *shape[:2], count_tiles(shape[2], TILE), count_tiles(shape[3], TILE)
 
 
-def _ask(rule: Rule, *numbers: AnyArray) -> Any:
-    """Explains the failures of a rule that was written for single numbers."""
+def _call_rule(rule: MaskMod, *numbers: AnyArray) -> Any:
+    """Calls the rule, and explains the failures of one that was written for scalars."""
     try:
         return rule(*numbers)
     except Exception as error:
@@ -64,8 +65,8 @@ def _ask(rule: Rule, *numbers: AnyArray) -> Any:
         raise
 
 
-def _allowed(rule: Rule, shape: Shape, stripe: Stripe) -> Bool[AnyArray, "#tiles #keys #queries"]:
-    """The rule's checked answer. It is never asked about a row past the end."""
+def _allowed(rule: MaskMod, shape: Shape, stripe: Stripe) -> Bool[AnyArray, "#tiles #keys #queries"]:
+    """Evaluates the rule on a stripe and checks its result. The rule never gets a row past the end."""
     xp = namespace(stripe)
     inside = xp.arange(TILE, dtype=np.int32)
     sample, head, q_tile, kv_tile = (
@@ -73,7 +74,7 @@ def _allowed(rule: Rule, shape: Shape, stripe: Stripe) -> Bool[AnyArray, "#tiles
     )
     queries = xp.minimum(q_tile * TILE + inside[None, None, :], shape[2] - 1)
     keys = xp.minimum(kv_tile * TILE + inside[None, :, None], shape[3] - 1)
-    answer = _ask(rule, sample, head, queries, keys)
+    answer = _call_rule(rule, sample, head, queries, keys)
     dtype = getattr(answer, "dtype", type(answer).__name__)
     if dtype != "bool":
         raise TypeError(f"rule must return booleans, got {dtype}; compare, as in `x != 0` or `bias == 0`")
@@ -86,8 +87,8 @@ def _allowed(rule: Rule, shape: Shape, stripe: Stripe) -> Bool[AnyArray, "#tiles
     return answer
 
 
-def _scramble(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
-    """One to one, and each bit of x changes about half of the result's. MurmurHash3's constants."""
+def _mix_bits(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
+    """Hashes one-to-one, with MurmurHash3's constants. Each bit of x changes about half of the result's."""
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         x = (x ^ (x >> shift)) * np.uint32(factor)
     return x ^ (x >> 16)
@@ -95,20 +96,20 @@ def _scramble(x: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
 
 @functools.partial(jax.jit, static_argnums=1)
 def _summarize(allowed: Bool[Array, "#tiles #keys #queries"], tiles: int) -> Evaluated:
-    """With the queries last, packing runs in whole vectors, which is four times as fast on a CPU."""
+    """Packs and fingerprints tiles. With the queries last, packing vectorises: 4 times as fast on a CPU."""
     flags = jnp.broadcast_to(allowed, (tiles, TILE, TILE)).reshape(tiles, -1, WORD, TILE).astype(jnp.uint32)
     partial_masks = (flags << jnp.arange(WORD, dtype=np.uint32)[:, None]).sum(2, dtype=jnp.uint32)
     state = jnp.where(
         (~partial_masks == 0).all((1, 2)), FULL, jnp.where(partial_masks.any((1, 2)), FIRST_PARTIAL, EMPTY)
     )
-    salts = _scramble(jnp.arange(2 * 4 * TILE * TILE // WORD, dtype=jnp.uint32)).reshape(2, 4, -1)
-    mixed = _scramble(_scramble(partial_masks.reshape(tiles, 1, -1) ^ salts[0]) + salts[1])
+    salts = _mix_bits(jnp.arange(2 * 4 * TILE * TILE // WORD, dtype=jnp.uint32)).reshape(2, 4, -1)
+    mixed = _mix_bits(_mix_bits(partial_masks.reshape(tiles, 1, -1) ^ salts[0]) + salts[1])
     return partial_masks, jnp.column_stack([state.astype(jnp.uint32), mixed.sum(2, dtype=jnp.uint32)])
 
 
 @dataclasses.dataclass(frozen=True)
 class _Program:
-    """Known by its text, not by its rule: what a rule closes over may have changed since it last ran."""
+    """A cache key that compares lowered text, since what a rule closes over may change between calls."""
 
     text: str
     lowered: jax.stages.Lowered = dataclasses.field(compare=False)
@@ -121,11 +122,12 @@ def _compile_once(program: _Program) -> jax.stages.Compiled:
 
 def _compile(lowered: jax.stages.Lowered) -> jax.stages.Compiled:
     text = lowered.as_text()
-    says_all = "callback" not in text and "jax.const" not in text  # these refer to things outside the text
-    return _compile_once(_Program(text, lowered)) if says_all else lowered.compile(_UNOPTIMISED)
+    # Callbacks and hoisted constants refer to things outside the text.
+    self_contained = "callback" not in text and "jax.const" not in text
+    return _compile_once(_Program(text, lowered)) if self_contained else lowered.compile(_UNOPTIMISED)
 
 
-def _evaluator(rule: Rule, shape: Shape, tiles: int) -> Callable[[Stripe], Evaluated]:
+def _evaluator(rule: MaskMod, shape: Shape, tiles: int) -> Callable[[Stripe], Evaluated]:
     def evaluate(stripe: Stripe) -> Evaluated:
         return _summarize(_allowed(rule, shape, stripe), tiles)
 
@@ -138,31 +140,31 @@ def _evaluator(rule: Rule, shape: Shape, tiles: int) -> Callable[[Stripe], Evalu
     example = np.zeros(tiles, np.int32)
     try:
         traced = jax.make_jaxpr(evaluate)(example)
-    except jax.errors.TracerArrayConversionError:  # it indexes a NumPy array, which takes no tracer
+    except jax.errors.TracerArrayConversionError:  # The rule indexes a NumPy array, which takes no tracer.
         return in_numpy
     if checks.is_traced(traced.consts):
         raise ValueError(_TRACED)
-    # As arguments, the arrays that it closes over may be new without a new compilation.
+    # The arrays that the rule closes over become arguments, so that new values do not recompile.
     with jax.core.eval_context():
         arrays = jax.device_put(traced.consts)
     program = jax.jit(functools.partial(jax.core.eval_jaxpr, traced.jaxpr))
     return functools.partial(_compile(program.lower(arrays, example)), arrays)
 
 
-def tabulate(rule: Rule, shape: Shape) -> TileMap:
-    """A table with each distinct pattern once. It is built at once, also inside `jit`."""
+def tabulate(rule: MaskMod, shape: Shape) -> TileMap:
+    """Builds the rule's table, with each distinct partial mask stored once. It runs eagerly even in `jit`."""
     # The current mesh may be of devices that are only being compiled for.
     with checks.usual_modes(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
         return _tabulate(rule, shape)
 
 
-def _tabulate(rule: Rule, shape: Shape) -> TileMap:
+def _tabulate(rule: MaskMod, shape: Shape) -> TileMap:
     total = math.prod(tile_grid(shape))
     size = min(_STRIPE_TILES, count_tiles(total, 8))
     evaluate = _evaluator(rule, shape, size)
 
     def fetch(tiles: Stripe, part: int) -> np.ndarray:
-        """One `part` of `Evaluated`, for any number of tiles."""
+        """Evaluates any number of tiles, and brings one `part` of `Evaluated` to the host."""
         stripes = np.pad(tiles, (0, -len(tiles) % size), mode="edge").reshape(-1, size)
         return np.concatenate(jax.device_get([evaluate(stripe)[part] for stripe in stripes]))[: len(tiles)]
 
