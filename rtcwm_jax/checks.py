@@ -13,16 +13,16 @@ from jaxtyping import Bool, Int32
 from pallas_kernels.bits import AnyArray
 from pallas_kernels.operands import Keys, Queries
 
-# Tables grow with the square of the rows: about 1.5 GiB at this limit.
+# Tile tables grow with the square of the rows, and take about 1.5 GiB at this limit.
 MAX_ROWS = 2**20
-# `allows` grows with the square of the runs.
+# A run mask's `allows` grows with the square of the runs.
 MAX_RUNS = 2**14
 _DTYPES = (jnp.bfloat16, jnp.float16, jnp.float32)
 
 
 @contextlib.contextmanager
 def usual_modes() -> Iterator[None]:
-    """Sets aside the caller's strict and debugging modes, which are about the caller's code and not ours."""
+    """Suspends the caller's strict promotion modes and `disable_jit`, which are meant for their own code."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"), jax.disable_jit(False):
         yield
 
@@ -63,7 +63,7 @@ def check_keys(q: Queries, k: Keys, name: str = "k", own_dim: bool = False) -> N
 
 
 def as_array(name: str, value: Any) -> AnyArray:
-    """A NumPy array where the value is known, so that it can be checked at once."""
+    """Converts `value` to an array: a NumPy one if it is concrete, so that it can be checked at once."""
     try:
         return jnp.asarray(value) if is_traced(value) else np.asarray(value)
     except (TypeError, ValueError) as error:
@@ -71,9 +71,9 @@ def as_array(name: str, value: Any) -> AnyArray:
 
 
 def flags(name: str, value: Any, traced_numbers: bool = False) -> AnyArray:
-    """An array in which nonzero means yes. That would turn an additive mask inside out, so one is refused.
+    """Returns an array in which nonzero means True. An additive mask would be inverted, so it is refused.
 
-    Traced numbers cannot be checked here: a caller that takes them must turn their faults into NaN.
+    Traced numbers cannot be checked here: a caller that takes them must give NaN for invalid ones.
     """
     array = value if isinstance(value, jax.Array) else as_array(name, value)
     if array.dtype == bool:
@@ -81,7 +81,7 @@ def flags(name: str, value: Any, traced_numbers: bool = False) -> AnyArray:
     if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.integer, jnp.floating)):
         raise TypeError(f"{name} must hold booleans or real numbers, got {array.dtype}")
     remedy = "for an additive mask pass `mask == 0`"
-    with jax.ensure_compile_time_eval():  # a known array is checked where it lies, also inside `jit`
+    with jax.ensure_compile_time_eval():  # A concrete array is checked on its device, even inside `jit`.
         if not is_traced(array) and not (array >= 0).all():
             raise ValueError(f"{name} must not be negative or NaN; {remedy}")
     if is_traced(array) and not traced_numbers:
@@ -90,7 +90,7 @@ def flags(name: str, value: Any, traced_numbers: bool = False) -> AnyArray:
 
 
 def static_int(name: str, value: Any, lowest: int = 0, highest: int = MAX_ROWS, remedy: str = "") -> int:
-    """`value` as a Python integer within the bounds. `remedy` is for a traced or per-sample value."""
+    """Returns `value` as a Python int within bounds. `remedy` ends the error for a traced or array value."""
     if is_traced(value) or np.ndim(value) > 0:
         came = "a traced value" if is_traced(value) else f"an array of shape {np.shape(value)}"
         raise ValueError(f"{name} must be one concrete integer, got {came}{remedy}")
@@ -103,7 +103,7 @@ def static_int(name: str, value: Any, lowest: int = 0, highest: int = MAX_ROWS, 
 
 
 def int_leaf(name: str, value: Any, rank: int, highest: int = MAX_ROWS) -> Int32[AnyArray, "batch *rest"]:
-    """Counts of the given rank, or per-sample counts of one more, as int32 with a batch axis."""
+    """Returns counts as int32 with a batch axis. They come with `rank` axes, or one more if per sample."""
     array = as_array(name, value)
     if array.ndim not in (rank, rank + 1) or 0 in array.shape[array.ndim - rank :]:
         shapes = "a scalar or [batch]" if rank == 0 else "[runs] or [batch, runs], and not empty"
@@ -114,7 +114,7 @@ def int_leaf(name: str, value: Any, rank: int, highest: int = MAX_ROWS) -> Int32
         for extreme in (array.min(initial=0), array.max(initial=0)):
             static_int(name, extreme, highest=highest)
     elif array.dtype.itemsize > 4:
-        array = array.clip(-1, np.iinfo(np.int32).max)  # too large must not wrap round to plausible
+        array = array.clip(-1, np.iinfo(np.int32).max)  # A large value must not wrap round to a valid one.
     return array.astype(np.int32) if array.ndim > rank else array.astype(np.int32)[None]
 
 
@@ -126,7 +126,7 @@ def common_batch(**leaves: AnyArray) -> int:
 
 
 def broadcast_size(*sizes: int) -> int:
-    """The size that the others, which are 1 or the same, broadcast to. It may be 0, or symbolic."""
+    """Returns the size to which `sizes`, each 1 or the same, broadcast. It may be 0, or symbolic."""
     return next((size for size in sizes if size != 1), 1)
 
 
@@ -141,7 +141,7 @@ def with_batch(leaf: AnyArray, batch: int) -> AnyArray:
 
 
 def sample_by_sample(function: Callable[..., Any], *arguments: Any) -> Any:
-    """`function` over a symbolic batch, as a loop, since tables and kernels need a batch that is known."""
+    """Loops `function` over a symbolic batch, since tables and kernels need a concrete batch size."""
     leaves, tree = jax.tree.flatten(arguments)
 
     def one(own: dict[int, AnyArray]) -> Any:
@@ -154,12 +154,12 @@ def sample_by_sample(function: Callable[..., Any], *arguments: Any) -> Any:
 
 
 def with_common_batch(**leaves: AnyArray) -> list[AnyArray]:
-    """The leaves with one batch size, so that `vmap`, `scan` and `shard_map` can take a mask apart."""
+    """Broadcasts the leaves to one batch size, so that `vmap`, `scan` and `shard_map` can slice a mask."""
     batch = common_batch(**leaves)
     return [with_batch(leaf, batch) for leaf in leaves.values()]
 
 
 def refuse_known(wrong: Bool[AnyArray, " batch"], message: str, value: AnyArray) -> None:
-    """Raises if a sample is known to be `wrong`. Traced faults become NaN later instead."""
+    """Raises if `wrong` is concrete and true of any sample. A traced invalid sample gives NaN later."""
     if not is_traced(wrong) and np.any(wrong):
         raise ValueError(f"{message}, got {np.broadcast_to(value, wrong.shape)[np.argmax(wrong)]}")

@@ -15,7 +15,7 @@ __all__ = ["attend", "attn_prefill"]
 def attn_prefill(
     q: Queries, k: Keys, v: Keys, mask: Any = None, is_causal: bool = False, **options: Any
 ) -> Queries:
-    """`attention` with a bool mask of [batch, kv], [batch, q, kv] or [batch, 1 or heads, q, kv].
+    """Runs `attention` with a bool mask of [batch, kv], [batch, q, kv] or [batch, 1 or heads, q, kv].
 
     Unlike in `jax.nn`, the first axis of a 2-D or 3-D mask is the batch. `options` go to `attention`.
     """
@@ -38,7 +38,7 @@ def attend(
     enable_gqa: bool = False,
     **options: Any,
 ) -> Float[Array, "batch heads q_rows dim"]:
-    """Block-sparse `attention` with the heads before the rows. `options` go to `attention`."""
+    """Runs block-sparse `attention` with the heads before the rows. `options` go to `attention`."""
     for name, x in (("query", query), ("key", key), ("value", value)):
         if getattr(x, "ndim", None) != 4:
             came = getattr(x, "shape", type(x).__name__)

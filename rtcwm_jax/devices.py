@@ -1,4 +1,4 @@
-"""Finding out which device a call is being compiled for."""
+"""Finds out which device a call is being compiled for."""
 
 import contextlib
 import dataclasses
@@ -11,11 +11,11 @@ from jax.extend.backend import get_default_device
 
 ACCELERATORS = ("cuda", "rocm", "tpu")
 
-Capability = tuple[int, int]  # NVIDIA's compute capability: (generation, variant)
-AMPERE, HOPPER = 8, 9  # Ada, as in an L4 or RTX 40, is also of generation 8
-SMALL_BLACKWELL = 12  # RTX 50 and the like, which lack a B200's tensor instructions
+Capability = tuple[int, int]  # This is NVIDIA's compute capability, as (major, minor).
+AMPERE, HOPPER = 8, 9  # Ada, as in an L4 or RTX 40, is also of generation 8.
+SMALL_BLACKWELL = 12  # The RTX 50 series and the like lack a B200's tensor core instructions.
 
-# A mesh tells a traced array only its devices' name. That is all there is to go by when compiling for a
+# A traced array's mesh has only its devices' name. That is all there is to go by when compiling for a
 # GPU that this host does not have. The first match counts.
 _CAPABILITIES = {
     r"RTX 50[5-9]0|RTX PRO|GB10": (12, 0),
@@ -29,8 +29,8 @@ _CAPABILITIES = {
 
 
 class Target(NamedTuple):
-    platform: str  # as JAX lowers for it: "cpu", "cuda", "rocm" or "tpu"
-    capability: Capability | None = None  # of an NVIDIA GPU, if known
+    platform: str  # This is the lowering platform: "cpu", "cuda", "rocm" or "tpu".
+    capability: Capability | None = None  # Only an NVIDIA GPU has one, and it may be unknown.
 
 
 def _gpus() -> list[Any]:
@@ -41,13 +41,13 @@ def _gpus() -> list[Any]:
 
 
 def _describe(device: Any) -> Target:
-    """`device` may be a mesh's abstract one."""
+    """Returns the platform and compute capability of a device, which may be a mesh's abstract one."""
     if device.platform not in ("gpu", "cuda", "rocm"):
         return Target(device.platform)
     kind = device.device_kind
     known = (device, get_default_device(), *_gpus())
-    twin = next((x for x in known if x.device_kind == kind and hasattr(x, "compute_capability")), None)
-    capability = twin.compute_capability if twin else ""
+    same_kind = next((x for x in known if x.device_kind == kind and hasattr(x, "compute_capability")), None)
+    capability = same_kind.compute_capability if same_kind else ""
     if capability.startswith("gfx") or re.search("AMD|Radeon|Instinct", kind):
         return Target("rocm")
     if capability:
@@ -60,8 +60,8 @@ def _describe(device: Any) -> Target:
 def _device_of(array: Any, sharding: Any) -> Any:
     if isinstance(array, jax.core.Tracer):
         array = jax.typeof(array)
-    stays = getattr(array, "committed", True)  # an uncommitted array follows the default device
-    for placed in (sharding, getattr(array, "sharding", None) if stays else None):
+    is_committed = getattr(array, "committed", True)  # An uncommitted array follows the default device.
+    for placed in (sharding, getattr(array, "sharding", None) if is_committed else None):
         mesh = getattr(placed, "mesh", None)
         if isinstance(mesh, jax.sharding.AbstractMesh):
             if mesh.abstract_device:
@@ -72,7 +72,7 @@ def _device_of(array: Any, sharding: Any) -> Any:
 
 
 def target_of(array: Any, sharding: Any = None) -> Target:
-    """The device of `sharding`, or else of `array`, or else of the current mesh, or else the default one."""
+    """Describes the first device found in `sharding`, `array`, the current mesh or JAX's default."""
     return _describe(_device_of(array, sharding))
 
 
@@ -81,13 +81,13 @@ def platform_of(array: Any, sharding: Any = None) -> str:
 
 
 def capability_for(target: Target) -> Capability | None:
-    """The GPU to expect if the program is lowered for CUDA: `target`, or else this host's."""
+    """Returns the capability to assume when lowering for CUDA: that of `target`, or else this host's."""
     return target.capability or next((_describe(gpu).capability for gpu in _gpus()), None)
 
 
 @functools.cache
 def gpu_generation() -> int | None:
-    """The major compute capability of this machine's NVIDIA GPUs, if it has any."""
+    """Returns the major compute capability of this machine's NVIDIA GPUs, if it has any."""
     capability = capability_for(Target("cpu"))
     return capability[0] if capability else None
 
@@ -100,8 +100,8 @@ class _AbstractGpu(jax.sharding.AbstractDevice):
 def lowering_for(gpu: Capability | None) -> contextlib.AbstractContextManager[None]:
     """Tells Mosaic GPU which GPU a kernel is for, where that one or JAX's default device has no TMA.
 
-    It would write for the default device, or else for a Hopper, whose instructions end the process when they
-    are compiled for an older GPU.
+    Otherwise it generates code for the default device, or else for Hopper, whose instructions abort the
+    process when they are compiled for an older GPU.
     """
     mesh, default = jax.sharding.get_abstract_mesh(), get_default_device()
     assumed = _describe(default).capability
@@ -122,5 +122,5 @@ def lowering_for(gpu: Capability | None) -> contextlib.AbstractContextManager[No
 
 
 def kind_traced_for() -> str:
-    """The kind of device in the current mesh, or else of the default one, such as "TPU v6 lite"."""
+    """Returns the `device_kind` of the current mesh, or else of the default device, such as "TPU v6 lite"."""
     return (jax.sharding.get_abstract_mesh().abstract_device or get_default_device()).device_kind

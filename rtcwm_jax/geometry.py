@@ -1,4 +1,4 @@
-"""The packed span: its runs, and which of them sees which."""
+"""The geometry of a packed span: its runs of rows, and which run attends to which."""
 
 import dataclasses
 from typing import Any
@@ -11,9 +11,9 @@ STATIC, DUV, VIDEO = 0, 1, 2
 ROLE_NAMES = ("static", "proxy", "video")
 NO_CHUNK = -1
 LAST_CHUNK = 2**31 - 1
-H3_CYCLE = 5  # the frames after which the spacing of the released model's times repeats
+H3_CYCLE = 5  # The spacing of the released model's frame times repeats after this many frames.
 
-Run = tuple[int, int, int, int]  # start, end, role, chunk
+Run = tuple[int, int, int, int]  # A run is (start, end, role, chunk).
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,20 +66,20 @@ def check_chunk_role(role: int) -> None:
 def df_allows(
     qr: Any, qc: Any, kr: Any, kc: Any, static_sees_first: Any, *, geometry: Geometry = RELEASED
 ) -> Any:
-    """Whether a query of role `qr` in chunk `qc` sees a key of role `kr` in chunk `kc`.
+    """Says whether a query of role `qr` in chunk `qc` sees a key of role `kr` in chunk `kc`.
 
     Everything sees the static rows. Proxy and video rows see the proxy up to their own chunk, and video
     rows also see the last `span_chunks` video chunks up to their own. With `static_sees_first`, static
     rows see chunk 0 of both. Integers give a bool; arrays broadcast.
     """
-    opening = (qr == STATIC) & (kc == 0) & (static_sees_first != 0)
+    static_to_first = (qr == STATIC) & (kc == 0) & (static_sees_first != 0)
     proxy_so_far = (qr != STATIC) & (kr == DUV) & (kc <= qc)
     recent_video = (qr == VIDEO) & (kr == VIDEO) & (kc <= qc) & (qc - kc < geometry.span_chunks)
-    return (kr == STATIC) | opening | proxy_so_far | recent_video
+    return (kr == STATIC) | static_to_first | proxy_so_far | recent_video
 
 
 def span_labels(video_chunks: int, geometry: Geometry) -> list[tuple[int, int]]:
-    """(role, chunk) of each run in packing order, with the video numbered from 0."""
+    """Returns the (role, chunk) of each run in packing order, with the video numbered from 0."""
     proxy = [(DUV, chunk) for chunk in range(geometry.span_chunks)]
     video = [(VIDEO, chunk) for chunk in range(video_chunks)]
     return [(STATIC, NO_CHUNK), *proxy, (STATIC, NO_CHUNK), *video]
@@ -94,7 +94,7 @@ def span_runs(
     *,
     geometry: Geometry = RELEASED,
 ) -> tuple[list[Run], int]:
-    """The non-empty runs `(start, end, role, chunk)` of [head | proxy | audio | video], and its rows.
+    """Returns the non-empty runs `(start, end, role, chunk)` of [head | proxy | audio | video], and its rows.
 
     `duv_rows` counts all the proxy chunks, which are numbered from 0. `first_chunk` renumbers the video
     alone. Static runs have chunk -1.

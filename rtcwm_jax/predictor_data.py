@@ -45,8 +45,8 @@ __all__ = [
 ]
 
 _Tensor = jax.Array | np.ndarray
-_Rule = Callable[[_Tensor], str | None]  # the fault, if there is one
-_BF16_EXPONENT = 0x7F80  # all ones in an infinity or a NaN
+_FindFault = Callable[[_Tensor], str | None]  # It returns what is wrong, or None.
+_BF16_EXPONENT = 0x7F80  # These bits are all ones in an infinity or a NaN.
 
 
 def _bf16_fault(shape: tuple[int, ...], value: _Tensor) -> str | None:
@@ -84,7 +84,7 @@ _start_frame = partial(_int64_fault, (1,), "0 or more", lambda start: start[0] >
 _frame_count = partial(_int64_fault, (1,), str(CHUNK_FRAMES), lambda count: count[0] == CHUNK_FRAMES)
 
 
-def _validate(tensors: Mapping[str, Any], rules: Mapping[str, _Rule]) -> None:
+def _validate(tensors: Mapping[str, Any], rules: Mapping[str, _FindFault]) -> None:
     if not isinstance(tensors, Mapping):
         raise ValueError(f"tensors must be a mapping from names to arrays, got {type(tensors).__name__}")
     faults = {key: "not in the schema" for key in tensors if key not in rules}
@@ -102,7 +102,7 @@ def _validate(tensors: Mapping[str, Any], rules: Mapping[str, _Rule]) -> None:
 
 
 def validate_step_tensors(tensors: Mapping[str, _Tensor]) -> None:
-    """Check a chunk's four teacher steps: `step_N_noisy_latent`, `_timestep`, `_final_hidden`, `_flow`."""
+    """Checks a chunk's four teacher steps: `step_N_noisy_latent`, `_timestep`, `_final_hidden`, `_flow`."""
     fields = {"noisy_latent": _latent, "timestep": _timestep, "final_hidden": _hidden, "flow": _latent}
     _validate(
         tensors, {f"step_{n}_{field}": rule for n in range(NUM_STEPS) for field, rule in fields.items()}
@@ -110,7 +110,7 @@ def validate_step_tensors(tensors: Mapping[str, _Tensor]) -> None:
 
 
 def validate_clean_prefeature(block_id: int, tensors: Mapping[str, _Tensor]) -> None:
-    """Check what one block saw in a clean pass: `self_attn_input`, `start_frame` and `num_frames`."""
+    """Checks what one block saw in a clean pass: `self_attn_input`, `start_frame` and `num_frames`."""
     if int(block_id) not in CANDIDATE_BLOCK_IDS:
         raise ValueError(f"block_id: expected one of {CANDIDATE_BLOCK_IDS}, got {block_id}")
     _validate(tensors, {"self_attn_input": _hidden, "start_frame": _start_frame, "num_frames": _frame_count})
@@ -119,7 +119,7 @@ def validate_clean_prefeature(block_id: int, tensors: Mapping[str, _Tensor]) -> 
 def validate_case_tensors(
     tensors: Mapping[str, _Tensor], block_ids: Iterable[int] = CANDIDATE_BLOCK_IDS
 ) -> None:
-    """Check a caption's keys and values: `block_NN_cross_k` and `_cross_v` for each of `block_ids`."""
+    """Checks a caption's keys and values: `block_NN_cross_k` and `_cross_v` for each of `block_ids`."""
     rules = {f"block_{block:02d}_cross_{part}": _text for block in block_ids for part in "kv"}
     if not rules:
         raise ValueError("block_ids: expected at least one block, got none")

@@ -1,1 +1,1 @@
-"""Reading torch and safetensors files without torch, and putting their weights into Flax parameters."""
+"""Reads torch and safetensors files without torch, and puts their weights into Flax parameters."""

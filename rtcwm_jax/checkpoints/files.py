@@ -1,4 +1,4 @@
-"""Find the pickle and the storages in a `torch.save` file, or the tensors in a safetensors file."""
+"""Finds the pickle and the storages in a `torch.save` file, or the tensors in a safetensors file."""
 
 import io
 import math
@@ -16,7 +16,7 @@ from typing import Any, BinaryIO, Literal, cast
 import numpy as np
 import safetensors
 
-from rtcwm_jax.checkpoints.pickle_names import DTYPES, NAMES, STORAGES, Unplaced, counts, elements_of
+from rtcwm_jax.checkpoints.pickle_names import DTYPES, NAMES, STORAGES, PendingStorage, counts, elements_of
 from rtcwm_jax.checkpoints.pickles import expect, unpickle
 from rtcwm_jax.checkpoints.placeholder import Placeholder, Unsupported
 
@@ -28,7 +28,8 @@ SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".safetensors")
 _LEGACY_START = re.compile(
     rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19", re.DOTALL
 )
-_ZIP_ENTRY_HEADER = struct.Struct("<4s22xHH")  # signature, then the lengths of the name and the extra field
+# These are the signature, and the lengths of the name and of the extra field.
+_ZIP_ENTRY_HEADER = struct.Struct("<4s22xHH")
 _LEGACY_COUNT = struct.Struct("<Q")
 _SAFETENSORS_DTYPES = {
     **{
@@ -52,7 +53,7 @@ _BIG_ENDIAN = "saved on a big-endian machine: load it with torch and save it aga
 
 
 def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder"] = "raise") -> Any:
-    """Read a `torch.save` or safetensors file into the same tree of NumPy arrays, without torch.
+    """Reads a `torch.save` or safetensors file into the same tree of NumPy arrays, without torch.
 
     Arrays keep their dtype, strides and sharing, and are read-only views of the file. The format is told from
     the content. No code from the file is run.
@@ -82,13 +83,13 @@ def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder
                 return _read_legacy(stream, data, placeholders)
             if start[8:9] == b"{":
                 return _read_safetensors(path, data, placeholders)
-            raise ValueError(_what_it_is(start))
+            raise ValueError(_describe_unknown_format(start))
         except (ValueError, Unsupported) as error:
             raise ValueError(f"{os.fspath(path)}: {error}") from error
 
 
 def tensor_files(folder: Path) -> list[Path]:
-    """The tensor files under `folder`, through links, leaving out hidden files and folders."""
+    """Lists the tensor files under `folder`, following links and leaving out hidden files and folders."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -106,7 +107,7 @@ def tensor_files(folder: Path) -> list[Path]:
     return sorted(found)
 
 
-def _what_it_is(start: bytes) -> str:
+def _describe_unknown_format(start: bytes) -> str:
     if not start:
         return "the file is empty"
     if start.startswith(b"version https://git-lfs"):
@@ -127,7 +128,7 @@ def _slice(data: np.ndarray, start: int, size: int, what: str) -> np.ndarray:
 
 
 def _storage_id(identifier: Any) -> tuple[str, np.dtype, int, Any]:
-    """The key, dtype and element count of a storage, and the part of it that a very old file means."""
+    """Returns a storage's key, dtype and element count, and the view of it that a very old file may give."""
     _tag, kind, key, _device, count, *part = expect(identifier, tuple, "a storage's description")[:6]
     if expect(kind, Placeholder, "a storage's class").name not in STORAGES:
         raise ValueError(f"refused the storage class {kind.name[:200]!r}, whose elements have no known size")
@@ -136,7 +137,7 @@ def _storage_id(identifier: Any) -> tuple[str, np.dtype, int, Any]:
 
 
 def _saved_class(identifier: Any) -> Any:
-    """A legacy file wraps the class of each `nn.Module` with its source code."""
+    """Unwraps the class of an `nn.Module`, which a legacy file saves with its source, or returns None."""
     match identifier:
         case (str("module"), kind, *_):
             return kind
@@ -207,7 +208,7 @@ def _read_archive(archive: zipfile.ZipFile, data: np.ndarray, placeholders: bool
 
 
 def _read_legacy(stream: BinaryIO, data: np.ndarray, placeholders: bool) -> Any:
-    """Five pickles (magic, version, platform, tree, storage keys), then each storage after its count."""
+    """Reads five pickles (magic, version, platform, tree, storage keys), then each count and storage."""
     dtypes: dict[str, np.dtype] = {}
 
     def note_dtype(identifier: Any) -> Any:
@@ -215,11 +216,11 @@ def _read_legacy(stream: BinaryIO, data: np.ndarray, placeholders: bool) -> Any:
             return kind
         key, dtype, _count, _part = _storage_id(identifier)
         dtypes.setdefault(key, dtype)
-        return Unplaced()
+        return PendingStorage()
 
     _magic, _version, _platform = (unpickle(stream, {}, note_dtype) for _ in range(3))
     tree_start = stream.tell()
-    # The storages' places follow from their dtypes, which only the tree gives: it is walked twice.
+    # The storages' offsets follow from their dtypes, which only the tree gives, so it is read twice.
     unpickle(stream, NAMES, note_dtype, placeholders)
     keys = expect(unpickle(stream, {}, note_dtype), list, "the list of storages")
     if {expect(key, str, "a storage's key") for key in keys} != dtypes.keys():
@@ -234,7 +235,7 @@ def _read_legacy(stream: BinaryIO, data: np.ndarray, placeholders: bool) -> Any:
 
 
 def _read_safetensors(path: str | os.PathLike[str], data: np.ndarray, placeholders: bool) -> dict[str, Any]:
-    """The library checks the header; the arrays are views, since its own would be copies and lack fp8."""
+    """Lets safetensors check the header, but returns views, since its own arrays are copies and lack fp8."""
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
             slices = {name: file.get_slice(name) for name in file.offset_keys()}

@@ -34,26 +34,26 @@ STORAGES = {
 _TENSOR_CLASSES = ("torch.Tensor", "torch.nn.parameter.Parameter")
 
 
-class Unplaced:
-    """A storage whose place in the file is not yet known; the tensors on it are not built."""
+class PendingStorage:
+    """A storage whose offset in the file is not yet known. The tensors on it are not built."""
 
 
 def counts(values: Any, what: str) -> tuple[int, ...]:
-    """`values` as a tuple of integers that can each be a size."""
+    """Returns `values` as a tuple of integers, and raises unless each can be a size."""
     if not all(isinstance(n, int) and 0 <= n < 2**63 for n in expect(values, tuple | list, what)):
         raise ValueError(f"damaged: {what} is not made of integers from 0 to 2^63")
     return tuple(values)
 
 
 def elements_of(content: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Flat memory as `dtype`. A view with wider elements may leave a few unread bytes over."""
+    """Views flat memory as `dtype`, dropping the bytes after the last whole element."""
     if not dtype.itemsize:
         raise ValueError("damaged: a tensor's elements have no size")
     return content.view(np.uint8)[: content.nbytes - content.nbytes % dtype.itemsize].view(dtype)
 
 
 def _tensor(storage: Any, offset: Any, shape: Any, strides: Any, dtype: Any = None, flags: Any = None) -> Any:
-    if isinstance(storage, Unplaced):
+    if isinstance(storage, PendingStorage):
         return storage
     if expect(storage, np.ndarray, "a storage").ndim != 1 or not storage.flags.c_contiguous:
         raise ValueError("damaged: a storage is not flat")
@@ -99,7 +99,7 @@ def _tensor_v3(
 
 
 def _wrapped_tensor(tensor: Any, *_torch_only: Any) -> Any:
-    return expect(tensor, np.ndarray | Unplaced | Placeholder, "a tensor")
+    return expect(tensor, np.ndarray | PendingStorage | Placeholder, "a tensor")
 
 
 _REBUILDERS: dict[str, Callable[..., Any]] = {
@@ -127,7 +127,7 @@ def _device(kind: Any, index: Any = None) -> str:
 
 
 def _bytes(content: Any = b"", encoding: Any = None) -> bytes:
-    """Protocol 2 has no bytes, and writes them as Latin-1 text."""
+    """Rebuilds bytes, which protocol 2 lacks and writes as Latin-1 text."""
     if encoding is None:
         return bytes(expect(content, bytes, "a byte string"))
     if expect(encoding, str, "an encoding") not in ("latin1", "latin-1"):
@@ -136,7 +136,7 @@ def _bytes(content: Any = b"", encoding: Any = None) -> bytes:
 
 
 def _ordered_dict(pairs: Any = ()) -> OrderedDict[Any, Any]:
-    """Python 2 passed the items as a list of pairs; Python 3 adds them afterwards."""
+    """Builds an `OrderedDict`. Python 2 passed the items as pairs, and Python 3 adds them afterwards."""
     return OrderedDict(
         (expect(key, str | int, "a key"), value) for key, value in expect(pairs, list | tuple, "items")
     )
@@ -152,7 +152,7 @@ def _numpy_dtype(code: Any, *_options: Any) -> AwaitingState:
 def _numpy_array(content: Any, dtype: Any, shape: Any, order: Any, axis_order: Any = None) -> np.ndarray:
     if isinstance(dtype, Placeholder):
         raise Unsupported(f"numpy.ndarray of {dtype.name[:200]}")
-    if isinstance(content, str):  # Python 2 had one type for bytes and text
+    if isinstance(content, str):  # Python 2 had one type for bytes and text.
         content = content.encode("latin-1")
     flat = np.frombuffer(expect(content, bytes | bytearray, "an array"), expect(dtype, np.dtype, "a dtype"))
     if axis_order is not None:
@@ -166,26 +166,26 @@ def _numpy_array_from_state(_version: Any, shape: Any, dtype: Any, fortran_order
     return _numpy_array(content, dtype, shape, "F" if fortran_order is True else "C")
 
 
-def _numpy_array_to_come(kind: Any, *_empty_array: Any) -> AwaitingState:
+def _numpy_array_awaiting_state(kind: Any, *_empty_array: Any) -> AwaitingState:
     expect(kind, type, "an array's class")
     return AwaitingState(_numpy_array_from_state)
 
 
 def _numpy_scalar(dtype: Any, content: Any) -> Any:
-    if not expect(dtype, np.dtype, "a dtype").itemsize:  # an empty string
+    if not expect(dtype, np.dtype, "a dtype").itemsize:  # It is an empty string.
         return dtype.type()
     return _numpy_array(content, dtype, (), "C")[()]
 
 
 def _attribute(owner: Any, name: Any) -> Any:
-    """Protocol 2 writes a nested class or a method as `getattr(owner, name)`."""
+    """Refuses a nested class or a method, which protocol 2 writes as `getattr(owner, name)`."""
     owner_name = owner.name if isinstance(owner, Placeholder) else getattr(owner, "__name__", "an object")
     raise Unsupported(f"{owner_name[:200]}.{expect(name, str, 'an attribute')}")
 
 
 def _numpy_names(core: str) -> dict[str, Name]:
     return {
-        f"{core}.multiarray._reconstruct": Name(_numpy_array_to_come),
+        f"{core}.multiarray._reconstruct": Name(_numpy_array_awaiting_state),
         f"{core}.multiarray.scalar": Name(_numpy_scalar),
         f"{core}.numeric._frombuffer": Name(_numpy_array),
     }

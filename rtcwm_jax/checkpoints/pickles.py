@@ -1,4 +1,4 @@
-"""Rebuild plain data from a pickle, calling nothing but the constructors it is given.
+"""Rebuilds plain data from a pickle, calling nothing but the constructors it is given.
 
 `pickle.Unpickler` with an allow-list still lets a file set attributes on the allowed objects, allocate what
 it declares, and crash the process by hashing a deep tuple. So this walks the opcodes that `pickletools`
@@ -31,9 +31,9 @@ _OPERAND_COUNTS = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3, "APPEND": 1, "SETITEM"
 class Name:
     """What a `module.name` means in a pickle."""
 
-    build: Callable[..., Any] | None = None  # what calling it does
-    value: Any = None  # what it is as data; without one, only a `Placeholder` can stand for it
-    hashes: bool = False  # `build` hashes the items of its first argument
+    build: Callable[..., Any] | None = None  # This is what calling the name does.
+    value: Any = None  # This is the name as data. Without it, only a `Placeholder` can stand for the name.
+    hashes: bool = False  # If true, `build` hashes the items of its first argument.
 
 
 @dataclass
@@ -45,7 +45,7 @@ class AwaitingState:
 
 
 def expect(value: Any, kind: Any, what: str) -> Any:
-    """`value`, if it has the right type. Only the type is shown: the value itself could be endless."""
+    """Returns `value` if it has the right type. An error shows only the type, since a value can be huge."""
     if isinstance(value, kind):
         return value
     if isinstance(value, Placeholder):
@@ -56,7 +56,7 @@ def expect(value: Any, kind: Any, what: str) -> Any:
 def unpickle(
     stream: BinaryIO, names: Mapping[str, Name], persistent: Callable[[Any], Any], placeholders: bool = False
 ) -> Any:
-    """Read one pickle. What `names` lacks is refused, unless `placeholders` may stand in for it."""
+    """Reads one pickle. What `names` lacks is refused, unless `placeholders` may stand in for it."""
     machine = _Machine(names, persistent, placeholders)
     start = stream.tell()
     for opcode, argument, position in _opcodes(stream):
@@ -97,7 +97,7 @@ class _Machine:
         self.stack: list[Any] = []
         self.outer_stacks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
-        self.mentioned: dict[Placeholder | type, str] = {}  # the classes and functions that may be called
+        self.mentioned: dict[Placeholder | type, str] = {}  # These classes and functions may be called.
         self.work = self.allowance = 0
 
     def step(self, opcode: str, argument: Any) -> None:
@@ -123,7 +123,7 @@ class _Machine:
             case "BUILD":
                 self.set_state(self.stack.pop())
             case _:
-                value = self.produce(opcode, argument)  # may switch self.stack
+                value = self.produce(opcode, argument)  # This may replace `self.stack`.
                 self.stack.append(value)
 
     def produce(self, opcode: str, argument: Any) -> Any:
@@ -177,7 +177,7 @@ class _Machine:
         elif kind is set:
             target.update(items)
         else:
-            for key, value in items:  # a Counter's `update` would count the pairs
+            for key, value in items:  # A Counter's `update` would count the pairs.
                 target[key] = value
 
     def look_up(self, module: str, name: str) -> Any:
@@ -227,13 +227,13 @@ class _Machine:
             vars(target)["_metadata"] = state["_metadata"]
 
     def key(self, key: Any, depth: int = 1) -> Any:
-        """`key`, once it is sure that hashing and comparing it is possible and quick."""
+        """Returns `key`, after making sure that hashing and comparing it is possible and quick."""
         if depth > MAX_KEY_DEPTH:
             raise ValueError(f"holds a key nested more than {MAX_KEY_DEPTH} deep")
         self.spend(1 + (key.bit_length() // 64 if isinstance(key, int) else 0))
         if isinstance(key, tuple | frozenset):
             return type(key)([self.key(part, depth + 1) for part in key])
-        if isinstance(key, slice):  # hashed by its parts from Python 3.12, and not at all before
+        if isinstance(key, slice):  # A slice is hashed by its parts from Python 3.12, and not at all before.
             key = slice(*self.key(_parts(key), depth))
         if isinstance(key, Hashable):
             return key
@@ -242,7 +242,7 @@ class _Machine:
         return self.stand_in(Unsupported(name, refusal), (key,))
 
     def finished(self, tree: Any) -> Any:
-        """`tree`, unless what only helps to build it, such as the class `torch.Tensor`, is left in it."""
+        """Returns `tree`, and raises if it still holds a building block, such as the class `torch.Tensor`."""
         waiting, seen = [tree], set()
         while waiting:
             value = waiting.pop()

@@ -22,7 +22,7 @@ class Placeholder:
 
 
 class Unsupported(Exception):
-    """A sound object that NumPy and plain Python cannot hold. It is refused, or gets a `Placeholder`."""
+    """A valid object that NumPy and plain Python cannot hold. It is refused, or gets a `Placeholder`."""
 
     def __init__(self, name: str, refusal: str | None = None) -> None:
         self.name = name

@@ -1,4 +1,4 @@
-"""Taking one layer's weights from a torch state dict."""
+"""Takes one layer's weights from a torch state dict."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -29,21 +29,24 @@ def float_weight(state_dict: Mapping[str, Any], key: str) -> np.ndarray:
 
 
 def assign(parameter: nnx.Variable, values: Any) -> None:
-    """Gives `parameter` new values, in its own shape, dtype and place."""
+    """Gives `parameter` new values, in its own shape, dtype and sharding."""
     old = parameter.get_value()
     new = values.reshape(old.shape).astype(old.dtype)
     if not isinstance(old, jax.core.Tracer):
-        place = old.sharding if getattr(old, "committed", True) else None
-        if isinstance(getattr(place, "mesh", None), jax.sharding.AbstractMesh):  # from `eval_shape` on a mesh
-            place = old.sharding.spec
-        new = jax.device_put(new, place)
+        sharding = old.sharding if getattr(old, "committed", True) else None
+        # It came from `eval_shape` on a mesh.
+        if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+            sharding = old.sharding.spec
+        new = jax.device_put(new, sharding)
     parameter.set_value(new)
 
 
-def load(state_dict: Any, prefix: str, places: Mapping[str, tuple[nnx.Variable, tuple[int, ...]]]) -> None:
-    """Fills every parameter of `places`, which has each one's torch name and shape, or else none."""
+def load(
+    state_dict: Any, prefix: str, parameters: Mapping[str, tuple[nnx.Variable, tuple[int, ...]]]
+) -> None:
+    """Fills all of `parameters`, or none on an error. It maps torch names to (parameter, torch shape)."""
     found = keys_under(state_dict, prefix)
-    targets = {prefix + name: place for name, place in places.items()}
+    targets = {prefix + name: target for name, target in parameters.items()}
     if found != set(targets):
         missing, unused = sorted(set(targets) - found), sorted(map(str, found - set(targets)))
         hint = ". An adapter goes to load_lora" if any("lora_" in str(key) for key in state_dict) else ""

@@ -1,1 +1,1 @@
-"""A uint8 image to the rows of a patch embedding."""
+"""Converts a uint8 image to the rows that a patch embedding takes."""

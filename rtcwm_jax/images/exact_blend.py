@@ -13,7 +13,7 @@ from jaxtyping import Array, Float32, Int32
 Values = Float32[Array, "..."]
 
 _BITS_OF_FOUR = 0x40800000
-_HIGH_HALF = -(1 << 12)  # keeps 12 of the 24 significant bits
+_HIGH_HALF = -(1 << 12)  # This keeps 12 of the 24 significant bits.
 
 
 def _bits(x: Values) -> Int32[Array, "..."]:
@@ -47,14 +47,14 @@ def _sum_and_error(a: Values, b: Values) -> tuple[Values, Values]:
 
 
 def _sum_rounded_to_odd(a: Values, b: Values) -> Values:
-    """An inexact sum gets an odd last bit, so that a later rounding cannot mistake it for a tie."""
+    """Adds, and gives an inexact sum an odd last bit, so that a later rounding cannot take it for a tie."""
     total, error = _sum_and_error(a, b)
     toward_zero = _bits(total) + ((_bits(total) ^ _bits(error)) >> 31)
     return jnp.where(error == 0, total, _from_bits(toward_zero | 1))
 
 
 def blend(first: Values, first_weight: Values, second: Values, second_weight: Values) -> Values:
-    """`fma(first, first_weight, second * second_weight)`, bit for bit.
+    """Returns `fma(first, first_weight, second * second_weight)`, bit for bit.
 
     Operands lie in [0, 2], and each product is 0 or above 2^-79, so that no error term underflows.
     """

@@ -12,7 +12,7 @@ from rtcwm_jax.images.resize import BANDS, Bytes, PixelLayout
 if TYPE_CHECKING:
     import PIL.Image
 
-MAX_BYTES = 2**31 - 1  # bytes are addressed in 32 bits
+MAX_BYTES = 2**31 - 1  # Bytes are addressed in 32 bits.
 # Most of a call is JAX's copy of the image into pinned memory, which takes one thread for each array. On an
 # H100, 1080p takes 1.5 ms whole, 1.0 in 3 to 6 pieces, and 1.6 in 16.
 _PIECE_BYTES, _MAX_PIECES = 2**20, 5
@@ -23,7 +23,7 @@ Image = UInt8[Array | np.ndarray, "height width channels"]
 
 
 def patchify(rgb: "Image | PIL.Image.Image", band: int | None = None) -> Float32[Array, "windows 576 608"]:
-    """Resize an image to 1008 x 1008, scale it to [-1, 1] and cut it into 14 x 14 patches.
+    """Resizes an image to 1008 x 1008, scales it to [-1, 1] and cuts it into 14 x 14 patches.
 
     Resizing is bilinear, without antialiasing.
 
@@ -45,12 +45,12 @@ def patchify(rgb: "Image | PIL.Image.Image", band: int | None = None) -> Float32
     uploads = isinstance(buffer, np.ndarray) and jax.default_backend() != "cpu"
     patches = resize.patches(_pieces(buffer) if uploads else [buffer], layout, bands)
     if isinstance(buffer, np.ndarray) and _is_on_a_cpu(patches):
-        patches.block_until_ready()  # the caller may decode the next frame into the same memory
+        patches.block_until_ready()  # The caller may decode the next frame into the same memory.
     return patches
 
 
 def _as_array(image: Any) -> Image:
-    """NumPy takes a PIL image's bands as they are stored, be they inks, hues or places in a palette."""
+    """Converts to an array, with a PIL image in RGB. NumPy alone would keep CMYK, HSV or palette indices."""
     if isinstance(image, jax.Array):
         return image
     mode = getattr(image, "mode", None)
@@ -96,7 +96,7 @@ def _shape_advice(shape: tuple[int, ...]) -> str:
 
 
 def _buffer(rgb: Image) -> tuple[Bytes, PixelLayout]:
-    """The bytes to upload. A host view goes with its gaps, which costs less than packing it on the host."""
+    """Returns the bytes to upload. A strided host view keeps its gaps, which is cheaper than packing it."""
     height, width, channels = rgb.shape
     if isinstance(rgb, np.ndarray) and not rgb.flags.c_contiguous:
         reaches = [(size - 1) * stride for size, stride in zip(rgb.shape, rgb.strides, strict=True)]

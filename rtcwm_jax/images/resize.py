@@ -1,4 +1,4 @@
-"""Patch rows from an image's bytes. Each value reads its own four, so nothing is transposed or stored."""
+"""Resizes an image straight into patch rows. Each value gathers four bytes, with no transpose or copy."""
 
 from functools import partial
 from typing import NamedTuple
@@ -10,15 +10,15 @@ from jaxtyping import Array, Float32, Int, UInt8
 
 from rtcwm_jax.images.exact_blend import Values, blend
 
-SIDE = 1008  # pixels, after resizing
-PATCH = 14  # pixels along a patch
-WINDOW = 24  # patches along a window
-BANDS = SIDE // (PATCH * WINDOW)  # rows of windows, and windows in a row
+SIDE = 1008  # An image has this many pixels a side after resizing.
+PATCH = 14  # A patch has this many pixels a side.
+WINDOW = 24  # A window has this many patches a side.
+BANDS = SIDE // (PATCH * WINDOW)  # An image has this many windows a side, and a band is a row of them.
 USED_COLUMNS = 3 * PATCH * PATCH
 COLUMNS = 608
 
 Bytes = UInt8[Array | np.ndarray, "..."]
-Positions = Int[np.ndarray, "..."]
+PixelIndices = Int[np.ndarray, "..."]
 
 
 class PixelLayout(NamedTuple):
@@ -33,14 +33,14 @@ class PixelLayout(NamedTuple):
 class _Tap(NamedTuple):
     """One of the two neighbours that an output position takes along an axis."""
 
-    pixel: Positions
+    pixel: PixelIndices
     weight: Float32[np.ndarray, "..."]
 
 
-def _taps(size: int, positions: Positions) -> tuple[_Tap, _Tap]:
-    """Both neighbours on an axis of `size` pixels, rounded as in torch's CPU kernel."""
+def _taps(size: int, positions: PixelIndices) -> tuple[_Tap, _Tap]:
+    """Returns both neighbours on an axis of `size` pixels, rounded as in torch's CPU kernel."""
     step = np.float64(np.float32(size) / np.float32(SIDE))
-    # Exact in float64, so the cast rounds once, like the kernel's fused multiply-add.
+    # This is exact in float64, so the cast rounds once, like the kernel's fused multiply-add.
     source = ((positions + 0.5) * step - 0.5).astype(np.float32).clip(min=0)
     before = source.astype(np.int64)
     fraction = source - np.floor(source)
@@ -48,7 +48,7 @@ def _taps(size: int, positions: Positions) -> tuple[_Tap, _Tap]:
 
 
 def _unit_scale(byte: UInt8[Array, "..."]) -> Float32[Array, "..."]:
-    """The correctly rounded `byte / 255`, which XLA would turn into an inexact multiplication.
+    """Returns the correctly rounded `byte / 255`, which XLA would turn into an inexact multiplication.
 
     In binary the quotient is the byte repeated for ever: two exact products hold six repeats.
     """
@@ -56,17 +56,17 @@ def _unit_scale(byte: UInt8[Array, "..."]) -> Float32[Array, "..."]:
     return three_repeats + three_repeats * 2.0**-24
 
 
-def _corners(bands: range) -> tuple[Positions, Positions]:
-    """Each patch's first y and x, on the axes [band, window in the band, patch row, patch column]."""
+def _corners(bands: range) -> tuple[PixelIndices, PixelIndices]:
+    """Returns each patch's first y and x, on the axes [band, window in the band, patch row, patch column]."""
     starts = np.arange(0, SIDE, PATCH).reshape(BANDS, WINDOW)
     return starts[bands, None, :, None], starts[None, :, None, :]
 
 
 @partial(jax.jit, static_argnames=("layout", "bands"))
 def patches(pieces: list[Bytes], layout: PixelLayout, bands: range) -> Float32[Array, "windows 576 608"]:
-    """The resized, normalised patches of these bands. `pieces` hold the image's bytes, in order."""
+    """Returns the resized, normalised patches of these bands. `pieces` hold the image's bytes, in order."""
     buffer = jnp.concatenate(pieces, axis=None)
-    if len(pieces) > 1:  # joined once, not again for each byte that is read
+    if len(pieces) > 1:  # The barrier makes XLA concatenate once, and not again for each byte that is read.
         buffer = jax.lax.optimization_barrier(buffer)
     top, left = _corners(bands)
     column = np.arange(COLUMNS)
