@@ -18,25 +18,25 @@ from jaxtyping import Array
 
 
 def interpreting() -> bool:
-    """True under `plgpu.force_gpu_interpret_mode`."""
+    """Says whether `plgpu.force_gpu_interpret_mode` is on."""
     from jax._src.config import pallas_tpu_interpret_mode_context_manager as mode
 
     return mode.value is not None
 
 
-class SplashInsides(NamedTuple):
+class SplashInternals(NamedTuple):
     mask_info: Any
     forward: Any
     dq: Any
     dkv: Any
 
 
-def splash_insides() -> SplashInsides:
-    """The table type and the three kernels behind JAX's splash attention."""
+def splash_insides() -> SplashInternals:
+    """Returns `MaskInfo` and the three kernels behind JAX's splash attention."""
     from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as kernels
     from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
 
-    return SplashInsides(
+    return SplashInternals(
         MaskInfo,
         kernels._splash_attention_forward,
         kernels._splash_attention_bwd_dq,
@@ -45,7 +45,7 @@ def splash_insides() -> SplashInsides:
 
 
 def check_varying_axes(enabled: bool) -> AbstractContextManager[None]:
-    """Switches `shard_map`'s record of the mesh axes along which values vary, from inside it."""
+    """Switches `shard_map`'s tracking of varying manual axes (`check_vma`) on or off, from inside it."""
     from jax._src.config import _check_vma
 
     return _check_vma(enabled)
@@ -58,10 +58,10 @@ def cudnn_attention(
     scale: float,
     is_causal: bool,
 ) -> list[Array]:
-    """cuDNN's (out, lse), or with (lse, out, dout) as `for_backward` its (dq, dk, dv).
+    """Returns cuDNN's (out, lse), or its (dq, dk, dv) if `for_backward` is (lse, out, dout).
 
-    `lse` is [batch, heads, rows], and `lengths` the real queries and keys. `jax.nn` gives neither the two
-    passes apart nor a float32 LSE.
+    `lse` is [batch, heads, rows], and `lengths` counts the real queries and keys. `jax.nn` offers neither
+    separate passes nor a float32 LSE.
     """
     from jax._src.cudnn.fused_attention_stablehlo import (
         AttentionLayout,
@@ -71,7 +71,7 @@ def cudnn_attention(
         _dot_product_attention_fwd_p,
     )
 
-    unused = jnp.zeros(0, qkv[0].dtype)  # for a bias, and for packed and paged layouts
+    unused = jnp.zeros(0, qkv[0].dtype)  # This stands in for a bias, and for packed and paged layouts.
     operands = *qkv, unused, *(lengths or [unused] * 2), *[unused] * 4, *for_backward
     settings = {
         "scale": scale,
@@ -82,7 +82,7 @@ def cudnn_attention(
         "layout": AttentionLayout.BTNH.value,
         "sliding_window_length": None,
     }
-    if "score_mod" in inspect.signature(_dot_product_attention_fwd_impl).parameters:  # from jax 0.12
+    if "score_mod" in inspect.signature(_dot_product_attention_fwd_impl).parameters:  # jax 0.12 added it.
         settings |= {"score_mod_name": None, "score_mod_jaxpr": None}
     if for_backward:
         return _dot_product_attention_bwd_p.bind(*operands, **settings)
@@ -90,14 +90,14 @@ def cudnn_attention(
 
 
 def exporting(context: Any) -> bool:
-    """Whether the lowering rule that got `context` is at work for `jax.export`."""
+    """Says whether the lowering rule that got `context` is running for `jax.export`."""
     return context.module_context.lowering_parameters.for_export
 
 
 def lower_for_one_platform(function: Callable[..., Any], context: Any, *operands: Any) -> Any:
     """Does what `mlir.lower_fun` does, but reuses nothing that an export has lowered for another platform.
 
-    JAX keeps a lowered `jit` function whatever its platform, and a GPU's `cumsum` aborts a CPU's compiler.
+    JAX caches a lowered `jit` function without its platform, and a GPU's `cumsum` aborts a CPU's compiler.
     """
     own = context
     if len(context.module_context.platforms) > 1:
@@ -130,8 +130,8 @@ def wgmma_fragment(registers: np.ndarray) -> Any:
     return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
 
 
-def outside_effects(effects: Any) -> frozenset[Any]:
-    """A program's effects, less that of the refs which it makes for itself."""
+def external_effects(effects: Any) -> frozenset[Any]:
+    """Returns a program's effects, without that of the mutable arrays which it creates internally."""
     from jax._src.core import internal_mutable_array_effect
 
     return frozenset(effects) - {internal_mutable_array_effect}

@@ -14,13 +14,12 @@ def _chip(call: Call) -> Any:
 
     gpu = call.options.gpu or (HOPPER, 0)  # Mosaic GPU assumes the same when nothing tells it.
     large_smem = gpu in ((8, 0), (8, 7)) or gpu[0] in (9, 10, 11)
-    return Chip(
-        tma=gpu[0] >= HOPPER or interpreting(), large_smem=large_smem
-    )  # The interpreter has no cp.async.
+    tma = gpu[0] >= HOPPER or interpreting()  # The interpreter has no cp.async.
+    return Chip(tma=tma, large_smem=large_smem)
 
 
 class Ampere(MosaicGpu):
-    """With `as_gpu`, it runs the kernels that such a GPU would get, so that a later one can test them.
+    """The `mma.sync` backend. `as_gpu` selects an older GPU's kernels, so that a newer one can test them.
 
     After `BACKENDS["ampere_sm80"] = Ampere(as_gpu=(8, 0))`, that name runs an A100's instructions on an H100.
     """
@@ -28,7 +27,7 @@ class Ampere(MosaicGpu):
     name = "ampere"
     gpus = "an NVIDIA GPU from Ampere on (compute capability 8 or more)"
     generations = range(AMPERE, 100)
-    max_tiles = 2**30 - 1  # Its own tiles are half that size.
+    max_tiles = 2**30 - 1  # Its own tiles are half of 128 x 64.
 
     def __init__(self, as_gpu: Capability | None = None) -> None:
         self._as_gpu = as_gpu

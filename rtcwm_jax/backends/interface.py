@@ -31,7 +31,7 @@ class Options:
     Attributes:
         known_scale: `Call.scale`, or None if it is traced. It is infinite where only its sign matters.
         is_causal: applies to the last segment, since all earlier ones are the past.
-        keeps_remainder: a backward pass will follow, and needs that field of `Residuals`.
+        keeps_rounding_error: a backward pass will follow, and needs that field of `Residuals`.
         gpu: the compute capability to compile for, if the platform is CUDA.
         platform: the one that runs the call. It is known in a branch of `auto`, and in every pass.
         finite_lse: keeps -inf out of the residuals, for `jax_debug_infs`.
@@ -89,7 +89,7 @@ class Backend(abc.ABC):
     A pass is traced only when it is compiled, on one device's share of a call that `adapt` has returned.
 
     Attributes:
-        needs_remainder: whether `backward` wants that field of `Residuals`.
+        needs_rounding_error: whether `backward` wants that field of `Residuals`.
         has_tangent: whether it implements `tangent`. If not, forward mode runs on `xla`.
     """
 

@@ -2,7 +2,7 @@
 
 import math
 
-# Importing it adds to the key of every trace. Imported during a call, it would recompile the caller once.
+# This import changes `jit`'s cache key, so doing it during a call would recompile the caller once.
 import jax.experimental.pallas.tpu  # noqa: F401
 
 from pallas_kernels.operands import Gradients, Outputs, Residuals
@@ -13,15 +13,15 @@ from rtcwm_jax.masks.block_selection import BlockSelection
 from rtcwm_jax.masks.tables.blocks import MAX_CELLS
 
 # Under this size a step's fixed cost outweighs its matmuls.
-_SMALLEST_FAST = 256
-# For a selection that follows no tile, which then takes a bit for every pair.
+_MIN_FAST_TILE = 256
+# This bounds a block selection that lines up with no tile, and so needs a bit for every pair.
 _MAX_BITS = 2**33
 
 
-def _tile_following(blocks: tuple[int, int], largest: Tile) -> Tile | None:
-    """A tile made of a few of a mask's blocks, if there is one. It needs only a few patterns."""
+def _tile_aligned_to(blocks: tuple[int, int], largest: Tile) -> Tile | None:
+    """Returns a tile made of a few of a mask's blocks, which needs few partial masks, or None."""
     cell = [math.gcd(*pair) for pair in zip(blocks, largest, strict=True)]
-    for smallest in (_SMALLEST_FAST, LANES):
+    for smallest in (_MIN_FAST_TILE, LANES):
         tile = Tile(*(min(max(side, smallest), most) for side, most in zip(cell, largest, strict=True)))
         if math.prod(tile) <= MAX_CELLS * math.prod(cell):
             return tile
@@ -29,7 +29,7 @@ def _tile_following(blocks: tuple[int, int], largest: Tile) -> Tile | None:
 
 
 def plan_for(call: Call) -> Plan:
-    from pallas_kernels.splash import passes  # late, since it needs private names of JAX's
+    from pallas_kernels.splash import passes  # It needs private JAX names, so it is imported late.
 
     _, q_rows, heads, dim = call.q.shape
     kv_rows = tuple(segment.k.shape[1] for segment in call.segments)
@@ -37,7 +37,7 @@ def plan_for(call: Call) -> Plan:
     largest = largest_tile(devices.kind_traced_for(), dim, itemsize)
     tile = Tile(fit_rows(largest.q, q_rows), fit_rows(largest.kv, sum(kv_rows) // len(kv_rows)))
     if blocks := call.segments[-1].mask._blocks:
-        tile = _tile_following(blocks, tile) or tile
+        tile = _tile_aligned_to(blocks, tile) or tile
     per_head = any(segment.mask.shape[1] > 1 for segment in call.segments)
     return Plan(
         tile, q_rows, kv_rows, heads, call.segments[0].k.shape[2], max(dim, LANES) * itemsize, per_head
@@ -59,7 +59,7 @@ class Splash(Backend):
                 f"padded to {plan.steps}"
             )
         for mask in (mask for segment in call.segments for mask, _ in segment.mask._plain_masks()):
-            if not isinstance(mask, BlockSelection) or _tile_following(
+            if not isinstance(mask, BlockSelection) or _tile_aligned_to(
                 (mask.block_q, mask.block_kv), plan.tile
             ):
                 continue

@@ -1,4 +1,4 @@
-"""`backend="xla"`: plain JAX over the tables. It takes every call, and `jax.jvp` sees through it."""
+"""`backend="xla"`: plain JAX over the tables. It takes every call, and `jax.jvp` can differentiate it."""
 
 from pallas_kernels.operands import Gradients, Operands, Outputs, Residuals
 from pallas_kernels.tables import TileMap
@@ -10,7 +10,7 @@ _BLOCK = 256
 # A GPU gathers the keys of each step, and a larger tile of queries does so less often.
 _GPU_BLOCK = 512
 _GPUS = ("cuda", "rocm")
-# Below this a selection's own blocks make too many steps to be worth following.
+# Below this size, using a block selection's own blocks as tiles makes too many steps.
 _SMALLEST_BLOCK = 16
 
 

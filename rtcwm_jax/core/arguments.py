@@ -1,4 +1,4 @@
-"""Checking `attention`'s arguments, and bringing them into the form that every backend relies on."""
+"""Checks `attention`'s arguments, and brings them into the form that every backend relies on."""
 
 import dataclasses
 from typing import Any
@@ -34,7 +34,7 @@ def _flag(name: str, value: Any) -> bool:
 
 
 def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: Any, **flags: Any) -> Call:
-    """Refuses bad arguments. The result still needs `prepare`; its `scale` is the caller's scalar."""
+    """Validates the arguments. The result still needs `prepare`, since its `scale` is still a scalar."""
     check_array("q", q)
     scale = checks.as_array("scale", q.shape[3] ** -0.5 if scale is None else scale)
     if scale.shape != () or not jnp.isdtype(
@@ -45,7 +45,7 @@ def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: 
     if known_scale is not None and not abs(known_scale) <= float(np.finfo(np.float32).max):
         raise ValueError(f"scale must be finite, got {known_scale}")
     if known_scale is not None and abs(known_scale) < float(np.finfo(np.float32).tiny):
-        known_scale, scale = 0.0, np.zeros((), np.float32)  # as a device would read it
+        known_scale, scale = 0.0, np.zeros((), np.float32)  # A device flushes a subnormal to zero too.
     checked: dict[str, Any] = {name: _flag(name, value) for name, value in flags.items()}
     options = Options(known_scale, finite_lse=jax.debug_infs.value, **checked)
     return Call(
@@ -54,6 +54,7 @@ def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: 
 
 
 def _zero_masked_keys(segment: Segment) -> Segment:
+    """Zeroes the masked keys and values that may hold NaN although they are not trailing padding."""
     k, v, mask = segment
     if (finite := mask._finite_keys()) is None:
         return segment
@@ -62,7 +63,10 @@ def _zero_masked_keys(segment: Segment) -> Segment:
 
 
 def _in_32_bits(leaf: Array) -> Array:
-    """Passes run without 64-bit mode. Only a selection's flags can be wider, and only their sign counts."""
+    """Narrows a 64-bit leaf, since passes run without 64-bit mode.
+
+    Only a block selection's flags can be that wide, and only their sign matters.
+    """
     return jnp.sign(leaf).astype(jnp.float32) if leaf.dtype.itemsize > 4 else leaf
 
 
@@ -71,11 +75,11 @@ def prepare(call: Call) -> Call:
     q, segments, scale, options = jax.tree.map(_in_32_bits, call)
     layouts = [layout_of(segment.mask) for segment in segments]
     if options.known_scale is None or options.known_scale <= 0:
-        # The sign moves into q, which is exact, and carries a traced scale's gradient.
-        size = lax.stop_gradient(jnp.where(scale == 0, 1, abs(scale)))
-        real = layouts[-1].real_rows()
-        q = (zero_padding(q, real and real[0]) * (scale / size)).astype(q.dtype)
-        scale = size
+        # Moving the sign into q is exact, and the same factor carries a traced scale's gradient.
+        magnitude = lax.stop_gradient(jnp.where(scale == 0, 1, abs(scale)))
+        real_rows = layouts[-1].real_rows()
+        q = (zero_padding(q, real_rows and real_rows[0]) * (scale / magnitude)).astype(q.dtype)
+        scale = magnitude
         if options.known_scale is not None:
             options = dataclasses.replace(options, known_scale=abs(options.known_scale) or 1.0)
     scale = jnp.broadcast_to(scale, q.shape[:1])

@@ -1,4 +1,4 @@
-"""`attention`, the one entry to every mask and backend."""
+"""`attention`, the entry point for every mask and backend."""
 
 import functools
 import math
@@ -17,7 +17,7 @@ from rtcwm_jax.core.arguments import check_call, prepare
 from rtcwm_jax.core.dispatch import dispatch
 from rtcwm_jax.sharding.find_split import check_sharding, refuse_gathers, sharding_of
 from rtcwm_jax.sharding.placement import vary_alike
-from rtcwm_jax.sharding.ulysses import on_many_devices
+from rtcwm_jax.sharding.ulysses import sharded_attention
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "sharding"))
@@ -30,11 +30,11 @@ def _attend(call: Call, backend: str, sharding: NamedSharding | None) -> Any:
     if sharding is None or shapes.has_no_pairs(call):
         outputs = attend(call)
     else:
-        outputs = on_many_devices(attend, call, sharding)
+        outputs = sharded_attention(attend, call, sharding)
     return tuple(outputs) if call.options.return_lse else outputs.out
 
 
-def _checked(
+def _checked_arguments(
     q: Queries,
     segments: tuple[tuple[Keys, Keys, Any], ...],
     *,
@@ -58,28 +58,28 @@ def _checked(
     gpu = devices.capability_for(devices.target_of(q, sharding))
     call = shapes.without_empty_segments(call).with_options(gpu=gpu)
     if backend != "auto":
-        registry.named(backend, shapes.as_backends_see(call))
+        registry.named(backend, shapes.backend_shapes(call))
     return call, backend, sharding
 
 
-def _for_any_scale(call: Call, backend: str) -> Call:
-    """Forgets the scale's value, so that a new one compiles nothing. Only `prefix` needs it."""
+def _without_static_scale(call: Call, backend: str) -> Call:
+    """Drops the scale's static value, which only `prefix` needs, so that a new value does not recompile."""
     scale, gpu = call.options.known_scale, call.options.gpu
     if backend == "auto" and gpu and not shapes.has_no_pairs(call):
-        backend = registry.fastest(shapes.as_backends_see(call), "cuda")[0].name
+        backend = registry.fastest(shapes.backend_shapes(call), "cuda")[0].name
     if scale is None or backend == "prefix":
         return call
-    # Knowing that it is positive spares a pass over q. Other devices copy q anyway, so an eager call there
-    # does without, and one program serves both signs.
+    # Knowing that it is positive saves a pass over q. Devices other than GPUs copy q anyway, so an eager
+    # call there drops the sign too, and one program serves both signs.
     positive = scale > 0 and bool(gpu or is_traced(call))
     return call.with_options(known_scale=math.inf if positive else -math.inf)
 
 
 @usual_modes()
 def attend_segments(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], **options: Any) -> Any:
-    """`attention` over several (k, v, mask) that share a softmax, with no copy to join them on a GPU."""
-    call, backend, sharding = _checked(q, segments, **options)
-    return _attend(_for_any_scale(call, backend), backend, sharding)
+    """Runs `attention` over several (k, v, mask) that share a softmax. A GPU does not concatenate them."""
+    call, backend, sharding = _checked_arguments(q, segments, **options)
+    return _attend(_without_static_scale(call, backend), backend, sharding)
 
 
 def attention(
@@ -95,7 +95,7 @@ def attention(
     reproducible: bool = False,
     sharding: NamedSharding | None = None,
 ) -> Any:
-    """softmax(q k^T * scale) v over the pairs that `mask` allows.
+    """Computes softmax(q k^T * scale) v over the pairs that `mask` allows.
 
     A row that sees no key gives zeros and no gradient.
 
@@ -106,7 +106,7 @@ def attention(
         mask: a `Mask`, such as a `df_mask` or one of `masks`, or a bool array that broadcasts
             to [batch, heads, q rows, kv rows] and has all four axes.
         scale: defaults to 1 / sqrt(dim).
-        is_causal: also hides key j from query i when j > i + (kv rows - q rows), counting a run mask's
+        is_causal: also masks key j for query i when j > i + (kv rows - q rows), counting a run mask's
             real rows and not its padding.
         backend: "auto", "hopper", "ampere", "splash", "prefix" or "xla". A named one runs or raises
             `NotImplementedError`, saying why.
@@ -133,14 +133,14 @@ def attention(
 
 
 def backend_for(q: Queries, k: Keys, v: Keys, mask: Any = None, **options: Any) -> str:
-    """The backend that `attention` takes with these arguments, on q's device or else the default one.
+    """Returns the backend that `attention` takes for these arguments, on q's device or the default one.
 
     q, k and v may be `jax.ShapeDtypeStruct`s. A named `backend` that cannot run there raises.
     """
-    call, backend, sharding = _checked(q, ((k, v, mask),), **options)
+    call, backend, sharding = _checked_arguments(q, ((k, v, mask),), **options)
     platform = devices.platform_of(q, sharding)
     if backend == "auto":
-        return registry.fastest(shapes.as_backends_see(call), platform)[0].name
+        return registry.fastest(shapes.backend_shapes(call), platform)[0].name
     named = registry.BACKENDS[backend]
     named.refuse(named.platform_refusal(platform))
     return backend

@@ -1,4 +1,4 @@
-"""The primitive's JVP and transpose rules. Each of them gives the primitive again, for another `Derivative`.
+"""The primitive's JVP and transpose rules. Each binds the primitive again, with another `Derivative`.
 
 A derivative is linear in its cotangents and in each direction, and symmetric in the directions. So `jax.grad`
 transposes the tangent into the backward pass, and any higher derivative transposes to one of the same order.
@@ -18,47 +18,47 @@ from jaxtyping import Array
 from pallas_kernels.operands import Gradients, Outputs
 from pallas_kernels.private_jax import register_partial_eval
 from rtcwm_jax.backends.interface import Backend, Call, Tangents
-from rtcwm_jax.core.primitive import Derivative, arrays_of, attention_p, bind, true_lse
+from rtcwm_jax.core.primitive import Derivative, arrays_of, attention_p, bind, restore_infinite_lse
 
 RESIDUAL_NAME = "rtcwm_attention"
 
-# A tangent pass computes the output on its way, as the forward pass does, and this primitive takes both
-# copies. `jax.jvp` alone lowers it to the tangent pass's, which leaves the forward pass as dead code.
-# `jax.grad` needs the output before any tangent exists, so partial evaluation takes the forward pass's.
+# The forward pass and a fused tangent pass both compute the output, and this primitive picks one copy. Under
+# `jax.jvp` it lowers to the tangent pass's, which makes the forward pass dead code. `jax.grad` needs the
+# output before any tangent exists, so partial evaluation picks the forward pass's.
 _either_p = Primitive("rtcwm_either")
-_either_p.def_impl(lambda alone, fused: fused)
-_either_p.def_abstract_eval(lambda alone, fused: alone)
-mlir.register_lowering(_either_p, lambda context, alone, fused: [fused])
-ad.primitive_jvps[_either_p] = lambda values, tangents: (values[0], tangents[0])
+_either_p.def_impl(lambda forward, fused: fused)
+_either_p.def_abstract_eval(lambda forward, fused: forward)
+mlir.register_lowering(_either_p, lambda context, forward, fused: [fused])
+ad.primitive_jvps[_either_p] = lambda primals, tangents: (primals[0], tangents[0])
 
 
-def _map_either(_: Any, values: Sequence[Array], mapped: Sequence[int | None]) -> tuple[Array, int | None]:
-    return _either_p.bind(*values) if mapped[0] == mapped[1] else values[0], mapped[0]
+def _batch_either(_: Any, primals: Sequence[Array], dims: Sequence[int | None]) -> tuple[Array, int | None]:
+    return _either_p.bind(*primals) if dims[0] == dims[1] else primals[0], dims[0]
 
 
-def _separate_either(trace: Any, alone: Any, fused: Any) -> Any:
-    if alone.is_known() and not fused.is_known():
-        return alone
-    return trace.default_process_primitive(_either_p, (alone, fused), {})
+def _partial_eval_either(trace: Any, forward: Any, fused: Any) -> Any:
+    if forward.is_known() and not fused.is_known():
+        return forward
+    return trace.default_process_primitive(_either_p, (forward, fused), {})
 
 
-def _separate_either_under_checkpoint(_: Any, unknown: Any, at_hand: Any, equation: Any) -> Any:
+def _partial_eval_either_remat(_: Any, unknown: Any, instantiated: Any, equation: Any) -> Any:
     used = (0, 0) if unknown[1] else (0, 1)
     equation = equation.replace(invars=[equation.invars[i] for i in used])
-    residuals = [x for i, x in zip(used, equation.invars, strict=True) if not at_hand[i]]
+    residuals = [x for i, x in zip(used, equation.invars, strict=True) if not instantiated[i]]
     return None if unknown[0] else equation, equation, [unknown[0]], [True], residuals
 
 
-batching.fancy_primitive_batchers[_either_p] = _map_either
-register_partial_eval(_either_p, _separate_either, _separate_either_under_checkpoint)
+batching.fancy_primitive_batchers[_either_p] = _batch_either
+register_partial_eval(_either_p, _partial_eval_either, _partial_eval_either_remat)
 
 
-def _without_zeros(values: Sequence[Any]) -> list[Any]:
+def _zeros_to_none(values: Sequence[Any]) -> list[Any]:
     return [None if isinstance(x, ad.Zero) else x for x in values]
 
 
-def _no_tangents(values: Sequence[Array]) -> list[Any]:
-    return [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in values]
+def _zero_tangents(primals: Sequence[Array]) -> list[Any]:
+    return [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in primals]
 
 
 def _result_leaves(backend: Backend, derivative: Derivative) -> list[Array]:
@@ -66,80 +66,80 @@ def _result_leaves(backend: Backend, derivative: Derivative) -> list[Array]:
     return jax.tree.leaves(results if derivative.cotangents else results.tangent)
 
 
-def _first_tangent(backend: Backend, call: Call, direction: Tangents) -> tuple[list[Array], list[Any]]:
-    """Differentiates attention itself. Only the inputs and the `Residuals` stay for the backward pass."""
+def _jvp_of_attention(backend: Backend, call: Call, direction: Tangents) -> tuple[list[Array], list[Any]]:
+    """Applies the JVP rule at order 0. Only the inputs and `Residuals` are saved for the backward pass."""
     keeps_rounding_error = backend.needs_rounding_error and call.q.dtype != jnp.float32
     residuals = bind(backend, Derivative(call.with_options(keeps_rounding_error=keeps_rounding_error)))
     residuals = jax.tree.map(lambda x: checkpoint_name(x, RESIDUAL_NAME), residuals)
     fused, tangents = bind(
         backend, Derivative(call.with_options(keeps_rounding_error=False), residuals, None, (direction,))
     )
-    values = [*map(_either_p.bind, residuals[:2], fused)] if fused else [*residuals[:2]]
+    primals = [*map(_either_p.bind, residuals[:2], fused)] if fused else [*residuals[:2]]
     rounding_error = [residuals.rounding_error] if call.options.keeps_rounding_error else []
-    return values + rounding_error, [*tangents, *_no_tangents(rounding_error)]
+    return primals + rounding_error, [*tangents, *_zero_tangents(rounding_error)]
 
 
-def _replaced(directions: tuple[Tangents, ...], index: int, *new: Tangents) -> tuple[Tangents, ...]:
+def _spliced(directions: tuple[Tangents, ...], index: int, *new: Tangents) -> tuple[Tangents, ...]:
+    """Replaces the direction at `index`, or removes it if there is no `new` one."""
     return *directions[:index], *new, *directions[index + 1 :]
 
 
 def _jvp(leaves: Sequence[Array], tangents: Sequence[Any], *, backend: Backend, tree: Any) -> Any:
-    derivative, change = tree.unflatten(leaves), tree.unflatten(_without_zeros(tangents))
-    direction = arrays_of(change.call)  # a traced scale's tangent is already in q's
+    derivative, tangent = tree.unflatten(leaves), tree.unflatten(_zeros_to_none(tangents))
+    direction = arrays_of(tangent.call)  # A traced scale's tangent is already part of q's.
     if derivative.order == 0 and jax.tree.leaves(direction):
-        return _first_tangent(backend, derivative.call, direction)
+        return _jvp_of_attention(backend, derivative.call, direction)
 
-    by_part = [
+    # The result's tangent is a sum, with one term for each argument that has a tangent.
+    candidates = [
         (direction, derivative._replace(directions=(*derivative.directions, direction))),
-        (change.cotangents, derivative._replace(cotangents=change.cotangents)),
+        (tangent.cotangents, derivative._replace(cotangents=tangent.cotangents)),
         *(
-            (part, derivative._replace(directions=_replaced(derivative.directions, index, part)))
-            for index, part in enumerate(change.directions)
+            (part, derivative._replace(directions=_spliced(derivative.directions, index, part)))
+            for index, part in enumerate(tangent.directions)
         ),
     ]
-    terms = [_result_leaves(backend, term) for part, term in by_part if jax.tree.leaves(part)]
+    terms = [_result_leaves(backend, term) for part, term in candidates if jax.tree.leaves(part)]
     sums = [functools.reduce(jnp.add, addends) for addends in zip(*terms, strict=True)]
-    values = attention_p.bind(*leaves, backend=backend, tree=tree)
-    return values, _no_tangents(values[: len(values) - len(sums)]) + sums
+    primals = attention_p.bind(*leaves, backend=backend, tree=tree)
+    return primals, _zero_tangents(primals[: len(primals) - len(sums)]) + sums
 
 
-def _transpose_values(backend: Backend, tree: Any, leaves: Sequence[Any], cotangents: Outputs) -> list[Any]:
-    """Attention itself is linear in v, and dv is the same whatever v holds."""
-    is_open = [ad.is_undefined_primal(x) for x in leaves]
-    places = arrays_of(tree.unflatten(range(len(leaves))).call).dv
-    if cotangents.lse is not None or any(x and i not in places for i, x in enumerate(is_open)):
+def _transpose_in_v(backend: Backend, tree: Any, leaves: Sequence[Any], cotangents: Outputs) -> list[Any]:
+    """Transposes attention itself, which is linear only in v. Zeros stand in for v, since dv ignores it."""
+    is_linear = [ad.is_undefined_primal(x) for x in leaves]
+    v_indices = arrays_of(tree.unflatten(range(len(leaves))).call).dv
+    if cotangents.lse is not None or any(x and i not in v_indices for i, x in enumerate(is_linear)):
         raise TypeError("attention is linear only in v, so only its output can be transposed, and only in v")
     call = tree.unflatten(ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x for x in leaves).call
-    gradients = dict(
-        zip(
-            places,
-            bind(backend, Derivative(call, bind(backend, Derivative(call)), cotangents)).dv,
-            strict=True,
-        )
-    )
-    return [gradients[i] if x else None for i, x in enumerate(is_open)]
+    residuals = bind(backend, Derivative(call))
+    dv = bind(backend, Derivative(call, residuals, cotangents)).dv
+    gradients = dict(zip(v_indices, dv, strict=True))
+    return [gradients[i] if x else None for i, x in enumerate(is_linear)]
 
 
 def _transpose(cotangents: Sequence[Any], *leaves: Any, backend: Backend, tree: Any) -> list[Any]:
+    """Swaps the linear argument, which is a direction or the cotangents, with the result's cotangent."""
+
     def entries(part: Any) -> list[Any]:
         return jax.tree.leaves(part, is_leaf=lambda x: x is None or ad.is_undefined_primal(x))
 
-    derivative, given = tree.unflatten(leaves), _without_zeros(cotangents)
+    derivative, given = tree.unflatten(leaves), _zeros_to_none(cotangents)
     if all(x is None for x in given):
         return [None] * len(leaves)
     if derivative.order == 0:
-        return _transpose_values(backend, tree, leaves, Outputs(*given[:2]))
+        return _transpose_in_v(backend, tree, leaves, Outputs(*given[:2]))
     parts = (*derivative.directions, derivative.cotangents)
     (index,) = (i for i, part in enumerate(parts) if any(map(ad.is_undefined_primal, entries(part))))
     if derivative.cotangents is None:
         derivative = derivative._replace(
-            cotangents=Outputs(*given[-2:]), directions=_replaced(derivative.directions, index)
+            cotangents=Outputs(*given[-2:]), directions=_spliced(derivative.directions, index)
         )
     else:
         direction: Gradients = jax.tree.unflatten(jax.tree.structure(arrays_of(derivative.call)), given)
         derivative = derivative._replace(
             cotangents=derivative.cotangents if index < len(derivative.directions) else None,
-            directions=_replaced(derivative.directions, index, direction),
+            directions=_spliced(derivative.directions, index, direction),
         )
     results = zip(entries(parts[index]), _result_leaves(backend, derivative), strict=True)
     wanted = (result for entry, result in results if ad.is_undefined_primal(entry))
@@ -153,4 +153,4 @@ ad.primitive_transposes[attention_p] = _transpose
 def differentiable_attention(backend: Backend, call: Call) -> Outputs:
     """Runs `backend` so that JAX can differentiate it, in either mode and to any order."""
     out, lse, _ = bind(backend, Derivative(call))
-    return Outputs(out, true_lse(call, lse))
+    return Outputs(out, restore_infinite_lse(call, lse))

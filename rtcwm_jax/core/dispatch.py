@@ -1,4 +1,4 @@
-"""Sending one device's share of a call to a backend.
+"""Sends one device's shard of a call to a backend.
 
 A traced program does not know its platform yet, so `auto` traces a branch for each one. Only the branch that
 is compiled may warn or raise.
@@ -15,7 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 from pallas_kernels.operands import Outputs
-from pallas_kernels.private_jax import outside_effects
+from pallas_kernels.private_jax import external_effects
 from rtcwm_jax.backends import registry
 from rtcwm_jax.backends.interface import Backend, Call
 from rtcwm_jax.backends.xla import XLA
@@ -48,7 +48,7 @@ def _raise(error: Exception) -> None:
 def _run_on(backend: Backend, call: Call) -> Outputs:
     dim, call = call.q.shape[3], backend.adapt(call)
     if backend.is_interpreted():
-        call = call.with_options(effects=outside_effects(jax.make_jaxpr(backend.forward)(call).effects))
+        call = call.with_options(effects=external_effects(jax.make_jaxpr(backend.forward)(call).effects))
     out, lse = differentiable_attention(backend, call)
     return Outputs(out[..., :dim], lse)
 

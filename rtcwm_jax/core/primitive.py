@@ -1,9 +1,9 @@
-"""Attention, or any derivative of it, as one JAX primitive whose inside is traced only when it is lowered.
+"""Attention, or any derivative of it, as one JAX primitive whose body is traced only when it is lowered.
 
 A `custom_vjp` would trace every backend's kernels at once, and would allow no forward mode. With a primitive,
 a branch of `auto` for another platform costs nothing, a pass knows its platform, and none of JAX's modes or
-transformations reaches a kernel. Kernels and loops can also run inside a `shard_map`, although they keep no
-record of the mesh axes along which their values vary. `derivatives.py` has its JVP and transpose rules.
+transformations reaches a kernel. Kernels and loops can also run inside a `shard_map`, although they do not
+track the mesh axes along which their values vary. `derivatives.py` has the JVP and transpose rules.
 """
 
 import contextlib
@@ -32,11 +32,14 @@ _LOWEST = np.finfo(np.float32).min
 
 
 class Derivative(NamedTuple):
-    """Says which derivative of attention the primitive computes. That of order 0 is attention itself.
+    """Which derivative of attention the primitive computes. Order 0 is attention itself.
 
-    It is the derivative along each of `directions` in turn: of the outputs or, given `cotangents`, of the
-    gradients. Any array of the two may be None, which stands for zeros. Only a first derivative has
-    `residuals`, which follows from `call` and so is never differentiated.
+    Attributes:
+        residuals: the forward pass's results, which only a first derivative has. They are a function of
+            `call`, and so are never differentiated.
+        cotangents: if given, the gradients for these cotangents are differentiated, and not the outputs.
+        directions: the tangents along which to differentiate, one after another. Here and in `cotangents`,
+            None in place of an array stands for zeros.
     """
 
     call: Call
@@ -57,6 +60,7 @@ class JvpResult(NamedTuple):
 
 
 def arrays_of(call: Call) -> Gradients:
+    """Returns q, k and v in the pytree structure of their gradients."""
     k, v, _ = zip(*call.segments, strict=True)
     return Gradients(call.q, k, v)
 
@@ -66,8 +70,8 @@ def _with_arrays(call: Call, arrays: Gradients) -> Call:
     return call._replace(q=arrays.dq, segments=tuple(map(Segment, arrays.dk, arrays.dv, masks)))
 
 
-def true_lse(call: Call, lse: PerQuery) -> PerQuery:
-    """Undoes `Options.finite_lse`."""
+def restore_infinite_lse(call: Call, lse: PerQuery) -> PerQuery:
+    """Restores the -inf that `Options.finite_lse` replaced with the lowest float32."""
     return jnp.where(lse == _LOWEST, -jnp.inf, lse) if call.options.finite_lse else lse
 
 
@@ -77,7 +81,7 @@ def _output_types(q: Any) -> Outputs:
 
 
 def _result_types(backend: Backend, derivative: Derivative) -> Residuals | JvpResult | Gradients:
-    """Gives the types of the results, for a `derivative` whose leaves are types."""
+    """Returns the abstract results of a `derivative` whose leaves are abstract values."""
     arrays = jax.tree.map(lambda x: x.update(weak_type=False), arrays_of(derivative.call))
     outputs = _output_types(arrays.dq)
     if derivative.order == 0:
@@ -91,16 +95,16 @@ def _zeros(like: Any) -> Array:
     return jnp.zeros(like.shape, like.dtype)
 
 
-def _filled(arrays: Any, like: Any) -> Any:
-    return jax.tree.map(lambda model, x: _zeros(model) if x is None else x, like, arrays)
+def _with_zeros(arrays: Any, like: Any) -> Any:
+    return jax.tree.map(lambda template, x: _zeros(template) if x is None else x, like, arrays)
 
 
-def _along(function: Callable[[Gradients], Any], direction: Tangents) -> Callable[[Gradients], Any]:
+def _jvp_along(function: Callable[[Gradients], Any], direction: Tangents) -> Callable[[Gradients], Any]:
     return lambda arrays: jax.jvp(function, (arrays,), (direction,))[1]
 
 
 def _by_forward_mode(derivative: Derivative) -> JvpResult | Gradients:
-    """Differentiates `xla`'s passes in forward mode, in which every order takes memory linear in the rows."""
+    """Differentiates `xla`'s passes in forward mode, so that memory is linear in the rows at any order."""
     call = derivative.call
 
     def outputs(arrays: Gradients) -> Outputs:
@@ -111,14 +115,14 @@ def _by_forward_mode(derivative: Derivative) -> JvpResult | Gradients:
         return XLA.backward(_with_arrays(call, arrays), XLA.forward(call), derivative.cotangents)
 
     function: Callable[[Gradients], Any] = outputs if derivative.cotangents is None else gradients
-    result = functools.reduce(_along, derivative.directions, function)(arrays_of(call))
+    result = functools.reduce(_jvp_along, derivative.directions, function)(arrays_of(call))
     return JvpResult(None, result) if derivative.cotangents is None else result
 
 
 def _computed_once(call: Call, results: Any) -> Any:
     """Keeps XLA from running a GPU kernel twice where a `scan` both stacks and uses its output.
 
-    The barrier that does so is no operation in the compiled program.
+    The barrier is a no-op in the compiled program.
     """
     if call.options.platform != "cuda":
         return results
@@ -129,24 +133,18 @@ def _compute(backend: Backend, derivative: Derivative) -> Residuals | JvpResult 
     call = derivative.call
     if derivative.order == 0:
         residuals = _computed_once(call, backend.forward(call))
-        return (
-            residuals._replace(lse=jnp.maximum(residuals.lse, _LOWEST))
-            if call.options.finite_lse
-            else residuals
-        )
-    derivative = derivative._replace(
-        cotangents=derivative.cotangents
-        and _filled(derivative.cotangents, _output_types(jax.typeof(call.q))),
-        directions=tuple(_filled(direction, arrays_of(call)) for direction in derivative.directions),
+        if call.options.finite_lse:
+            return residuals._replace(lse=jnp.maximum(residuals.lse, _LOWEST))
+        return residuals
+    cotangents = derivative.cotangents and _with_zeros(
+        derivative.cotangents, _output_types(jax.typeof(call.q))
     )
-    if derivative.residuals and derivative.cotangents:
-        return backend.backward(
-            call,
-            derivative.residuals._replace(lse=true_lse(call, derivative.residuals.lse)),
-            derivative.cotangents,
-        )
+    directions = tuple(_with_zeros(direction, arrays_of(call)) for direction in derivative.directions)
+    if derivative.residuals and cotangents:
+        lse = restore_infinite_lse(call, derivative.residuals.lse)
+        return backend.backward(call, derivative.residuals._replace(lse=lse), cotangents)
     if derivative.order == 1 and backend.has_tangent:
-        return JvpResult(*_computed_once(call, backend.tangent(call, *derivative.directions)))
+        return JvpResult(*_computed_once(call, backend.tangent(call, *directions)))
     if backend is not XLA and call.options.platform in ACCELERATORS:
         what = "forward mode" if derivative.order == 1 else "second derivatives"
         message = (
@@ -154,7 +152,7 @@ def _compute(backend: Backend, derivative: Derivative) -> Residuals | JvpResult 
             "faster one has no kernel for that. Pass backend='xla' to accept that."
         )
         warnings.warn(message, RuntimeWarning, stacklevel=1)
-    return _by_forward_mode(derivative)
+    return _by_forward_mode(derivative._replace(cotangents=cotangents, directions=directions))
 
 
 attention_p = Primitive("rtcwm_attention")
@@ -162,14 +160,14 @@ attention_p.multiple_results = True
 
 
 def bind(backend: Backend, derivative: Derivative) -> Any:
-    """Applies the primitive. It gives `Residuals` at order 0, and else `Gradients` or a `JvpResult`."""
+    """Binds the primitive. Returns `Residuals` at order 0, and otherwise `Gradients` or a `JvpResult`."""
     leaves, tree = jax.tree.flatten(derivative)
     results = jax.tree.structure(_result_types(backend, jax.tree.map(jax.typeof, derivative)))
     return jax.tree.unflatten(results, attention_p.bind(*leaves, backend=backend, tree=tree))
 
 
 @attention_p.def_effectful_abstract_eval
-def _types(*types: Any, backend: Backend, tree: Any) -> tuple[list[Any], frozenset[Any]]:
+def _abstract_eval(*types: Any, backend: Backend, tree: Any) -> tuple[list[Any], frozenset[Any]]:
     derivative = tree.unflatten(types)
     return jax.tree.leaves(_result_types(backend, derivative)), derivative.call.options.effects
 
@@ -183,7 +181,7 @@ def _run_eagerly(*leaves: Array, **parameters: Any) -> list[Array]:
 def _lower(platform: str, context: Any, *operands: Any, backend: Backend, tree: Any) -> Any:
     def compute(*leaves: Array) -> list[Array]:
         derivative = tree.unflatten(leaves)
-        # An export lowers every branch of `auto` for each of its platforms, also those that never take it.
+        # An export lowers every branch of `auto` for each of its platforms, even one that never takes it.
         if derivative.call.q.size == 0 or derivative.call.options.platform not in (None, platform):
             return [_zeros(result) for result in context.avals_out]
         backend.refuse(backend.platform_refusal(platform))
@@ -201,26 +199,28 @@ for _platform in ACCELERATORS:
     mlir.register_lowering(attention_p, functools.partial(_lower, _platform), _platform)
 
 
-def _batch(axis: Any, leaves: list[Array], mapped: list[int | None], *, backend: Backend, tree: Any) -> Any:
-    """Makes `vmap` a larger batch, so that kernels need no rule for it."""
-    if all(at is None for at in mapped):
+def _batch(axis: Any, leaves: list[Array], dims: list[int | None], *, backend: Backend, tree: Any) -> Any:
+    """Folds the `vmap` axis into the batch, so that kernels need no batching rule."""
+    if all(dim is None for dim in dims):
         results = attention_p.bind(*leaves, backend=backend, tree=tree)
         return results, [None] * len(results)
-    leaves = [x[None] if at is None else jnp.moveaxis(x, at, 0) for x, at in zip(leaves, mapped, strict=True)]
+    leaves = [
+        x[None] if dim is None else jnp.moveaxis(x, dim, 0) for x, dim in zip(leaves, dims, strict=True)
+    ]
     derivative, size = tree.unflatten(leaves), axis.size
     batch = derivative.call.q.shape[1]
 
-    def fold(x: Array, may_share: bool) -> Array:
-        if may_share and x.shape[:2] == (1, 1):
+    def fold(x: Array, may_broadcast: bool) -> Array:
+        if may_broadcast and x.shape[:2] == (1, 1):
             return x[0]
         return jnp.broadcast_to(x, (size, batch, *x.shape[2:])).reshape(size * batch, *x.shape[2:])
 
     def fold_part(part: Any) -> Any:
-        return jax.tree.map(functools.partial(fold, may_share=isinstance(part, Mask)), part)
+        return jax.tree.map(functools.partial(fold, may_broadcast=isinstance(part, Mask)), part)
 
-    if jax.export.is_symbolic_dim(size):  # tables and kernels need a batch that is known
-        each = [jnp.broadcast_to(x, (size, *x.shape[1:])) for x in leaves]
-        results = lax.map(lambda one: attention_p.bind(*one, backend=backend, tree=tree), each)
+    if jax.export.is_symbolic_dim(size):  # Tables and kernels need a concrete batch size.
+        stacked = [jnp.broadcast_to(x, (size, *x.shape[1:])) for x in leaves]
+        results = lax.map(lambda sliced: attention_p.bind(*sliced, backend=backend, tree=tree), stacked)
     else:
         folded = bind(backend, jax.tree.map(fold_part, derivative, is_leaf=lambda x: isinstance(x, Mask)))
         results = [x.reshape(size, batch, *x.shape[1:]) for x in jax.tree.leaves(folded)]

@@ -1,4 +1,4 @@
-"""Shapes that no backend has to know of: empty arrays, values with their own head dim, a symbolic batch."""
+"""Handles the shapes that backends never see: empty arrays, a separate value head dim, a symbolic batch."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +16,7 @@ Attend = Callable[[Call], Outputs]
 
 
 def without_empty_segments(call: Call) -> Call:
-    """Keeps the last segment if all are empty."""
+    """Drops the segments that have no keys, but keeps the last one if all are empty."""
     segments = tuple(segment for segment in call.segments if segment.k.shape[1])
     if segments and not call.segments[-1].k.shape[1]:
         call = call.with_options(is_causal=False)
@@ -33,15 +33,15 @@ def _map_arrays(function: Callable[[Any], Any], call: Call) -> Call:
 
 
 def _dims(call: Call) -> tuple[int, int]:
-    """The head dim of the values, and the one that backends get for all arrays."""
+    """Returns the values' head dim, and the one to which all arrays are padded for a backend."""
     value_dim = call.segments[-1].v.shape[3]
     return value_dim, max(value_dim, call.q.shape[3])
 
 
-def as_backends_see(call: Call) -> Call:
-    """The call with the shapes that `with_any_shapes` hands on."""
+def backend_shapes(call: Call) -> Call:
+    """Returns an abstract call with the shapes that `with_any_shapes` passes to a backend."""
     batch, (_, dim) = call.q.shape[0], _dims(call)
-    if has_no_pairs(call):  # no backend runs it, so it is judged as a call of one pair
+    if has_no_pairs(call):  # No backend runs it, so it is checked as one query and one key.
         x: Any = jax.ShapeDtypeStruct((1, 1, 1, dim), call.q.dtype)
         return call._replace(q=x, segments=(Segment(x, x, everything(1, 1)),))
     if is_symbolic_dim(batch):
@@ -53,8 +53,9 @@ def as_backends_see(call: Call) -> Call:
 
 
 def with_any_shapes(attend: Attend, call: Call) -> Outputs:
+    """Runs `attend`, which needs one head dim, arrays that are not empty and a concrete batch size."""
     value_dim, dim = _dims(call)
-    # Channels of zeros change no score.
+    # Padding the head dim with zeros changes no score.
     call = _map_arrays(
         lambda x: jnp.pad(x, [(0, 0)] * 3 + [(0, dim - x.shape[3])]) if x.shape[3] < dim else x, call
     )

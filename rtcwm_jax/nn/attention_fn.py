@@ -16,7 +16,7 @@ from rtcwm_jax.masks.base import Mask
 
 
 def _flat_mask(mask: Any, batch: tuple[int, ...]) -> Any:
-    """`mask` for the batch axes merged into one. It lines up with them as NumPy broadcasts."""
+    """Returns `mask` for the batch axes flattened into one. It lines up with them as NumPy broadcasts."""
     if isinstance(mask, Mask):
         if len(batch) < 2 or mask.shape[0] != batch[-1]:
             return mask
@@ -30,7 +30,7 @@ def _flat_mask(mask: Any, batch: tuple[int, ...]) -> Any:
 
         return jax.tree.map(repeat, mask._with_batch_axis())
     if not isinstance(mask, np.ndarray | jax.Array):
-        return mask  # None, or something for `attention` to refuse
+        return mask  # It is None, or something that `attention` will refuse.
     shape = (1,) * (len(batch) + 3 - mask.ndim) + mask.shape
     own, rest = shape[:-3], shape[-3:]
     if len(own) > len(batch) or any(size not in (1, full) for size, full in zip(own, batch, strict=True)):

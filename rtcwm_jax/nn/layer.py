@@ -1,4 +1,4 @@
-"""What the attention layers share: the way from rows to heads and back, torch weights, and LoRA."""
+"""The attention layers' base class: projections, QK norm and RoPE, torch weights, and LoRA."""
 
 import functools
 import math
@@ -36,17 +36,15 @@ def finite(name: str, value: Any) -> float:
     return float(value)
 
 
-# The backward pass rereads the projections, rather than keeping float32 copies of q and k.
+# The backward pass recomputes this from the projections, rather than saving float32 copies of q and k.
 @functools.partial(jax.checkpoint, static_argnums=(0, 1))
 def _normed_and_rotated(
     rope: Rope, epsilon: float, x: Heads, gain: Float[Array, "*heads dim"], cos: Angles, sin: Angles
 ) -> Heads:
-    """An RMS norm over the axes that `gain` has, then the rotation, in float32 and rounded once."""
+    """Applies an RMS norm over the axes that `gain` has and then RoPE, in float32, and rounds once."""
     over = tuple(range(-gain.ndim, 0))
-    pieces, weights = (
-        rope._split_channels(x),
-        rope._split_channels(lax.expand_dims(gain, range(4 - gain.ndim))),
-    )
+    pieces = rope._split_channels(x)
+    weights = rope._split_channels(lax.expand_dims(gain, range(4 - gain.ndim)))
     each_channel_once = pieces[::2] if rope.interleaved else pieces
     squares = sum(jnp.square(piece).sum(over, keepdims=True) for piece in each_channel_once)
     scale = lax.rsqrt(squares / gain.size + epsilon)
@@ -56,7 +54,7 @@ def _normed_and_rotated(
 
 
 @checks.usual_modes()
-def _without_padding(x: Float[Array, "batch rows features"], mask: Any) -> Array:
+def _zero_padding_rows(x: Float[Array, "batch rows features"], mask: Any) -> Array:
     real = layout_of(mask).real_rows() if isinstance(mask, Mask) else None
     if real is None:
         return x
@@ -68,8 +66,8 @@ class AttentionLayer(nnx.Module):
     """Projections, an RMS norm and RoPE on q and k, attention, and an output projection."""
 
     _NORM_EPSILON: ClassVar[float]
-    _PROJECTIONS: ClassVar[Mapping[str, str]]  # the attribute that each torch name stands for
-    _GAINS: ClassVar[tuple[str, str]]  # the torch names of `q_gain` and `k_gain`
+    _PROJECTIONS: ClassVar[Mapping[str, str]]  # This maps each torch name to its attribute.
+    _GAINS: ClassVar[tuple[str, str]]  # These are the torch names of `q_gain` and `k_gain`.
 
     q_gain: nnx.Param
     k_gain: nnx.Param
@@ -84,14 +82,14 @@ class AttentionLayer(nnx.Module):
         self._multipliers: tuple[tuple[str, float], ...] = ()
 
     def __call__(self, x: Activations, mask: Any, positions: Positions) -> Activations:
-        """Attention over a whole sequence. Padding rows may hold anything, and give zeros.
+        """Attends over a whole sequence. Padding rows may hold anything, and give zeros.
 
         Args:
             x: [batch, rows, features].
             mask: anything that `attention` takes.
             positions: [batch or 1, rows, 3]: each row's time, height and width.
         """
-        return self._whole(x, mask, positions)[0]
+        return self._attend_sequence(x, mask, positions)[0]
 
     def load_torch(self, state_dict: Mapping[str, Any], prefix: str = "") -> None:
         """Takes the weights of a torch layer, as `parity.load` reads them. On an error nothing changes.
@@ -114,7 +112,7 @@ class AttentionLayer(nnx.Module):
         alpha = rank if alpha is None else finite("alpha", alpha) or rank
         adapter, stack = {}, self._stack
         for torch_name, (inputs, outputs) in self._sizes().items():
-            bound = inputs**-0.5  # as torch starts a linear layer
+            bound = inputs**-0.5  # This is how torch initialises a linear layer.
             down = jax.random.uniform(rngs.params(), (*stack, inputs, rank), jnp.float32, -bound, bound)
             adapter[self._PROJECTIONS[torch_name]] = LowRank(down, jnp.zeros((*stack, rank, outputs)), alpha)
         self.lora[name] = nnx.Dict(adapter)
@@ -170,7 +168,7 @@ class AttentionLayer(nnx.Module):
         self._multipliers = tuple(pair for pair in self._multipliers if pair[0] != name)
 
     def lora_state_dict(self, prefix: str = "", *, name: str = "default") -> dict[str, np.ndarray]:
-        """An adapter under the keys that `load_lora` reads, ready for `safetensors.numpy.save_file`."""
+        """Returns an adapter under the keys that `load_lora` reads, for `safetensors.numpy.save_file`."""
         self._refuse_stack()
         torch_weights.check_prefix(prefix)
         adapter, state_dict = self._adapter(name), dict[str, np.ndarray]()
@@ -205,24 +203,24 @@ class AttentionLayer(nnx.Module):
             )
 
     def _sizes(self) -> dict[str, tuple[int, int]]:
-        """The inputs and outputs of each projection, by its torch name."""
+        """Returns the input and output features of each projection, by its torch name."""
         projections = {name: getattr(self, key) for name, key in self._PROJECTIONS.items()}
         return {
             name: (math.prod(p.in_features), math.prod(p.out_features)) for name, p in projections.items()
         }
 
     def _torch_places(self) -> dict[str, Any]:
-        """The parameter that each torch key stands for, and the key's shape."""
+        """Maps each torch key to its parameter, and to its shape in torch."""
         self._refuse_stack()
-        places: dict[str, Any] = {}
+        targets: dict[str, Any] = {}
         for name, (inputs, outputs) in self._sizes().items():
             projection = getattr(self, self._PROJECTIONS[name])
-            places[f"{name}.weight"] = projection.kernel, (outputs, inputs)
+            targets[f"{name}.weight"] = projection.kernel, (outputs, inputs)
             if projection.use_bias:
-                places[f"{name}.bias"] = projection.bias, (outputs,)
+                targets[f"{name}.bias"] = projection.bias, (outputs,)
         for name, gain in zip(self._GAINS, (self.q_gain, self.k_gain), strict=True):
-            places[f"{name}.weight"] = gain, (gain.size,)
-        return places
+            targets[f"{name}.weight"] = gain, (gain.size,)
+        return targets
 
     @property
     def _options(self) -> dict[str, Any]:
@@ -235,7 +233,7 @@ class AttentionLayer(nnx.Module):
         check_positions(positions, *x.shape[:2], AXES)
 
     def _project(self, key: str, x: Array, out_sharding: NamedSharding | None = None) -> Array:
-        with jax.numpy_dtype_promotion("standard"):  # which is what `dtype=None` asks for
+        with jax.numpy_dtype_promotion("standard"):  # This is what `dtype=None` asks for.
             y = getattr(self, key)(x, out_sharding=out_sharding)
         for name, multiplier in self._multipliers:
             if key in self.lora[name]:
@@ -245,7 +243,7 @@ class AttentionLayer(nnx.Module):
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:
         raise NotImplementedError
 
-    def _heads(self, x: Activations, angles: Angles) -> tuple[Queries, Keys, Keys]:
+    def _rotated_qkv(self, x: Activations, angles: Angles) -> tuple[Queries, Keys, Keys]:
         q, k, v = self._qkv(x)
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         q, k = (
@@ -257,13 +255,16 @@ class AttentionLayer(nnx.Module):
     def _output(self, attended: Queries, x: Activations) -> Activations:
         return self._project("out", attended, out_sharding=explicit_sharding(x))
 
-    def _whole(self, x: Activations, mask: Any, positions: Positions) -> tuple[Activations, Keys, Keys]:
+    def _attend_sequence(
+        self, x: Activations, mask: Any, positions: Positions
+    ) -> tuple[Activations, Keys, Keys]:
         self._check(x, positions)
         if isinstance(mask, Mask) and (mask.shape[2] != x.shape[1] or mask.shape[0] not in (1, x.shape[0])):
             raise ValueError(
                 f"mask is for a batch of {mask.shape[0]} with {mask.shape[2]} rows, but x has shape {x.shape}"
             )
-        q, k, v = self._heads(_without_padding(x, mask), self.rope._angles(_without_padding(positions, mask)))
+        finite_x = _zero_padding_rows(x, mask)
+        q, k, v = self._rotated_qkv(finite_x, self.rope._angles(_zero_padding_rows(positions, mask)))
         y = self._output(attention(q, k, v, mask, **self._options), x)
         # This also keeps the padding rows' cotangents from the projection's gradient.
-        return _without_padding(y, mask), k, v
+        return _zero_padding_rows(y, mask), k, v

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.bits import AnyArray
 from rtcwm_jax.checkpoints.torch_weights import float_weight, keys_under
-from rtcwm_jax.sharding.placement import explicit_sharding, placed_as
+from rtcwm_jax.sharding.placement import explicit_sharding, sharded_like
 
 _DOWN, _UP, _ALPHA = ".lora_down.weight", ".lora_up.weight", ".alpha"
 _PEFT_HINT = (
@@ -21,11 +21,11 @@ _PEFT_HINT = (
     "and add the lora_alpha of its config as each .alpha"
 )
 
-Weights = tuple[np.ndarray, np.ndarray, float]  # down [in, rank], up [rank, out], and alpha
+Weights = tuple[np.ndarray, np.ndarray, float]  # These are down [in, rank], up [rank, out], and alpha.
 
 
 class LoRAAlpha(nnx.Variable):
-    """Stored with an adapter, and not trained."""
+    """An adapter's alpha, which is stored with it but not trained."""
 
 
 class LowRank(nnx.Module):
@@ -50,21 +50,21 @@ class LowRank(nnx.Module):
         return self.up[...] * (alpha * (multiplier / self.rank))
 
     def added(self, x: Array, y: Array, multiplier: float) -> Array:
-        """`y`, which the projection made of `x`, with the adapter's share."""
+        """Adds the adapter's output for `x` to `y`, which is the projection's."""
         down = self.down[...].astype(y.dtype).reshape(*x.shape[2:], self.rank)
         up = self._scaled_up(multiplier).astype(y.dtype).reshape(self.rank, *y.shape[2:])
-        placed = explicit_sharding(y)
-        by_rows = placed and placed.update(spec=P(*placed.spec[:2]))
+        sharding = explicit_sharding(y)
+        by_rows = sharding and sharding.update(spec=P(*sharding.spec[:2]))
         low = jnp.tensordot(x.astype(y.dtype), down, x.ndim - 2, out_sharding=by_rows)
-        return y + jnp.tensordot(low, up, 1, out_sharding=placed)
+        return y + jnp.tensordot(low, up, 1, out_sharding=sharding)
 
     def merged(self, kernel: Array, multiplier: float) -> Array:
         change = jnp.matmul(self.down[...], self._scaled_up(multiplier), precision="highest")
-        change = placed_as(change.reshape(kernel.shape), kernel)
+        change = sharded_like(change.reshape(kernel.shape), kernel)
         return (kernel.astype(jnp.float32) + change).astype(kernel.dtype)
 
     def to_torch(self, name: str) -> dict[str, np.ndarray]:
-        # safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
+        # safetensors ignores an array's strides, so a transposed view would come back scrambled.
         down, up = (np.array(np.asarray(half[...]).T, order="C") for half in (self.down, self.up))
         return {name + _DOWN: down, name + _UP: up, name + _ALPHA: np.array(self.alpha[...])}
 
@@ -87,7 +87,7 @@ def _read_one(state_dict: Mapping[str, Any], name: str, inputs: int, outputs: in
 
 
 def read_adapter(state_dict: Any, prefix: str, sizes: Mapping[str, tuple[int, int]]) -> dict[str, Weights]:
-    """The weights for those projections that have some. `sizes` has each one's inputs and outputs."""
+    """Reads the weights of each adapted projection. `sizes` has each one's input and output features."""
     found = keys_under(state_dict, prefix)
     known = {prefix + name + suffix: name for name in sizes for suffix in (_DOWN, _UP, _ALPHA)}
     if not found:

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Float32, Float64, Int32, Real
 from rtcwm_jax import checks
 from rtcwm_jax.span.positions import checked_grid, frame_cells
 
-_FULL_CIRCLE = 2**32  # a phase is a uint32, so that its overflow drops whole turns and nothing else
+_FULL_CIRCLE = 2**32  # A phase is a uint32, so that overflow reduces it modulo 2 pi exactly.
 
 Angles = Float32[Array, "#batch #rows pairs"]
 Heads = Float[Array, "batch rows heads dim"]
@@ -27,7 +27,7 @@ Pieces = list[Float32[Array, "batch rows heads channels"]]
 def _wrapped_angles(
     steps: Int32[Array, "batch rows #pairs"], radians: Float64[np.ndarray, " pairs"]
 ) -> Angles:
-    """steps * radians, less whole turns, to 1e-6 for any int32. In float32 it is 0.03 off at a million."""
+    """Returns steps * radians modulo 2 pi, to 1e-6 for any int32. Plain float32 is 0.03 off at a million."""
     phase = radians / (2 * np.pi) % 1 * _FULL_CIRCLE
     whole = np.round(phase)
     wrapped = steps.astype(jnp.uint32) * whole.astype(np.uint64).astype(np.uint32)[None, None]
@@ -79,12 +79,12 @@ def _checked_frequencies(frequencies: Any, pairs: tuple[int, ...]) -> tuple[tupl
 class Rope:
     """Rotary position embedding over several axes, such as time, height and width.
 
-    It turns the first `2 * sum(pairs)` channels of each head, and leaves the others as they are.
+    It rotates the first `2 * sum(pairs)` channels of each head, and leaves the others as they are.
 
     Args:
         pairs: how many pairs of channels follow each axis, such as (22, 21, 21).
-        interleaved: channel 2p turns with 2p + 1, as in Wan. Otherwise c turns with c + sum(pairs).
-        base: pair n of an axis's N turns at base^(-n/N) radians for each unit of position.
+        interleaved: channel 2p pairs with 2p + 1, as in Wan. Otherwise c pairs with c + sum(pairs).
+        base: pair n of an axis's N rotates by base^(-n/N) radians for each unit of position.
         frequencies: those radians themselves, as one sequence for each axis.
     """
 
@@ -117,7 +117,7 @@ class Rope:
         return self._radians
 
     def __call__(self, x: Heads, positions: Real[Array, "#batch rows axes"], *, start: Any = 0) -> Heads:
-        """`x`, turned in float32 and rounded once.
+        """Returns `x`, rotated in float32 and rounded once.
 
         Args:
             x: [batch, rows, heads, dim].
@@ -135,15 +135,15 @@ class Rope:
         return self._rotate(x, self._angles(positions) + self._time_angles(start))
 
     def _angles(self, positions: Real[Array, "batch rows axes"]) -> Angles:
-        """Each pair's angle. The whole part of a position turns exactly, however large it is."""
+        """Returns each pair's angle. The integer part of a position is exact, however large it is."""
         by_axis = zip(jnp.unstack(jnp.asarray(positions)[..., None], axis=2), self.pairs, strict=True)
-        place = jnp.concatenate([jnp.repeat(axis, count, axis=2) for axis, count in by_axis], axis=2)
-        radians, whole = np.concatenate(self._radians), jnp.round(place).astype(jnp.int32)
-        fraction = (place - whole.astype(place.dtype)).astype(jnp.float32)
+        position = jnp.concatenate([jnp.repeat(axis, count, axis=2) for axis, count in by_axis], axis=2)
+        radians, whole = np.concatenate(self._radians), jnp.round(position).astype(jnp.int32)
+        fraction = (position - whole.astype(position.dtype)).astype(jnp.float32)
         return _wrapped_angles(whole, radians) + fraction * radians.astype(np.float32)[None, None]
 
     def _time_angles(self, steps: Int32[Array, " *batch"], step_time: float = 1.0) -> Angles:
-        """The angles that `steps` steps of `step_time` along the first axis add."""
+        """Returns the angles that `steps` steps of `step_time` along the first axis add."""
         radians = np.pad(np.array(self._radians[0]) * step_time, (0, sum(self.pairs[1:])))
         return _wrapped_angles(jnp.reshape(steps, (-1, 1, 1)), radians)
 
@@ -151,11 +151,11 @@ class Rope:
         return self._rotate_and_join(self._split_channels(x), jnp.cos(angles), jnp.sin(angles), x.dtype)
 
     def _split_channels(self, x: Heads) -> Pieces:
-        """The pairs' first channels, their second ones, and the channels that do not turn.
+        """Returns the pairs' first channels, their second ones, and the channels that do not rotate.
 
-        If interleaved, the first two are all the turning channels and each one's partner: on a GPU, taking
-        every other channel apart and back is over twice as slow. Splitting before widening matters too: XLA
-        would write out a whole float32 array that is split afterwards.
+        If interleaved, the first two are all the rotating channels and each one's partner, since on a GPU
+        de-interleaving and interleaving again is over twice as slow. The split comes before the cast to
+        float32, or XLA would materialise the whole float32 array.
         """
         pairs = sum(self.pairs)
         if self.interleaved:
@@ -170,7 +170,7 @@ class Rope:
         return [piece.astype(jnp.float32) for piece in pieces]
 
     def _rotate_and_join(self, pieces: Pieces, cos: Angles, sin: Angles, dtype: DTypeLike) -> Heads:
-        """Turns and joins what `_split_channels` gave."""
+        """Rotates and concatenates the pieces from `_split_channels`."""
         (first, second, rest), cos, sin = pieces, cos[:, :, None], sin[:, :, None]
         if self.interleaved:
             rotated = [first * cos.repeat(2, -1) + second * lax.collapse(jnp.stack([-sin, sin], -1), 3)]
@@ -183,7 +183,7 @@ class Rope:
 
 
 def frame_positions(frames: int, grid: tuple[int, int]) -> Float32[Array, "1 rows 3"]:
-    """(frame, y, x) of each row of `frames` frames, counted from 0. `grid` is a frame's (height, width)."""
+    """Returns each row's (frame, y, x) for `frames` frames, from 0. `grid` is a frame's (height, width)."""
     height, width = checked_grid("grid", grid)
     frames = checks.static_int("frames", frames, 0, checks.MAX_ROWS // (height * width))
     return jnp.asarray(frame_cells(np.arange(frames), np.arange(height), np.arange(width)))

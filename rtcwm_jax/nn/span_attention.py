@@ -16,7 +16,7 @@ from rtcwm_jax import checks
 from rtcwm_jax.geometry import DUV, VIDEO, Geometry, check_chunk_role
 from rtcwm_jax.nn.layer import AXES, DEFAULT_INIT, Activations, AttentionLayer, Positions, finite
 from rtcwm_jax.nn.rope import Rope
-from rtcwm_jax.sharding.placement import as_cache
+from rtcwm_jax.sharding.placement import sharded_as_cache
 from rtcwm_jax.span.parts import close_gap, given_proxy_chunks, part_sizes, split_parts
 from rtcwm_jax.span.positions import chunk_duration
 from rtcwm_jax.streaming.kv_cache import KVCache
@@ -26,8 +26,8 @@ def _checked_rope(head_dim: int, rope_dims: int | None, frequencies: Sequence[fl
     multiple = 2 * AXES
     if rope_dims is None:
         rope_dims = head_dim * 3 // 4 // multiple * multiple
-    count, spare = divmod(checks.static_int("rope_dims", rope_dims, 0, head_dim), multiple)
-    if spare:
+    count, leftover = divmod(checks.static_int("rope_dims", rope_dims, 0, head_dim), multiple)
+    if leftover:
         raise ValueError(
             f"rope_dims must be a multiple of {multiple}, for pairs on three axes, got {rope_dims}"
         )
@@ -107,21 +107,21 @@ class SpanAttention(AttentionLayer):
         self.out = nnx.LinearGeneral(per_row, features, axis=(-2, -1), use_bias=False, **common, rngs=rngs)
 
     def prefill(self, x: Activations, mask: Any, positions: Positions) -> tuple[Activations, KVCache]:
-        """The same output as a call, and a cache from which `step` goes on.
+        """Returns the same output as a call, and a cache from which `step` continues.
 
         The cache holds the static rows, the span's video chunks, and as many proxy chunks. `mask` comes from
         `pack_span`, or is a `df_mask` without a capacity, and has at most `span_chunks` video chunks.
         """
-        room, prompt_rows = part_sizes(mask)
+        capacities, prompt_rows = part_sizes(mask)
         geometry = mask.geometry
-        n_chunks = room.video // geometry.chunk_rows
+        n_chunks = capacities.video // geometry.chunk_rows
         if n_chunks > geometry.span_chunks:
             raise ValueError(f"prefill takes at most {geometry.span_chunks} video chunks, got {n_chunks}")
         if prompt_rows is None and mask.first_chunk:
             raise ValueError(f"prefill starts a stream, so first_chunk must be 0, got {mask.first_chunk}")
 
-        y, static, static_rows, (k, v) = self._by_part(x, mask, positions)
-        proxy_rows = room.proxy // geometry.span_chunks
+        y, static, static_rows, (k, v) = self._attend_and_split(x, mask, positions)
+        proxy_rows = capacities.proxy // geometry.span_chunks
         cache = KVCache.create(
             *static, proxy_chunk_rows=proxy_rows, static_rows=static_rows, geometry=geometry
         )
@@ -143,26 +143,26 @@ class SpanAttention(AttentionLayer):
             cache: from `prefill`.
         """
         _check_cache(cache)
-        room, _ = part_sizes(mask)
+        capacities, _ = part_sizes(mask)
         if mask.geometry != cache.geometry:
             raise ValueError(f"mask must have the cache's {cache.geometry}, got {mask.geometry}")
-        if room.video:
-            raise ValueError(f"refresh takes the conditions alone, got {room.video} rows of video")
-        opening = mask._span.static_sees_first != 0
-        if not checks.is_traced(opening) and np.any(opening):
+        if capacities.video:
+            raise ValueError(f"refresh takes the conditions alone, got {capacities.video} rows of video")
+        sees_first = mask._span.static_sees_first != 0
+        if not checks.is_traced(sees_first) and np.any(sees_first):
             raise ValueError("refresh takes a span that was packed with static_sees_first=False")
 
-        y, (static_k, static_v), static_rows, (k, v) = self._by_part(x, mask, positions)
-        cache = cache.replace_static(static_k, static_v, jnp.where(opening, -1, static_rows))
+        y, (static_k, static_v), static_rows, (k, v) = self._attend_and_split(x, mask, positions)
+        cache = cache.replace_static(static_k, static_v, jnp.where(sees_first, -1, static_rows))
         # The window's positions start at time 0, and chunks are stored at their time in the stream.
-        later = self.rope._time_angles(cache._first_in_view(), self._chunk_time(cache.geometry))
-        proxy_k = self.rope._rotate(k.proxy, later)
-        return y, cache._with_proxies_in_view(proxy_k, v.proxy, given_proxy_chunks(mask))
+        shift = self.rope._time_angles(cache._window_start(), self._chunk_time(cache.geometry))
+        proxy_k = self.rope._rotate(k.proxy, shift)
+        return y, cache._with_window_proxy(proxy_k, v.proxy, given_proxy_chunks(mask))
 
     def step(
         self, x: Activations, cache: KVCache, positions: Positions, *, role: int = VIDEO
     ) -> tuple[Activations, tuple[Keys, Keys]]:
-        """The next video or proxy chunk's output, and the `(k, v)` to push if it is final.
+        """Returns the next video or proxy chunk's output, and the `(k, v)` to push if it is final.
 
         Args:
             x: [batch, the rows of one chunk, features].
@@ -174,16 +174,15 @@ class SpanAttention(AttentionLayer):
         _check_cache(cache)
         check_chunk_role(role)
         self._check(x, positions)
-        chunk, chunk_time = (
-            cache.proxy_chunk if role == DUV else cache.chunk,
-            self._chunk_time(cache.geometry),
-        )
-        q, k, v = self._heads(x, self.rope._angles(positions) + self.rope._time_angles(chunk, chunk_time))
+        chunk = cache.proxy_chunk if role == DUV else cache.chunk
+        chunk_time = self._chunk_time(cache.geometry)
+        angles = self.rope._angles(positions) + self.rope._time_angles(chunk, chunk_time)
+        q, k, v = self._rotated_qkv(x, angles)
 
         # Scores depend on differences of time alone. So chunks keep their absolute time, and the static keys
-        # move up to the window's start: always from the stored ones, so that no rounding builds up.
-        moved = self.rope._time_angles(cache._first_in_view(role), chunk_time)
-        cache = dataclasses.replace(cache, static_k=self.rope._rotate(cache.static_k, moved))
+        # are rotated to the window's start, always from the stored ones so that no rounding error builds up.
+        shift = self.rope._time_angles(cache._window_start(role), chunk_time)
+        cache = dataclasses.replace(cache, static_k=self.rope._rotate(cache.static_k, shift))
         return self._output(cache.attend(q, k, v, role=role, **self._options), x), (k, v)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:
@@ -201,14 +200,18 @@ class SpanAttention(AttentionLayer):
             )
         return own
 
-    def _by_part(self, x: Activations, mask: Any, positions: Positions) -> tuple[Activations, Any, Any, Any]:
-        """A span's output, its static rows' (k, v), how many of those are real, and each part's (k, v)."""
-        self._chunk_time(mask.geometry)  # a conflict shows before a stream starts
-        room, prompt_rows = part_sizes(mask)
-        y, *pair = self._whole(x, mask, positions)
-        parts = [split_parts(as_cache(array, self.sharding), mask) for array in pair]
-        static = [close_gap(jnp.concatenate([p.prompt, p.audio], 1), room.prompt, prompt_rows) for p in parts]
-        static_rows: Any = room.prompt + room.audio
+    def _attend_and_split(
+        self, x: Activations, mask: Any, positions: Positions
+    ) -> tuple[Activations, Any, Any, Any]:
+        """Returns a span's output, its static rows' (k, v) and real length, and each part's (k, v)."""
+        self._chunk_time(mask.geometry)  # This raises on a conflict before a stream starts.
+        capacities, prompt_rows = part_sizes(mask)
+        y, *pair = self._attend_sequence(x, mask, positions)
+        parts = [split_parts(sharded_as_cache(array, self.sharding), mask) for array in pair]
+        static = [
+            close_gap(jnp.concatenate([p.prompt, p.audio], 1), capacities.prompt, prompt_rows) for p in parts
+        ]
+        static_rows: Any = capacities.prompt + capacities.audio
         if prompt_rows is not None:
-            static_rows = jnp.where(prompt_rows < 0, -1, prompt_rows + room.audio)
+            static_rows = jnp.where(prompt_rows < 0, -1, prompt_rows + capacities.audio)
         return y, static, static_rows, parts

@@ -58,8 +58,8 @@ class WanAttention(AttentionLayer):
         if features % (2 * heads):
             raise ValueError(f"features must be heads={heads} times an even head dim, got {features}")
         head_dim = features // heads
-        space = head_dim // 6
-        rope = Rope((head_dim // 2 - 2 * space, space, space), interleaved=True)
+        spatial_pairs = head_dim // 6
+        rope = Rope((head_dim // 2 - 2 * spatial_pairs, spatial_pairs, spatial_pairs), interleaved=True)
         super().__init__(features, rope, backend, sharding, reproducible)
         self.heads, self.head_dim = heads, head_dim
 
@@ -73,7 +73,7 @@ class WanAttention(AttentionLayer):
     def step(
         self, x: Activations, cache: RollingCache, positions: Positions, *, sees: Sees | None = None
     ) -> tuple[Activations, tuple[Keys, Keys]]:
-        """The next frames' output, and the `(k, v)` to push if they are final.
+        """Returns the next frames' output, and the `(k, v)` to push if they are final.
 
         Args:
             x: [batch, the rows of one or more frames, features].
@@ -90,7 +90,7 @@ class WanAttention(AttentionLayer):
                 f"x must have the cache's batch {cache.frames.shape} and whole frames of {cache.frame_rows} "
                 f"rows, got shape {x.shape}"
             )
-        q, k, v = self._heads(x, self.rope._angles(positions) + self.rope._time_angles(cache.frames))
+        q, k, v = self._rotated_qkv(x, self.rope._angles(positions) + self.rope._time_angles(cache.frames))
         return self._output(cache.attend(q, k, v, sees=sees, **self._options), x), (k, v)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:

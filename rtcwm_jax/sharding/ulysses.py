@@ -1,7 +1,8 @@
-"""One call over many devices. Each attends to whole rows for its own samples and heads.
+"""Runs one call over many devices, each of which attends over the whole sequence for its samples and heads.
 
-A split of the rows is traded for a finer split of the heads by an all-to-all, and traded back after. So
-every device has the same mask and the same work, however uneven the mask is along the rows.
+Sequence parallelism is as in Ulysses: an all-to-all trades the sharding of the rows for a finer sharding of
+the heads, and another trades it back. So every device has the same mask and the same work, however uneven the
+mask is along the sequence.
 """
 
 import functools
@@ -18,26 +19,33 @@ from jaxtyping import Array
 
 from pallas_kernels.operands import Outputs
 from rtcwm_jax.backends.interface import Call, Segment
-from rtcwm_jax.sharding.find_split import Axes, Split, count_ways
+from rtcwm_jax.sharding.find_split import Axes, MeshAxes, count_shards
 
 
 class _HeadPadding(NamedTuple):
-    """How heads are made to divide among the devices."""
+    """How kv heads are repeated and padded so that they divide evenly among the devices.
 
-    repeats: int  # of each kv head
-    kv_heads: int  # after repeating
-    padded: int  # kv heads after padding
-    blocks: int  # each is padded at its own end, so that no head leaves the devices that hold it
+    Attributes:
+        repeats: the copies of each kv head.
+        kv_heads: the kv heads after repeating.
+        padded: the kv heads after padding too.
+        blocks: the heads form this many groups, each padded at its own end so that no head changes device.
+    """
+
+    repeats: int
+    kv_heads: int
+    padded: int
+    blocks: int
 
     @classmethod
-    def fit(cls, call: Call, head_ways: int, ways: int) -> "_HeadPadding":
-        """The fewest query heads on each device, and then the fewest repeats."""
+    def fit(cls, call: Call, head_shards: int, shards: int) -> "_HeadPadding":
+        """Chooses the fewest query heads on each device, and among equals the fewest repeats."""
         kv_heads = call.segments[0].k.shape[2]
         group = call.q.shape[2] // kv_heads
         divisors = (times for times in range(1, group + 1) if group % times == 0)
-        repeats = min(divisors, key=lambda times: -(-kv_heads * times // ways) * (group // times))
+        repeats = min(divisors, key=lambda times: -(-kv_heads * times // shards) * (group // times))
         kv_heads *= repeats
-        return cls(repeats, kv_heads, kv_heads + -kv_heads % ways, math.gcd(kv_heads, head_ways))
+        return cls(repeats, kv_heads, kv_heads + -kv_heads % shards, math.gcd(kv_heads, head_shards))
 
     def _resized(self, x: Array, axis: int, before: int, after: int) -> Array:
         if before == after:
@@ -65,8 +73,8 @@ def _per_head(mask_leaf: Array) -> bool:
     return mask_leaf.ndim == 4 and mask_leaf.shape[1] > 1
 
 
-def _specs(call: Call, split: Split) -> Call:
-    """Where each argument lies on entry. Earlier segments are a cache, which stays split by heads."""
+def _in_specs(call: Call, split: MeshAxes) -> Call:
+    """Returns the `in_specs` of a call. Earlier segments are a cache, which stays sharded by heads."""
     by_rows, all_heads = P(*split[:3]), split.heads + split.rows
     by_heads = P(split.batch, None, all_heads)
 
@@ -82,44 +90,47 @@ def _specs(call: Call, split: Split) -> Call:
     return Call._make((by_rows, tuple(segments), P(), call.options))
 
 
-def _exchanged(attend: Callable[[Call], Outputs], row_axes: Axes, call: Call) -> Outputs:
-    def exchange(x: Array, split_axis: int = 2, concat_axis: int = 1) -> Array:
+def _attend_with_all_to_all(attend: Callable[[Call], Outputs], row_axes: Axes, call: Call) -> Outputs:
+    def all_to_all(x: Array, split_axis: int = 2, concat_axis: int = 1) -> Array:
         return lax.all_to_all(x, row_axes, split_axis, concat_axis, tiled=True) if row_axes else x
 
     *cache, (k, v, mask) = call.segments
-    own = Segment(exchange(k), exchange(v), mask)
-    outputs = attend(call._replace(q=exchange(call.q), segments=(*cache, own)))
-    return Outputs(*(exchange(x, 1, 2) for x in outputs))
+    own = Segment(all_to_all(k), all_to_all(v), mask)
+    outputs = attend(call._replace(q=all_to_all(call.q), segments=(*cache, own)))
+    return Outputs(*(all_to_all(x, 1, 2) for x in outputs))
 
 
-def on_many_devices(attend: Callable[[Call], Outputs], call: Call, sharding: NamedSharding) -> Outputs:
-    """Runs `attend` on each device's share of a checked call."""
+def sharded_attention(attend: Callable[[Call], Outputs], call: Call, sharding: NamedSharding) -> Outputs:
+    """Runs `attend` on each device's shard of a checked call."""
     context = jax.sharding.get_abstract_mesh()
     given: Any = context if context.manual_axes else sharding.mesh
     free = tuple(axis for axis in given.axis_names if axis not in given.manual_axes)
     if not free:
         return attend(call)
-    # On Auto axes, XLA moves each argument to where `_specs` wants it, from wherever it is.
+    # On Auto axes, XLA reshards each argument to its spec from whatever sharding it has.
     types = (AxisType.Auto if axis in free else AxisType.Manual for axis in given.axis_names)
     mesh = given.abstract_mesh.update(axis_types=tuple(types))
     if not context.manual_axes:
-        # This names the devices. A program with cuDNN in it may name them under one set of axis types only.
+        # This identity ties the program to the mesh's devices. A program that calls cuDNN may name them under
+        # only one set of axis types.
         call = call._replace(
             scale=jax.shard_map(lambda x: x, mesh=given, in_specs=P(), out_specs=P())(call.scale)
         )
-    split = Split.of(sharding.spec)
-    head_ways = count_ways(sharding, split.heads)
-    heads = _HeadPadding.fit(call, head_ways, head_ways * count_ways(sharding, split.rows))
-    result = split[:2] if call.q.shape[2] % head_ways else split[:3]
+    split = MeshAxes.of(sharding.spec)
+    head_shards = count_shards(sharding, split.heads)
+    heads = _HeadPadding.fit(call, head_shards, head_shards * count_shards(sharding, split.rows))
+    out_axes = split[:2] if call.q.shape[2] % head_shards else split[:3]
 
     def run(call: Call) -> Outputs:
         call = heads.pad(call)
-        specs, each = _specs(call, split), functools.partial(_exchanged, attend, split.rows)
-        outputs = jax.shard_map(each, mesh=mesh, in_specs=(specs,), out_specs=specs.q)(call)
+        specs, per_device = (
+            _in_specs(call, split),
+            functools.partial(_attend_with_all_to_all, attend, split.rows),
+        )
+        outputs = jax.shard_map(per_device, mesh=mesh, in_specs=(specs,), out_specs=specs.q)(call)
         outputs = Outputs(*map(heads.unpad, outputs))
-        return lax.with_sharding_constraint(outputs, NamedSharding(mesh, P(*result)))
+        return lax.with_sharding_constraint(outputs, NamedSharding(mesh, P(*out_axes)))
 
-    typed = P(*(tuple(axis for axis in axes if axis in given.explicit_axes) for axes in result))
-    return jax.sharding.auto_axes(run, axes=free, out_sharding=NamedSharding(given.abstract_mesh, typed))(
-        call
-    )
+    explicit_spec = P(*(tuple(axis for axis in axes if axis in given.explicit_axes) for axes in out_axes))
+    out_sharding = NamedSharding(given.abstract_mesh, explicit_spec)
+    return jax.sharding.auto_axes(run, axes=free, out_sharding=out_sharding)(call)

@@ -1,1 +1,1 @@
-"""Packing a span's parts into one array, with its mask and positions."""
+"""Packs a span's parts into one array, with its mask and positions."""

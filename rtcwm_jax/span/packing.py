@@ -15,8 +15,8 @@ from rtcwm_jax.masks.df_mask import PaddedSpanMask, StaticSpanMask, df_mask
 from rtcwm_jax.span.parts import (
     ByPart,
     PackedSpanMask,
-    Rows,
     ShortConditionsMask,
+    SpanRows,
     join_parts,
     part_sizes,
     split_parts,
@@ -34,7 +34,7 @@ class Parts(NamedTuple):
 
 
 def _arrays(parts: Parts) -> ByPart:
-    """The parts with one batch size, and with no rows in place of None."""
+    """Returns the parts broadcast to one batch size, with an array of no rows in place of None."""
     given = {name: x for name, x in parts._asdict().items() if x is not None}
     if not given:
         raise ValueError("at least one of head, duv, audio and video must be an array, got None for all")
@@ -63,13 +63,13 @@ class PackedSpan:
         positions: float32 [batch, capacity, 3]: each row's time, height and width.
     """
 
-    x: Rows
+    x: SpanRows
     mask: Mask
     positions: Float32[Array, "batch capacity 3"]
-    _proxy_rows: int = dataclasses.field(metadata={"static": True})  # without the filler
+    _proxy_rows: int = dataclasses.field(metadata={"static": True})  # This leaves out the filler.
     _placer: Placer = dataclasses.field(metadata={"static": True})
 
-    def unpack(self, y: Rows) -> Parts:
+    def unpack(self, y: SpanRows) -> Parts:
         """Splits [batch, capacity, ...] into `(head, duv, audio, video)`, a named tuple.
 
         The head has all the rows that the capacity leaves it, with zeros after each sample's real ones.
@@ -79,7 +79,7 @@ class PackedSpan:
         parts = split_parts(y, self.mask)
         return Parts(*parts._replace(proxy=parts.proxy[:, : self._proxy_rows]))
 
-    def pack(self, head: Any = None, duv: Any = None, audio: Any = None, video: Any = None) -> Rows:
+    def pack(self, head: Any = None, duv: Any = None, audio: Any = None, video: Any = None) -> SpanRows:
         """Lays out other values as `x` is, such as noise levels or positions. Missing rows are zeros.
 
         Each part is [batch or 1, its rows, ...]; the head may be shorter and, if the span has a
@@ -98,7 +98,7 @@ class PackedSpan:
         return jnp.broadcast_to(packed, (batch, *packed.shape[1:]))
 
     def chunk_positions(self, role: int = VIDEO) -> Float32[Array, "1 rows 3"]:
-        """The positions of video or proxy chunk 0, which `SpanAttention.step` takes for every chunk."""
+        """Returns the positions of video or proxy chunk 0, which `SpanAttention.step` always takes."""
         check_chunk_role(role)
         if role == VIDEO:
             return jnp.asarray(self._placer.video(1))
@@ -108,8 +108,8 @@ class PackedSpan:
 
 
 def _whole_chunks(name: str, rows: int, grid: Grid, geometry: Geometry) -> int:
-    chunks, spare = divmod(rows, geometry.chunk_frames * grid[0] * grid[1])
-    if spare:
+    chunks, leftover = divmod(rows, geometry.chunk_frames * grid[0] * grid[1])
+    if leftover:
         raise ValueError(
             f"{name} must be whole chunks of {geometry.chunk_frames} frames of {grid[0]} x {grid[1]} rows, "
             f"got {rows} rows"
@@ -134,7 +134,8 @@ def _checked_picture_grid(picture_grid: Any, geometry: Geometry) -> Grid | None:
 def _checked_prompt_rows(head_rows: Any, given: int, picture_rows: int) -> Any:
     rows = checks.int_leaf("head_rows", given if head_rows is None else head_rows, 0, given)
     checks.refuse_known(rows < picture_rows, f"head must end in the picture's {picture_rows} rows", rows)
-    if checks.is_traced(rows):  # rows that `head` lacks must spoil the sample even if they would fit
+    # More rows than `head` has make a sample invalid, even if the capacity holds them.
+    if checks.is_traced(rows):
         return jnp.where((picture_rows <= rows) & (rows <= given), rows, -1)
     return rows
 
@@ -185,7 +186,7 @@ def pack_span(
         grid, proxy_grid: (height, width) of a video frame and of a proxy frame, in rows.
         picture_grid: with `positions="h3"`, the head's last real rows are a picture of this grid.
         head_rows: an integer or [batch], traced or not: the real rows of `head`. The rest may hold anything.
-        capacity: the rows of the result; by default, room for all of `head`. Spans that differ only in
+        capacity: the rows of the result; by default, enough for all of `head`. Spans that differ only in
             their heads share one compilation if they share a capacity.
         static_sees_first: as in `df_mask`. False is for a window from the middle of a stream.
         geometry: the model's sizes.
@@ -207,7 +208,8 @@ def pack_span(
 
     per_sample = checks.is_traced(static_sees_first) or np.ndim(static_sees_first) > 0
     if n_chunks or (not per_sample and static_sees_first):
-        proxy_chunks = geometry.span_chunks  # `refresh` refuses such a span, so its mask need not tell
+        # Only `refresh` needs the true count, and it refuses such a span.
+        proxy_chunks = geometry.span_chunks
     if head_rows is None and capacity is None and not per_sample:
         mask = _static_mask(sizes, proxy_chunks, static_sees_first, geometry)
     else:
@@ -217,12 +219,12 @@ def pack_span(
             f"head_rows and static_sees_first must be scalars or [batch] = [{batch}], got {mask.shape[0]}"
         )
 
-    room, real_prompt = part_sizes(mask)
-    places = Parts(
-        placer.prompt(room.prompt, real_prompt),
+    capacities, real_prompt = part_sizes(mask)
+    part_positions = Parts(
+        placer.prompt(capacities.prompt, real_prompt),
         proxy_grid and placer.proxy(geometry.span_chunks),
-        placer.audio(room.audio),
+        placer.audio(capacities.audio),
         placer.video(n_chunks),
     )
-    positions = jnp.broadcast_to(join_parts(_arrays(places), mask), (batch, sum(room), 3))
+    positions = jnp.broadcast_to(join_parts(_arrays(part_positions), mask), (batch, sum(capacities), 3))
     return PackedSpan(join_parts(parts, mask), mask, positions, parts.proxy.shape[1], placer)

@@ -1,1 +1,1 @@
-"""The caches that a stream is generated from."""
+"""The KV caches for streaming generation."""

@@ -1,4 +1,4 @@
-"""What the caches share besides their ring: a stored format (see docs/streaming.md) and a picture."""
+"""The caches' base class, with their stored format (see docs/streaming.md) and their notebook picture."""
 
 import abc
 import functools
@@ -12,13 +12,13 @@ from rtcwm_jax.checks import is_traced
 from rtcwm_jax.streaming.timeline import TimelineRow, timeline_html
 
 VERSION = 1
-_COUNTS = {"frames", "chunk", "proxy_chunk"}  # the leaves that count what was pushed
+_COUNTS = {"frames", "chunk", "proxy_chunk"}  # These leaves count what was pushed.
 
 
 class Cache(abc.ABC):
     """A pytree that `flax.serialization` stores as its kind, its sizes and its leaves by name."""
 
-    _LEAF_NAMES: tuple[str, ...]  # in the order of the leaves
+    _LEAF_NAMES: tuple[str, ...]  # These are in the order of the pytree's leaves.
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
         _register(cls)
@@ -26,13 +26,13 @@ class Cache(abc.ABC):
 
     @abc.abstractmethod
     def _sizes(self) -> dict[str, int | str]:
-        """All that gives the leaves their meaning, besides their shapes."""
+        """Returns the static sizes that a stored cache must share with its target, besides shapes."""
 
     @abc.abstractmethod
     def _timeline(self) -> list[TimelineRow]:
-        """What the picture of this concrete cache shows."""
+        """Returns the rows of the picture of this cache, which must be concrete."""
 
-    def _drawn(self, unit: str) -> str | None:
+    def _timeline_html(self, unit: str) -> str | None:
         if is_traced(self) or not all(isinstance(x, jax.Array | np.ndarray) for x in jax.tree.leaves(self)):
             return None
         return timeline_html(self._timeline(), unit, repr(self))
@@ -50,14 +50,14 @@ def _types(arrays: Mapping[str, Any]) -> dict[str, str]:
     }
 
 
-def _place(like: Any) -> Any:
-    """Where a leaf of a target, concrete or not, was put; None if JAX is free to choose."""
-    place = (
+def _sharding_of_leaf(like: Any) -> Any:
+    """Returns the sharding of a target's leaf, concrete or abstract, or None if JAX is free to choose."""
+    sharding = (
         getattr(like, "sharding", None) if not is_traced(like) and getattr(like, "committed", True) else None
     )
-    if place is not None and isinstance(getattr(place, "mesh", None), jax.sharding.AbstractMesh):
-        return None if jax.sharding.get_abstract_mesh().empty else place.spec
-    return place
+    if sharding is not None and isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        return None if jax.sharding.get_abstract_mesh().empty else sharding.spec
+    return sharding
 
 
 def _from_state(target: Cache, state: Any) -> Cache:
@@ -88,12 +88,14 @@ def _from_state(target: Cache, state: Any) -> Cache:
     for name in _COUNTS & own["arrays"].keys():
         if isinstance(count := state["arrays"][name], np.ndarray) and (count < 0).any():
             raise ValueError(f"the stored {kind} is damaged: {name} must not be negative, got {count}")
-    leaves = (jax.device_put(state["arrays"][name], _place(like)) for name, like in own["arrays"].items())
+    leaves = (
+        jax.device_put(state["arrays"][name], _sharding_of_leaf(like)) for name, like in own["arrays"].items()
+    )
     return jax.tree.unflatten(jax.tree.structure(target), leaves)
 
 
 @functools.cache
 def _register(kind: type[Cache]) -> None:
-    from flax import serialization  # Flax is slow to import, so it waits for the first cache
+    from flax import serialization  # Flax is slow to import, so this waits for the first cache.
 
     serialization.register_serialization_state(kind, _to_state, _from_state, override=True)

@@ -1,6 +1,6 @@
-"""The mask of a partly filled array of keys. A `run_mask` says the same, but its tables cost more.
+"""The mask of a partly filled key buffer. A `run_mask` can say the same, but its tables cost more to build.
 
-A count of visible keys to tables: full tiles, at most one pattern, then empty tiles.
+Every query block has full tiles, then at most one partial tile, then empty tiles.
 """
 
 import dataclasses
@@ -26,7 +26,7 @@ class KeyCount(Layout):
         return (self.count >= 0) & (self.count <= self.kv_rows)
 
     def real_rows(self) -> tuple[Int32[Array, " batch"], Int32[Array, " batch"]]:
-        """An invalid sample sees every key, so that NaN reaches all of it."""
+        """Gives an invalid sample every key, so that NaN reaches all of its output."""
         return jnp.full_like(self.count, self.q_rows), jnp.where(self.valid(), self.count, self.kv_rows)
 
     def runs(self) -> RunStructure:
@@ -47,7 +47,7 @@ class KeyCount(Layout):
         return self._map(block_q, block_kv, last_end=kv_rows + -kv_rows % block_kv)
 
     def _map(self, block_q: int, block_kv: int, last_end: int) -> TileMap:
-        """The last tile is full if the count reaches `last_end`."""
+        """Builds the table, in which the last tile is full if the count reaches `last_end`."""
         count = self.real_rows()[1][:, None, None, None]
         starts = np.arange(0, self.kv_rows, block_kv, dtype=np.int32)[None, None, None]
         full = np.minimum(starts + block_kv, last_end) <= count

@@ -1,4 +1,4 @@
-"""`KVCache`: the keys and values that a stream still needs, in rings that attention reads in place."""
+"""`KVCache`: the keys and values that a stream still needs, in ring buffers read in place."""
 
 import dataclasses
 from typing import Any
@@ -15,18 +15,18 @@ from rtcwm_jax.core.attention import attend_segments
 from rtcwm_jax.geometry import DUV, RELEASED, ROLE_NAMES, VIDEO, Geometry, check_chunk_role, check_geometry
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.run_mask import run_mask
-from rtcwm_jax.sharding.placement import placed_as, with_whole_rows
+from rtcwm_jax.sharding.placement import sharded_like, with_unsharded_rows
 from rtcwm_jax.streaming.base import Cache
 from rtcwm_jax.streaming.first_keys import FirstKeys
 from rtcwm_jax.streaming.ring import Ring, check_pair
 from rtcwm_jax.streaming.timeline import TimelineRow
 
-Count = Int32[Array, ""]
+ChunkCount = Int32[Array, ""]
 
 
 def _with_rows(x: Keys, rows: int) -> Keys:
-    """A new buffer that starts with `x`, so that donating a cache never takes the caller's array."""
-    return jnp.pad(with_whole_rows(x), [(0, 0), (0, rows - x.shape[1]), (0, 0), (0, 0)])
+    """Copies `x` into a new buffer of `rows`, so that donating a cache never takes the caller's array."""
+    return jnp.pad(with_unsharded_rows(x), [(0, 0), (0, rows - x.shape[1]), (0, 0), (0, 0)])
 
 
 def _checked_static_rows(static_rows: Any, k: Keys) -> Int32[Array, " batch"]:
@@ -34,26 +34,26 @@ def _checked_static_rows(static_rows: Any, k: Keys) -> Int32[Array, " batch"]:
     leaf = checks.int_leaf("static_rows", rows if static_rows is None else static_rows, 0, highest=rows)
     if leaf.shape[0] not in (1, batch):
         raise ValueError(f"static_rows must be one integer or [batch] = [{batch}], got {len(leaf)} values")
-    # Past k's rows but inside the cache's, a traced length would otherwise pass for a sound one.
+    # A traced length beyond k's rows but within the cache's capacity would otherwise look valid.
     return jnp.broadcast_to(jnp.where(leaf <= rows, leaf, -1), (batch,))
 
 
-def _first_places(ring: Ring, q_rows: int, places: Count) -> Mask:
-    return FirstKeys(jnp.minimum(places, ring.places) * ring.unit_rows, q_rows, ring.k.shape[1])
+def _first_slots(ring: Ring, q_rows: int, slots: ChunkCount) -> Mask:
+    return FirstKeys(jnp.minimum(slots, ring.slots) * ring.unit_rows, q_rows, ring.k.shape[1])
 
 
-def _all_but_next_place(ring: Ring, q_rows: int) -> Mask:
-    """Every written place except the one that the next push overwrites."""
-    place = np.arange(ring.places, dtype=np.int32)
-    lengths = jnp.where(place < ring.pushed, np.int32(ring.unit_rows), 0)
-    allows = place != ring.pushed % ring.places
+def _all_but_next_slot(ring: Ring, q_rows: int) -> Mask:
+    """Returns a mask of every written slot except the one that the next push overwrites."""
+    slot = np.arange(ring.slots, dtype=np.int32)
+    lengths = jnp.where(slot < ring.pushed, np.int32(ring.unit_rows), 0)
+    allows = slot != ring.pushed % ring.slots
     return run_mask([q_rows], allows[None], kv_lengths=lengths, kv_capacity=ring.k.shape[1])
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class KVCache(Cache):
-    """One attention layer's memory of a stream. Make one with `create`.
+    """One attention layer's KV cache for a stream of chunks. Make one with `create`.
 
     Video chunk c sees what the last chunk sees in the span that ends at c: the static rows, and the proxy
     and video chunks from c - span_chunks + 1 to c. The cache is a frozen pytree whose shapes never
@@ -88,7 +88,7 @@ class KVCache(Cache):
         static_rows: Any = None,
         geometry: Geometry = RELEASED,
     ) -> "KVCache":
-        """A cache that holds the static rows and no chunk.
+        """Returns a cache that holds the static rows and no chunk.
 
         Args:
             static_k, static_v: [batch, rows, kv heads, dim]: the rows that every chunk sees.
@@ -98,48 +98,47 @@ class KVCache(Cache):
         """
         check_geometry(geometry)
         check_pair(static_k, static_v, (static_k, static_v), ("static_k", "static_v"))
-        k, v = (
-            _with_rows(x, max(x.shape[1], 1)) for x in (static_k, static_v)
-        )  # a row to shape the rings by
+        # The rings are made by repeating a row, so there must be one.
+        k, v = (_with_rows(x, max(x.shape[1], 1)) for x in (static_k, static_v))
         proxy_chunk_rows = checks.static_int("proxy_chunk_rows", proxy_chunk_rows)
         proxy = Ring.empty((k, v), jnp.zeros((), jnp.int32), geometry.span_chunks, proxy_chunk_rows)
-        # The last chunk of a window is the caller's.
+        # The caller passes a window's last chunk to `attend`, so it needs no slot.
         video = Ring.empty((k, v), jnp.zeros((), jnp.int32), geometry.span_chunks - 1, geometry.chunk_rows)
         return cls(k, v, _checked_static_rows(static_rows, static_k), proxy, video, geometry)
 
     @property
-    def chunk(self) -> Count:
+    def chunk(self) -> ChunkCount:
         """The video chunks pushed so far, which is the number of the one being made."""
         return self._video.pushed
 
     @property
-    def proxy_chunk(self) -> Count:
+    def proxy_chunk(self) -> ChunkCount:
         """The proxy chunks pushed so far."""
         return self._proxy.pushed
 
     def push_proxy(self, k: Keys, v: Keys) -> "KVCache":
-        """The cache with one or more proxy chunks added. Proxy c must be in before video c attends."""
+        """Returns the cache with one or more proxy chunks added. Push proxy c before video c attends."""
         check_pair(k, v, (self.static_k, self.static_v))
         return dataclasses.replace(self, _proxy=self._ring(DUV).push(k, v, "chunk"))
 
     def push_video(self, k: Keys, v: Keys) -> "KVCache":
-        """The cache with one or more finished video chunks added."""
+        """Returns the cache with one or more finished video chunks added."""
         check_pair(k, v, (self.static_k, self.static_v))
         return dataclasses.replace(self, _video=self._video.push(k, v, "chunk"))
 
     def replace_static(self, k: Keys, v: Keys, static_rows: Any = None) -> "KVCache":
-        """The cache with other static rows. Its shapes change only if they outnumber its static capacity."""
+        """Returns the cache with other static rows. Shapes change only if they exceed its capacity."""
         check_pair(k, v, (self.static_k, self.static_v))
         capacity = max(self.static_k.shape[1], k.shape[1])
         return dataclasses.replace(
             self,
-            static_k=placed_as(_with_rows(k, capacity), self.static_k),
-            static_v=placed_as(_with_rows(v, capacity), self.static_v),
-            static_rows=placed_as(_checked_static_rows(static_rows, k), self.static_rows),
+            static_k=sharded_like(_with_rows(k, capacity), self.static_k),
+            static_v=sharded_like(_with_rows(v, capacity), self.static_v),
+            static_rows=sharded_like(_checked_static_rows(static_rows, k), self.static_rows),
         )
 
     def attend(self, q: Queries, k: Keys, v: Keys, *, role: int = VIDEO, **options: Any) -> Any:
-        """Attention for the next chunk, over the cache and the chunk's own k and v. Changes nothing.
+        """Computes attention for the next chunk, over the cache and its own k and v. Changes nothing.
 
         Args:
             q: [batch, rows, heads, dim].
@@ -159,11 +158,11 @@ class KVCache(Cache):
             (self.static_k, self.static_v, FirstKeys(self.static_rows, q_rows, self.static_k.shape[1]))
         ]
         if role == DUV:
-            seen.append((proxy.k, proxy.v, _all_but_next_place(proxy, q_rows)))
+            seen.append((proxy.k, proxy.v, _all_but_next_slot(proxy, q_rows)))
         if role == VIDEO and proxy.unit_rows:
-            seen.append((proxy.k, proxy.v, _first_places(proxy, q_rows, self._proxies_in_view())))
-        if role == VIDEO and video.places:
-            seen.append((video.k, video.v, _first_places(video, q_rows, self.chunk)))
+            seen.append((proxy.k, proxy.v, _first_slots(proxy, q_rows, self._visible_proxy_chunks())))
+        if role == VIDEO and video.slots:
+            seen.append((video.k, video.v, _first_slots(video, q_rows, self.chunk)))
         return attend_segments(q, (*seen, (k, v, None)), **options)
 
     def _ring(self, role: int) -> Ring:
@@ -172,18 +171,18 @@ class KVCache(Cache):
             raise ValueError("this cache has no proxy: it was created with proxy_chunk_rows=0")
         return self._proxy if role == DUV else self._video
 
-    def _first_in_view(self, role: int = VIDEO) -> Count:
-        """The chunk at which the window of the next video or proxy chunk starts."""
-        return jnp.maximum((self.proxy_chunk if role == DUV else self.chunk) - (self._proxy.places - 1), 0)
+    def _window_start(self, role: int = VIDEO) -> ChunkCount:
+        """Returns the chunk at which the window of the next video or proxy chunk starts."""
+        return jnp.maximum((self.proxy_chunk if role == DUV else self.chunk) - (self._proxy.slots - 1), 0)
 
-    def _with_proxies_in_view(self, k: Keys, v: Keys, chunks: int) -> "KVCache":
-        """The cache whose proxy is the first `chunks` of k and v, from the start of the next window."""
-        proxy, first = self._proxy, self._first_in_view()
-        if (rows := k.shape[1] // proxy.places) != proxy.unit_rows:
+    def _with_window_proxy(self, k: Keys, v: Keys, chunks: int) -> "KVCache":
+        """Replaces the proxy with the first `chunks` of k and v, which start where the next window does."""
+        proxy, first = self._proxy, self._window_start()
+        if (rows := k.shape[1] // proxy.slots) != proxy.unit_rows:
             raise ValueError(f"a proxy chunk must have the cache's {proxy.unit_rows} rows, got {rows}")
         if not proxy.unit_rows:
             return self
-        if not checks.is_traced(self.chunk) and chunks < (needed := min(int(self.chunk) + 1, proxy.places)):
+        if not checks.is_traced(self.chunk) and chunks < (needed := min(int(self.chunk) + 1, proxy.slots)):
             raise ValueError(f"the proxy must have the {needed} chunks of the next window, got {chunks}")
         k, v = (x[:, : chunks * proxy.unit_rows] for x in (k, v))
         return dataclasses.replace(
@@ -192,8 +191,8 @@ class KVCache(Cache):
             static_rows=jnp.where(self.chunk - first >= chunks, -1, self.static_rows),
         )
 
-    def _proxies_in_view(self) -> Count:
-        """The proxy chunks up to the next video chunk, or -1 if the ring does not hold its window."""
+    def _visible_proxy_chunks(self) -> ChunkCount:
+        """Counts the proxy chunks up to the next video chunk, or gives -1 if the ring lacks its window."""
         window = self.geometry.span_chunks
         if not checks.is_traced((self.chunk, self.proxy_chunk)):
             chunk, proxies = int(self.chunk), int(self.proxy_chunk)
@@ -216,16 +215,20 @@ class KVCache(Cache):
 
     def _timeline(self) -> list[TimelineRow]:
         chunk, window = int(self.chunk), self.geometry.span_chunks
-        lanes = []
+        rows = []
         for name, ring in (("proxy", self._proxy), ("video", self._video)):
-            held = range(max(int(ring.pushed) - ring.places, 0), int(ring.pushed))
+            held = range(max(int(ring.pushed) - ring.slots, 0), int(ring.pushed))
             seen = [number for number in held if chunk - window < number <= chunk]
             if ring.unit_rows:
-                lanes.append(TimelineRow(name, list(held), seen, [] if chunk in held else [chunk]))
-        return lanes
+                rows.append(TimelineRow(name, list(held), seen, [] if chunk in held else [chunk]))
+        return rows
 
     def _repr_html_(self) -> str | None:
-        return self._drawn("chunks; the static rows are always seen") if np.ndim(self.chunk) == 0 else None
+        return (
+            self._timeline_html("chunks; the static rows are always seen")
+            if np.ndim(self.chunk) == 0
+            else None
+        )
 
     def __repr__(self) -> str:
         return (

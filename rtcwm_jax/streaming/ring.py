@@ -1,4 +1,4 @@
-"""The ring that both caches keep their keys and values in, and that attention reads in place."""
+"""The ring buffer in which both caches keep their keys and values, and which attention reads in place."""
 
 import dataclasses
 import functools
@@ -11,9 +11,9 @@ from jaxtyping import Array, Int32
 
 from pallas_kernels.operands import Keys
 from rtcwm_jax import checks
-from rtcwm_jax.sharding.placement import placed_as
+from rtcwm_jax.sharding.placement import sharded_like
 
-Count = Int32[Array, " *batch"]  # one for all samples, or one for each
+Count = Int32[Array, " *batch"]  # There is one count for all samples, or one for each.
 
 _ROWS_OF_EACH_SAMPLE = lax.ScatterDimensionNumbers(
     update_window_dims=(2, 3, 4),
@@ -25,7 +25,7 @@ _ROWS_OF_EACH_SAMPLE = lax.ScatterDimensionNumbers(
 
 
 def check_pair(k: Keys, v: Keys, like: tuple[Keys, Keys], names: tuple[str, str] = ("k", "v")) -> None:
-    """Refuses keys and values that do not belong in arrays `like` these."""
+    """Raises unless k and v have equal rows, and the dtype, batch, heads and head dims of `like`."""
     for name, x, held in zip(names, (k, v), like, strict=True):
         checks.check_array(name, x)
         if jax.dtypes.canonicalize_dtype(x.dtype) != jax.dtypes.canonicalize_dtype(like[0].dtype):
@@ -37,25 +37,25 @@ def check_pair(k: Keys, v: Keys, like: tuple[Keys, Keys], names: tuple[str, str]
         raise ValueError(f"{names[1]} must have {names[0]}'s shape {k.shape}, got {v.shape}")
 
 
-def blank_rows(like: Keys, rows: int) -> Keys:
-    """Spreading one row, unlike `jnp.zeros`, keeps the way `like` is split over devices."""
+def zero_rows(like: Keys, rows: int) -> Keys:
+    """Returns zeros. Repeating one row keeps the sharding of `like`, which `jnp.zeros` would not."""
     return jnp.repeat(jnp.zeros_like(like[:, :1]), checks.static_int("the rows of a cache", rows), axis=1)
 
 
 @functools.partial(jax.jit, static_argnames=("unit_rows", "wraps"))
 def write(held: Keys, new: Keys, first: Count, *, unit_rows: int, wraps: bool) -> Keys:
-    """Puts each sample's units from its place `first` on. Past the end they wrap round, or are dropped."""
+    """Writes each sample's units from its slot `first` on. Past the end they wrap round or are dropped."""
     batch, rows, *per_row = new.shape
-    places, units = held.shape[1] // unit_rows, rows // unit_rows
-    if not (kept := min(units, places)):
+    slots, units = held.shape[1] // unit_rows, rows // unit_rows
+    if not (written := min(units, slots)):
         return held
-    skipped = units - kept if wraps else 0
-    # Bringing `first` near the places before adding to it keeps the sum from overflowing.
-    first = jnp.reshape(first % places if wraps else jnp.minimum(first, places), (-1, 1))
-    place = first + np.arange(skipped, skipped + kept, dtype=np.int32)[None]
-    starts = jnp.broadcast_to(place % places if wraps else place, (batch, kept)) * unit_rows
-    new = placed_as(new, held)[:, skipped * unit_rows : (skipped + kept) * unit_rows]
-    updates = new.reshape(batch, kept, unit_rows, *per_row)
+    skipped = units - written if wraps else 0
+    # Reducing `first` before adding to it keeps the sum from overflowing.
+    first = jnp.reshape(first % slots if wraps else jnp.minimum(first, slots), (-1, 1))
+    slot = first + np.arange(skipped, skipped + written, dtype=np.int32)[None]
+    starts = jnp.broadcast_to(slot % slots if wraps else slot, (batch, written)) * unit_rows
+    new = sharded_like(new, held)[:, skipped * unit_rows : (skipped + written) * unit_rows]
+    updates = new.reshape(batch, written, unit_rows, *per_row)
     return lax.scatter(
         held, starts[..., None], updates, _ROWS_OF_EACH_SAMPLE, unique_indices=True, mode="drop"
     )
@@ -64,30 +64,30 @@ def write(held: Keys, new: Keys, first: Count, *, unit_rows: int, wraps: bool) -
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False)
 class Ring:
-    """The newest units of a stream, which are its chunks or its frames.
+    """A ring buffer of a stream's newest units, which are its chunks or its frames.
 
-    Unit u lies at place u % places, so the places not yet written are always the arrays' tail.
+    Unit u is in slot u % slots, so the slots not yet written are always the arrays' tail.
     """
 
     k: Keys
     v: Keys
     pushed: Count
-    places: int = dataclasses.field(metadata={"static": True})
+    slots: int = dataclasses.field(metadata={"static": True})
     unit_rows: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def empty(cls, like: tuple[Keys, Keys], pushed: Count, places: int, unit_rows: int) -> "Ring":
-        k, v = (blank_rows(x, places * unit_rows) for x in like)
-        return cls(k, v, pushed, places, unit_rows)
+    def empty(cls, like: tuple[Keys, Keys], pushed: Count, slots: int, unit_rows: int) -> "Ring":
+        k, v = (zero_rows(x, slots * unit_rows) for x in like)
+        return cls(k, v, pushed, slots, unit_rows)
 
     def count_units(self, k: Keys, unit: str) -> int:
-        units, spare = divmod(k.shape[1], self.unit_rows)
-        if spare:
+        units, leftover = divmod(k.shape[1], self.unit_rows)
+        if leftover:
             raise ValueError(f"k and v must be whole {unit}s of {self.unit_rows} rows, got {k.shape[1]} rows")
         return units
 
     def push(self, k: Keys, v: Keys, unit: str) -> "Ring":
-        """`unit` is the word for one, in an error."""
+        """Appends whole units. `unit` is what an error calls them: "chunk" or "frame"."""
         pushed = self.pushed + np.int32(self.count_units(k, unit))
         k, v = (
             write(held, new, self.pushed, unit_rows=self.unit_rows, wraps=True)
@@ -96,6 +96,6 @@ class Ring:
         return dataclasses.replace(self, k=k, v=v, pushed=pushed)
 
 
-def unit_at(place: Int32[np.ndarray, "*places"], places: int, pushed: Count) -> Int32[Array, "*places"]:
-    """The unit that lies at each place of a ring; negative where none has been written."""
-    return pushed - 1 - (pushed - 1 - place) % places
+def unit_at(slot: Int32[np.ndarray, "*slots"], slots: int, pushed: Count) -> Int32[Array, "*slots"]:
+    """Returns the number of the unit in each slot, which is negative where none has been written."""
+    return pushed - 1 - (pushed - 1 - slot) % slots

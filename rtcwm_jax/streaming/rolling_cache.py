@@ -1,4 +1,4 @@
-"""`RollingCache`: a sink and a window of frames, for streams that each have their own age."""
+"""`RollingCache`: an attention sink and a sliding window of frames, with a frame count for each sample."""
 
 import dataclasses
 from collections.abc import Callable
@@ -15,19 +15,19 @@ from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
 from rtcwm_jax.core.attention import attend_segments
 from rtcwm_jax.masks.base import brief
-from rtcwm_jax.sharding.placement import as_cache, placed_as
+from rtcwm_jax.sharding.placement import sharded_as_cache, sharded_like
 from rtcwm_jax.streaming.base import Cache
-from rtcwm_jax.streaming.ring import Ring, blank_rows, check_pair, unit_at, write
+from rtcwm_jax.streaming.ring import Ring, check_pair, unit_at, write, zero_rows
 from rtcwm_jax.streaming.seen_frames import SeenFrames
 from rtcwm_jax.streaming.timeline import TimelineRow
 
 Sees = Callable[[Int32[Array, "batch new_frames 1"], Int32[Array, "batch 1 frames"]], Any]
 
 _SAMPLES_DRAWN = 4
-_STEPS_DRAWN = (1, 3)  # frames; the Wan family's chunks have three
+_STEPS_DRAWN = (1, 3)  # The picture shows steps of this many frames. The Wan family's chunks have three.
 
 
-def _asked(sees: Sees, q_frame: Array, k_frame: Array) -> Bool[Array, "#batch #new_frames #frames"]:
+def _evaluate_sees(sees: Sees, q_frame: Array, k_frame: Array) -> Bool[Array, "#batch #new_frames #frames"]:
     if not callable(sees):
         raise TypeError(f"sees must be a function of (q_frame, k_frame), got {type(sees).__name__}")
     seen = checks.as_array("what sees returns", sees(q_frame, k_frame))
@@ -44,7 +44,7 @@ def _asked(sees: Sees, q_frame: Array, k_frame: Array) -> Bool[Array, "#batch #n
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class RollingCache(Cache):
-    """One attention layer's memory of a stream of frames, as in Self-Forcing. Make one with `create`.
+    """One attention layer's KV cache for a stream of frames, as in Self-Forcing. Make one with `create`.
 
     It holds the first `sink` frames and the newest `window - sink` others. It is a frozen pytree whose
     shapes never change, so one compilation for each number of new frames serves a whole stream. Under
@@ -56,7 +56,8 @@ class RollingCache(Cache):
 
     sink_k: Keys
     sink_v: Keys
-    _recent: Ring  # the sink's frames pass through it too, unseen, so that its tail is what is unwritten
+    # The sink's frames are written here too, and masked, so that the unwritten slots are always the tail.
+    _recent: Ring
 
     _LEAF_NAMES = ("sink_k", "sink_v", "k", "v", "frames")
 
@@ -74,7 +75,7 @@ class RollingCache(Cache):
         value_dim: int | None = None,
         sharding: NamedSharding | None = None,
     ) -> "RollingCache":
-        """An empty cache.
+        """Returns an empty cache.
 
         Args:
             batch, kv_heads, dim, dtype: those of the keys.
@@ -82,7 +83,7 @@ class RollingCache(Cache):
             window: how many frames a chunk sees, counting the sink and itself: `local_attn_size`.
             sink: how many of a stream's first frames stay for good.
             value_dim: the values' head dim, if it is not `dim`.
-            sharding: the one that `attend` will get. The cache is placed where that reads it.
+            sharding: the one that `attend` will get. The cache is sharded as that reads it.
         """
         if not jax.export.is_symbolic_dim(batch):
             batch = checks.static_int("batch", batch)
@@ -97,10 +98,13 @@ class RollingCache(Cache):
         if not isinstance(sharding, NamedSharding | None):
             raise TypeError(f"sharding must be a NamedSharding or None, got {type(sharding).__name__}")
 
-        k, v = (as_cache(jnp.zeros((batch, 1, kv_heads, size), dtype), sharding) for size in (dim, value_dim))
-        frames = as_cache(jnp.zeros((batch, 1, 1, 1), jnp.int32), sharding).reshape(batch)
+        k, v = (
+            sharded_as_cache(jnp.zeros((batch, 1, kv_heads, size), dtype), sharding)
+            for size in (dim, value_dim)
+        )
+        frames = sharded_as_cache(jnp.zeros((batch, 1, 1, 1), jnp.int32), sharding).reshape(batch)
         recent = Ring.empty((k, v), frames, window - sink, frame_rows)
-        return cls(blank_rows(k, sink * frame_rows), blank_rows(v, sink * frame_rows), recent)
+        return cls(zero_rows(k, sink * frame_rows), zero_rows(v, sink * frame_rows), recent)
 
     @property
     def frames(self) -> Int32[Array, " batch"]:
@@ -120,10 +124,10 @@ class RollingCache(Cache):
     @property
     def window(self) -> int:
         """How many frames it holds at most, the sink included."""
-        return self.sink + self._recent.places
+        return self.sink + self._recent.slots
 
     def push(self, k: Keys, v: Keys) -> "RollingCache":
-        """The cache with one or more finished frames added to every sample."""
+        """Returns the cache with one or more finished frames added to every sample."""
         check_pair(k, v, (self.sink_k, self.sink_v))
         recent = self._recent.push(k, v, "frame")
         sink_k, sink_v = (
@@ -133,18 +137,18 @@ class RollingCache(Cache):
         return RollingCache(sink_k, sink_v, recent)
 
     def reset(self, where: Bool[Array, " batch"]) -> "RollingCache":
-        """The cache in which the samples marked in `where` start a new stream, with no frame and no sink."""
+        """Returns the cache in which the samples in `where` start a new stream, with no frame or sink."""
         where = checks.as_array("where", where)
         if where.dtype != bool:
             raise TypeError(f"where must hold a boolean for each sample, got {where.dtype}")
         if where.shape not in ((), self.frames.shape[-1:], self.frames.shape):
             raise ValueError(f"where must be [batch] = [{self.frames.shape[-1]}], got shape {where.shape}")
         frames = jnp.where(jnp.broadcast_to(where, self.frames.shape), 0, self.frames)
-        recent = dataclasses.replace(self._recent, pushed=placed_as(frames, self.frames))
+        recent = dataclasses.replace(self._recent, pushed=sharded_like(frames, self.frames))
         return dataclasses.replace(self, _recent=recent)
 
     def replace_sink(self, k: Keys, v: Keys) -> "RollingCache":
-        """The cache with other keys and values for its sink. A frame not yet pushed stays unseen."""
+        """Returns the cache with other keys and values for its sink. Frames not yet pushed stay masked."""
         if not self.sink:
             raise ValueError("this cache has no sink: it was created with sink=0")
         check_pair(k, v, (self.sink_k, self.sink_v))
@@ -153,12 +157,12 @@ class RollingCache(Cache):
                 f"k and v must be the sink's {self.sink} frames of {self.frame_rows} rows, "
                 f"got {k.shape[1]} rows"
             )
-        # Copies, so that donating the cache never takes the caller's arrays.
-        sink_k, sink_v = placed_as(jnp.copy(k), self.sink_k), placed_as(jnp.copy(v), self.sink_v)
+        # These are copies, so that donating the cache never takes the caller's arrays.
+        sink_k, sink_v = sharded_like(jnp.copy(k), self.sink_k), sharded_like(jnp.copy(v), self.sink_v)
         return RollingCache(sink_k, sink_v, self._recent)
 
     def attend(self, q: Queries, k: Keys, v: Keys, *, sees: Sees | None = None, **options: Any) -> Any:
-        """Attention for the next frames, over the cache and their own k and v. Changes nothing.
+        """Computes attention for the next frames, over the cache and their own k and v. Changes nothing.
 
         By default they are one chunk, as in `masks.block_causal`. They see each other, the sink, and as
         many of the newest frames as leave `window` in all.
@@ -176,7 +180,7 @@ class RollingCache(Cache):
         new = self._recent.count_units(k, "frame")
         if sees is not None and q.shape[1] != k.shape[1]:
             raise ValueError(f"with sees, q must have k's {k.shape[1]} rows, got {q.shape[1]}")
-        _, seen = self._view(new, sees)
+        _, seen = self._visibility(new, sees)
         segments: list[Any] = []
         for held_k, held_v, first, end in (
             (self.sink_k, self.sink_v, 0, self.sink),
@@ -191,44 +195,46 @@ class RollingCache(Cache):
         )
         return attend_segments(q, (*segments, (k, v, own)), **options)
 
-    def _view(
+    def _visibility(
         self, new: int, sees: Sees | None = None
     ) -> tuple[Int32[Array, "batch 1 frames"], Bool[Array, "batch #new_frames frames"]]:
-        """The frame at each place of [sink | ring | new], or -1, and whether the new frames see it."""
+        """Returns the frame in each slot of [sink | ring | new], or -1, and whether new frames see it."""
         sink, window, pushed = self.sink, self.window, self.frames[:, None, None]
-        place = np.arange(window + new, dtype=np.int32)[None, None]
-        in_ring = unit_at(place - sink, window - sink, pushed)
+        slot = np.arange(window + new, dtype=np.int32)[None, None]
+        in_ring = unit_at(slot - sink, window - sink, pushed)
         frame = jnp.where(
-            place < sink,
-            jnp.where(place < pushed, place, -1),
-            jnp.where(place < window, jnp.where(in_ring >= sink, in_ring, -1), pushed + (place - window)),
+            slot < sink,
+            jnp.where(slot < pushed, slot, -1),
+            jnp.where(slot < window, jnp.where(in_ring >= sink, in_ring, -1), pushed + (slot - window)),
         )
         if sees is None:
             seen = (frame < sink) | (frame - pushed >= min(new - (window - sink), 0))
-        else:  # a rule may index with its arguments, so it gets no frame that does not exist
+        else:  # `sees` may index with its arguments, so it gets no negative frame.
             q_frame = pushed + np.arange(new, dtype=np.int32)[None, :, None]
-            seen = _asked(sees, q_frame, jnp.maximum(frame, 0))
+            seen = _evaluate_sees(sees, q_frame, jnp.maximum(frame, 0))
         return frame, (frame >= 0) & seen
 
     def _sizes(self) -> dict[str, int | str]:
         return {"frame_rows": self.frame_rows, "window": self.window, "sink": self.sink}
 
     def _timeline(self) -> list[TimelineRow]:
-        views = {new: [np.asarray(x)[:_SAMPLES_DRAWN, 0] for x in self._view(new)] for new in _STEPS_DRAWN}
-        lanes = []
+        views = {
+            new: [np.asarray(x)[:_SAMPLES_DRAWN, 0] for x in self._visibility(new)] for new in _STEPS_DRAWN
+        }
+        rows = []
         for sample in range(min(len(self.frames), _SAMPLES_DRAWN)):
             for new, (frames, seen) in views.items():
                 held, own = np.split(frames[sample], [self.window])
                 shown = held[held >= 0], held[seen[sample, : self.window]], own
                 name = f"sample {sample} of {len(self.frames)}, a step of {new}"
-                lanes.append(TimelineRow(name, *(sorted(x.tolist()) for x in shown)))
-        return lanes
+                rows.append(TimelineRow(name, *(sorted(x.tolist()) for x in shown)))
+        return rows
 
     def _repr_html_(self) -> str | None:
-        return self._drawn("frames") if np.ndim(self.frames) == 1 and np.size(self.frames) else None
+        return self._timeline_html("frames") if np.ndim(self.frames) == 1 and np.size(self.frames) else None
 
     def __repr__(self) -> str:
-        if not hasattr(self.sink_k, "shape"):  # JAX puts placeholders in leaves
+        if not hasattr(self.sink_k, "shape"):  # JAX may put placeholders in the leaves.
             return f"RollingCache(frames={self.frames})"
         return (
             f"RollingCache(frames={brief(self.frames)}; window={self.window}, sink={self.sink}, "

@@ -30,7 +30,7 @@ class _PartlyWritten(Blocks):
 class SeenFrames(Mask):
     """Which frames of an array each new frame sees. Those from `written` on are padding, and are not seen.
 
-    Frames never move, so the bank of patterns is a constant and a step works out only each tile's slot.
+    Frames never move, so the partial masks are constants and a step computes only each tile's mask index.
     """
 
     seen: Bool[Array, "batch #new_frames frames"]

@@ -1,4 +1,8 @@
-"""`backend="prefix"`: one unmasked cuDNN call for each set of visible keys."""
+"""`backend="prefix"`: one unmasked cuDNN call for each distinct set of visible keys.
+
+Queries that see the same keys share a call. `static.py` plans the calls where the runs' lengths are known at
+trace time, and `traced.py` where they are not.
+"""
 
 import functools
 
@@ -10,17 +14,18 @@ from pallas_kernels.operands import Gradients, Outputs, Residuals, pad_rows, spl
 from rtcwm_jax import devices
 from rtcwm_jax.backends.interface import Backend, Call, Segment
 from rtcwm_jax.backends.prefix import static, traced
-from rtcwm_jax.backends.prefix.plan import CallPlan, Rows
+from rtcwm_jax.backends.prefix.plan import CallPlan, HeadRows
 from rtcwm_jax.backends.prefix.unmasked import Cudnn, InXla
 from rtcwm_jax.masks.causal import causal
 from rtcwm_jax.masks.run_mask import everything
 
-# cuDNN aligns a causal call's first query with the first key, so missing queries are made up and computed.
-_MAX_CAUSAL_KEYS_A_QUERY = 16
-_SMALLEST_ROOM = 128  # one tile of queries
+# cuDNN's causal mask is top-left aligned, so dummy queries are prepended, and cost as much as real ones.
+_MAX_CAUSAL_KEYS_PER_QUERY = 16
+_SMALLEST_ROOM = 128  # This is one tile of queries.
 
 
 def _with_causal_as_option(call: Call) -> Call:
+    """Replaces a `causal` mask with `is_causal`, which cuDNN applies itself."""
     k, v, mask = call.segments[0]
     if mask != causal(mask.shape[2], kv_rows=mask.shape[3]):
         return call
@@ -28,52 +33,53 @@ def _with_causal_as_option(call: Call) -> Call:
 
 
 def _cudnn_refusal(call: Call) -> str | None:
-    """Why a GPU would run the call without cuDNN, if it would."""
+    """Says why a GPU would run the call without cuDNN, or returns None."""
     call = _with_causal_as_option(call)
     if call.q.dtype not in (jnp.bfloat16, jnp.float16):
         return f"cuDNN takes bfloat16 or float16, got {call.q.dtype}"
     if not call.options.gpu or call.options.gpu[0] < devices.AMPERE:
         return "cuDNN needs an NVIDIA GPU from Ampere on"
     dim = max(call.q.shape[3], call.segments[0].v.shape[3])
-    widest = 256 if call.options.gpu[0] == devices.HOPPER else 128  # its backward sets the limit
+    widest = 256 if call.options.gpu[0] == devices.HOPPER else 128  # Its backward sets the limit.
     if dim > widest:
         return f"cuDNN takes head dims up to {widest} on this GPU, got {dim}"
     q_rows, kv_rows = call.q.shape[1], sum(segment.k.shape[1] for segment in call.segments)
     if kv_rows == 1:
         return "cuDNN needs more than one key"
-    if call.options.is_causal and kv_rows > _MAX_CAUSAL_KEYS_A_QUERY * q_rows > _MAX_CAUSAL_KEYS_A_QUERY:
+    if call.options.is_causal and kv_rows > _MAX_CAUSAL_KEYS_PER_QUERY * q_rows > _MAX_CAUSAL_KEYS_PER_QUERY:
         return f"cuDNN's is_causal would take {kv_rows} queries' time for {q_rows}"
     if call.options.reproducible:
         return "cuDNN's gradients vary from run to run"
     return None
 
 
-def _planned(call: Call) -> tuple[CallPlan, list[Cudnn | InXla]]:
+def _plan_calls(call: Call) -> tuple[CallPlan, list[Cudnn | InXla]]:
     plan = (static if static.takes(call) else traced).plan(call)
     k, v, _ = zip(*call.segments, strict=True)
     queries = plan.queries.spread(call.q)
     keys, values = (plan.keys.spread(jnp.concatenate(x, 1)) for x in (k, v))
-    kind = Cudnn if call.options.platform == "cuda" and not _cudnn_refusal(call) else InXla
+    implementation = Cudnn if call.options.platform == "cuda" and not _cudnn_refusal(call) else InXla
     each_call = zip(queries, keys, values, plan.lengths or [None] * len(queries), strict=True)
-    return plan, [kind(call.options, *arguments) for arguments in each_call]
+    return plan, [implementation(call.options, *arguments) for arguments in each_call]
 
 
-def _nan_if_invalid(call: Call, x: Rows) -> Rows:
-    """NaN for an invalid sample. A static mask has none."""
+def _nan_if_invalid(call: Call, x: HeadRows) -> HeadRows:
+    """Makes an invalid sample NaN, as its scale is. A static mask has no invalid sample."""
     return x if static.takes(call) else x * jnp.sign(call.scale).astype(x.dtype)[:, None, None, None]
 
 
-def _forward_in_least_room(each: Cudnn | InXla) -> Outputs:
-    """cuDNN's forward takes the time of its whole buffer of queries, so it gets the least that fits."""
-    room = each.q.shape[1]
-    rooms = [room // part for part in (16, 4) if room // part >= _SMALLEST_ROOM] + [room]
+def _forward_in_smallest_buffer(unmasked: Cudnn | InXla) -> Outputs:
+    """Runs the forward on the smallest query buffer that fits, since cuDNN takes as long for padding."""
+    capacity = unmasked.q.shape[1]
+    capacities = [capacity // n for n in (16, 4) if capacity // n >= _SMALLEST_ROOM] + [capacity]
 
     def forward(rows: int) -> Outputs:
-        return jax.tree.map(lambda x: pad_rows(x, room), each._replace(q=each.q[:, :rows]).forward())
+        outputs = unmasked._replace(q=unmasked.q[:, :rows]).forward()
+        return jax.tree.map(lambda x: pad_rows(x, capacity), outputs)
 
-    assert each.lengths is not None
-    choice = (each.lengths.queries.max() > jnp.array(rooms[:-1], jnp.int32)).sum()
-    return lax.switch(choice, [functools.partial(forward, rows) for rows in rooms])
+    assert unmasked.lengths is not None
+    choice = (unmasked.lengths.queries.max() > jnp.array(capacities[:-1], jnp.int32)).sum()
+    return lax.switch(choice, [functools.partial(forward, rows) for rows in capacities])
 
 
 class Prefix(Backend):
@@ -97,22 +103,25 @@ class Prefix(Backend):
         return _with_causal_as_option(call)
 
     def forward(self, call: Call) -> Residuals:
-        plan, calls = _planned(call)
-        results = (_forward_in_least_room(x) if i in plan.loose else x.forward() for i, x in enumerate(calls))
+        plan, calls = _plan_calls(call)
+        results = (
+            _forward_in_smallest_buffer(x) if i in plan.may_be_short else x.forward()
+            for i, x in enumerate(calls)
+        )
         outs, lses = zip(*results, strict=True)
         lse = plan.queries.collect([lse[..., None] for lse in lses])[..., 0]
         return Residuals(_nan_if_invalid(call, plan.queries.collect(list(outs))), lse)
 
     def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients:
-        """The keys are copied again, so that no copy stays between the passes."""
-        plan, calls = _planned(call)
+        """Gathers the keys again, so that no copy of them is saved between the passes."""
+        plan, calls = _plan_calls(call)
         by_query = map(
             plan.queries.spread,
             (residuals.out, residuals.lse[..., None], _nan_if_invalid(call, cotangents.out)),
         )
         gradients = (
-            each.backward(Outputs(out, lse[..., 0]), dout)
-            for each, out, lse, dout in zip(calls, *by_query, strict=True)
+            unmasked.backward(Outputs(out, lse[..., 0]), dout)
+            for unmasked, out, lse, dout in zip(calls, *by_query, strict=True)
         )
         dq, dk, dv = map(list, zip(*gradients, strict=True))
         k, v, _ = zip(*call.segments, strict=True)

@@ -1,6 +1,7 @@
-"""Runs of traced lengths, and caches: each call gets fixed buffers, and how many of their rows count.
+"""Plans the calls for runs of traced lengths and for caches: each gets fixed buffers and their real lengths.
 
-The calls of one chain take prefixes of one order of the keys, so they share one buffer of keys.
+In a chain, each call sees all the keys that the one before it sees. So its calls take prefixes of one order
+of the keys, and share one buffer of them.
 """
 
 import functools
@@ -19,7 +20,7 @@ from rtcwm_jax.checks import usual_modes
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.tables.layout import Chains, RunGroup
 
-_MAX_CHAINS = 8  # each is a copy of the keys and values
+_MAX_CHAINS = 8  # Each chain needs a copy of the keys and values.
 
 
 @functools.lru_cache(maxsize=64)
@@ -38,7 +39,7 @@ def _chains_of_shapes(tree: Any, shapes: tuple[jax.ShapeDtypeStruct, ...], rows:
 
 
 def _chains(call: Call) -> Chains | None:
-    """Chains follow from the masks' shapes, so asking for them computes nothing on a device."""
+    """Returns the chains, which depend only on the masks' shapes, so nothing runs on a device."""
     leaves, tree = jax.tree.flatten([segment.mask for segment in call.segments])
     return _chains_of_shapes(
         tree, tuple(jax.ShapeDtypeStruct(x.shape, x.dtype) for x in leaves), call.q.shape[1]
@@ -56,41 +57,42 @@ def refusal(call: Call) -> str | None:
     return None
 
 
-class _View(NamedTuple):
+class _Visibility(NamedTuple):
     """What the queries see of one segment."""
 
     run_of_query: Int32[Array, "batch q_rows"]
     sees: Bool[Array, "batch q_runs kv_rows"]
 
     @classmethod
-    def of(cls, mask: Mask, batch: int) -> "_View":
+    def of(cls, mask: Mask, batch: int) -> "_Visibility":
         runs = layout_of(mask).runs()
         assert runs and runs.keys_by_run
         return cls(*(jnp.broadcast_to(x, (batch, *x.shape[1:])) for x in runs.keys_by_run()))
 
 
 def plan(call: Call) -> CallPlan:
-    """An order of the queries for each call, and of the keys for each chain."""
-    views = [_View.of(segment.mask, len(call.q)) for segment in call.segments]
+    """Orders the queries for each call, and the keys for each chain."""
+    views = [_Visibility.of(segment.mask, len(call.q)) for segment in call.segments]
     finest = max(views, key=lambda view: view.sees.shape[1])
     runs = finest.sees.shape[:2]
     sees = jnp.concatenate([jnp.broadcast_to(x, (*runs, x.shape[2])) for _, x in views], 2)
-    # XLA's CPU compiler aborts on counting an array that it can tell ends in a constant, as a step's does.
+    # XLA's CPU compiler aborts when counting over an array with a constant tail, which a streaming step's
+    # has.
     sees = lax.optimization_barrier(sees)
     query_orders, key_orders = [], []
     chains = _chains(call) or []
     for chain in chains:
         seen = jnp.stack([sees[:, group.runs[0]] for group in chain], 1)
         queries = []
-        for (own_runs, room, _), sees_any in zip(chain, seen.any(2).T, strict=True):
-            asks = jnp.isin(finest.run_of_query, np.array(own_runs, np.int32)) & sees_any[:, None]
-            queries.append(RowOrder.of(asks[:, None], room))
+        for (own_runs, capacity, _), sees_any in zip(chain, seen.any(2).T, strict=True):
+            in_call = jnp.isin(finest.run_of_query, np.array(own_runs, np.int32)) & sees_any[:, None]
+            queries.append(RowOrder.of(in_call[:, None], capacity))
         keys = RowOrder.of(seen, sees.shape[2])
-        is_asked = jnp.concatenate([order.lengths for order in queries]) > 0
+        has_queries = jnp.concatenate([order.lengths for order in queries]) > 0
         query_orders += queries
-        key_orders.append(keys._replace(lengths=jnp.where(is_asked, keys.lengths, 0)))
+        key_orders.append(keys._replace(lengths=jnp.where(has_queries, keys.lengths, 0)))
     counts = (jnp.concatenate([order.lengths for order in each]) for each in (query_orders, key_orders))
-    # A call that nobody asks for gets one query of zeros, whose result is not read.
+    # A call with no queries gets one query of zeros, whose result is not read.
     lengths = list(map(CallLengths, *(jnp.maximum(count, 1) for count in counts)))
-    loose = frozenset(index for index, group in enumerate(itertools.chain(*chains)) if group.may_be_short)
-    return CallPlan(TracedRoutes(query_orders), TracedRoutes(key_orders), lengths, loose)
+    may_be_short = frozenset(i for i, group in enumerate(itertools.chain(*chains)) if group.may_be_short)
+    return CallPlan(TracedRoutes(query_orders), TracedRoutes(key_orders), lengths, may_be_short)

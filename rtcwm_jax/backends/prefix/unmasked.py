@@ -1,4 +1,4 @@
-"""One call with no mask: by cuDNN, or where there is none by XLA."""
+"""Runs one unmasked call in cuDNN, or in XLA where cuDNN cannot take it."""
 
 from typing import NamedTuple
 
@@ -11,14 +11,14 @@ from jaxtyping import Array, Int32
 from pallas_kernels.operands import Keys, Outputs, Queries, pad_rows, trusted
 from pallas_kernels.private_jax import cudnn_attention
 from rtcwm_jax.backends.interface import Options
-from rtcwm_jax.backends.prefix.plan import CallLengths, Rows
+from rtcwm_jax.backends.prefix.plan import CallLengths, HeadRows
 
-_MAX_SCORES = 2**25  # held at once without cuDNN: 128 MiB of float32
-_CUDNN_DIM_STEP = 8
+_MAX_SCORES = 2**25  # XLA holds this many scores at once, which is 128 MiB of float32.
+_CUDNN_DIM_MULTIPLE = 8
 
 
 class _Unmasked(NamedTuple):
-    """A causal call has no `lengths`, and no more queries than keys."""
+    """The arguments of one call. A causal one has no `lengths`, and no more queries than keys."""
 
     options: Options
     q: Queries
@@ -26,9 +26,9 @@ class _Unmasked(NamedTuple):
     v: Keys
     lengths: CallLengths | None
 
-    def _widened(self, x: Rows, step: int = 1) -> Rows:
-        """One head dim for all arrays. Channels of zeros change no score."""
-        dim = -(-max(self.q.shape[3], self.v.shape[3]) // step) * step
+    def _pad_head_dim(self, x: HeadRows, multiple: int = 1) -> HeadRows:
+        """Pads `x` with zeros, which change no score, to a common head dim that `multiple` divides."""
+        dim = -(-max(self.q.shape[3], self.v.shape[3]) // multiple) * multiple
         return jnp.pad(x, [(0, 0)] * 3 + [(0, dim - x.shape[3])])
 
 
@@ -38,46 +38,47 @@ class Cudnn(_Unmasked):
         return self.options.is_causal and self.q.shape[1] > 1
 
     @property
-    def _made_up(self) -> int:
-        """Queries of zeros in front: cuDNN aligns the first query with the first key."""
+    def _dummy_queries(self) -> int:
+        """Counts the zero queries to prepend, since cuDNN aligns the first query with the first key."""
         return self.k.shape[1] - self.q.shape[1] if self._is_causal else 0
 
-    def _padded(self, x: Rows, front: int = 0) -> Rows:
-        """cuDNN needs two rows or more."""
+    def _pad_sequence(self, x: HeadRows, front: int = 0) -> HeadRows:
+        """Prepends `front` rows, and pads a single row to the two that cuDNN needs."""
         return jnp.pad(x, [(0, 0), (front, int(x.shape[1] == 1)), (0, 0), (0, 0)])
 
     def _run(self, *for_backward: Array) -> list[Array]:
-        q, k, v = (self._widened(x, _CUDNN_DIM_STEP) for x in (self.q, self.k, self.v))
-        q, lengths = self._padded(q, self._made_up), self.lengths
+        q, k, v = (self._pad_head_dim(x, _CUDNN_DIM_MULTIPLE) for x in (self.q, self.k, self.v))
+        q, lengths = self._pad_sequence(q, self._dummy_queries), self.lengths
         if lengths is None and k.shape[1] == 1:
             lengths = CallLengths(*(jnp.full(len(q), rows, jnp.int32) for rows in (q.shape[1], 1)))
-        arrays = q, self._padded(k), self._padded(v)
+        arrays = q, self._pad_sequence(k), self._pad_sequence(v)
         assert self.options.known_scale is not None
         return cudnn_attention(arrays, lengths, for_backward, self.options.known_scale, self._is_causal)
 
     def forward(self) -> Outputs:
         out, lse = self._run()
-        rows = slice(self._made_up, self._made_up + self.q.shape[1])
+        rows = slice(self._dummy_queries, self._dummy_queries + self.q.shape[1])
         return Outputs(out[:, rows, :, : self.v.shape[3]], lse.mT[:, rows])
 
     def backward(self, residuals: Outputs, dout: Queries) -> tuple[Queries, Keys, Keys]:
-        lse = self._padded(trusted(residuals.lse)[..., None], self._made_up)[..., 0].mT
+        lse = self._pad_sequence(trusted(residuals.lse)[..., None], self._dummy_queries)[..., 0].mT
         out, dout = (
-            self._padded(self._widened(x, _CUDNN_DIM_STEP), self._made_up) for x in (residuals.out, dout)
+            self._pad_sequence(self._pad_head_dim(x, _CUDNN_DIM_MULTIPLE), self._dummy_queries)
+            for x in (residuals.out, dout)
         )
         dq, dk, dv = self._run(lse, out, dout)
-        gradients = zip((dq[:, self._made_up :], dk, dv), (self.q, self.k, self.v), strict=True)
+        gradients = zip((dq[:, self._dummy_queries :], dk, dv), (self.q, self.k, self.v), strict=True)
         dq, dk, dv = (gradient[:, : x.shape[1], :, : x.shape[3]] for gradient, x in gradients)
         return dq, dk, dv
 
 
 class InXla(_Unmasked):
-    """XLA builds all the scores of a call, so it gets a block of queries at a time, in float32."""
+    """A call in float32 XLA. It takes a block of queries at a time, since XLA materialises the scores."""
 
     def _attend(self, q: Queries, k: Keys, v: Keys) -> Queries:
         (batch, rows, heads, _), kv_rows = q.shape, k.shape[1]
         block = int(np.clip(_MAX_SCORES // (batch * heads * kv_rows), 1, rows))
-        queries, keys, values = (self._widened(x).astype(jnp.float32) for x in (q, k, v))
+        queries, keys, values = (self._pad_head_dim(x).astype(jnp.float32) for x in (q, k, v))
 
         @jax.checkpoint
         def attend_block(queries: Queries, first_row: Int32[Array, ""]) -> Queries:
@@ -102,7 +103,7 @@ class InXla(_Unmasked):
         return out[:, :rows, :, : v.shape[3]].astype(q.dtype)
 
     def forward(self) -> Outputs:
-        """Its backward needs no LSE."""
+        """Returns zeros for the LSE, which `backward` does not need."""
         return Outputs(self._attend(self.q, self.k, self.v), jnp.zeros(self.q.shape[:3], jnp.float32))
 
     def backward(self, residuals: Outputs, dout: Queries) -> tuple[Queries, Keys, Keys]:
