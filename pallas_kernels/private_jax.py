@@ -31,7 +31,7 @@ class SplashInternals(NamedTuple):
     dkv: Any
 
 
-def splash_insides() -> SplashInternals:
+def splash_internals() -> SplashInternals:
     """Returns `MaskInfo` and the three kernels behind JAX's splash attention."""
     from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as kernels
     from jax.experimental.pallas.ops.tpu.splash_attention.splash_attention_mask_info import MaskInfo
@@ -115,10 +115,23 @@ def devices_to_partition(context: Any) -> int:
     return axes.num_devices
 
 
-def register_partial_eval(
-    primitive: Primitive, rule: Callable[..., Any], remat_rule: Callable[..., Any]
-) -> None:
-    """Tells `jax.grad`, and `jax.checkpoint` under it, how to split a primitive into known and unknown."""
+def prefer_known_operand(primitive: Primitive) -> None:
+    """Makes partial evaluation pick the first of a primitive's two equal operands if the second is unknown.
+
+    There is one rule for `jax.grad`, and one for `jax.checkpoint` under it.
+    """
+
+    def rule(trace: Any, first: Any, second: Any) -> Any:
+        if first.is_known() and not second.is_known():
+            return first
+        return trace.default_process_primitive(primitive, (first, second), {})
+
+    def remat_rule(_: Any, unknown: Any, instantiated: Any, equation: Any) -> Any:
+        used = (0, 0) if unknown[1] else (0, 1)
+        equation = equation.replace(invars=[equation.invars[i] for i in used])
+        residuals = [x for i, x in zip(used, equation.invars, strict=True) if not instantiated[i]]
+        return None if unknown[0] else equation, equation, [unknown[0]], [True], residuals
+
     partial_eval.custom_partial_eval_rules[primitive] = rule
     partial_eval.partial_eval_jaxpr_custom_rules[primitive] = remat_rule
 

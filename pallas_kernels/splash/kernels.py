@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax.experimental.pallas.ops.tpu.splash_attention import splash_attention_kernel as splash
 from jaxtyping import Array, Bool, Float, Float32, Int
 
-from pallas_kernels.private_jax import splash_insides
+from pallas_kernels.private_jax import splash_internals
 
 HeadMajorQueries = Float[Array, "heads q_rows dim"]
 HeadMajorKeys = Float[Array, "kv_heads kv_rows dim"]
@@ -44,7 +44,7 @@ class SplashBackwardInputs(NamedTuple):
 
 
 def _mask_info(steps: Steps) -> Any:
-    info = splash_insides().mask_info
+    info = splash_internals().mask_info
     return info(
         data_next=steps.tile,
         mask_next=steps.partial_mask,
@@ -81,7 +81,7 @@ class Kernels:
         self, q: HeadMajorQueries, k: HeadMajorKeys, v: HeadMajorKeys, steps: Steps
     ) -> tuple[HeadMajorQueries, HeadMajorStats]:
         """Returns the output and the LSE."""
-        out, (lse,) = splash_insides().forward(
+        out, (lse,) = splash_internals().forward(
             _mask_info(steps),
             q,
             k,
@@ -96,13 +96,13 @@ class Kernels:
         return jnp.where(fully_masked[..., None], 0, out), jnp.where(fully_masked, -jnp.inf, lse)
 
     def dq(self, inputs: SplashBackwardInputs, steps: Steps) -> tuple[HeadMajorQueries]:
-        return (splash_insides().dq(mask_info=_mask_info(steps), **self._backward(inputs)),)
+        return (splash_internals().dq(mask_info=_mask_info(steps), **self._backward(inputs)),)
 
     def dkv(self, inputs: SplashBackwardInputs, steps: Steps) -> tuple[HeadMajorKeys, HeadMajorKeys]:
         """Returns dk and dv. The fused kernel would save two matmuls, but stores a dq for every key block."""
         *tables, partial_masks = steps
         transposed: list[Any] = [table if table is None else table.swapaxes(1, 2) for table in tables]
-        _, dk, dv = splash_insides().dkv(
+        _, dk, dv = splash_internals().dkv(
             mask_info=_mask_info(Steps._make([*transposed, partial_masks])),
             bkv_compute=self._block_compute,
             use_fused_bwd_kernel=False,

@@ -16,7 +16,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
 from pallas_kernels.operands import Gradients, Outputs
-from pallas_kernels.private_jax import register_partial_eval
+from pallas_kernels.private_jax import prefer_known_operand
 from rtcwm_jax.backends.interface import Backend, Call, Tangents
 from rtcwm_jax.core.primitive import Derivative, arrays_of, attention_p, bind, restore_infinite_lse
 
@@ -36,21 +36,8 @@ def _batch_either(_: Any, primals: Sequence[Array], dims: Sequence[int | None]) 
     return _either_p.bind(*primals) if dims[0] == dims[1] else primals[0], dims[0]
 
 
-def _partial_eval_either(trace: Any, forward: Any, fused: Any) -> Any:
-    if forward.is_known() and not fused.is_known():
-        return forward
-    return trace.default_process_primitive(_either_p, (forward, fused), {})
-
-
-def _partial_eval_either_remat(_: Any, unknown: Any, instantiated: Any, equation: Any) -> Any:
-    used = (0, 0) if unknown[1] else (0, 1)
-    equation = equation.replace(invars=[equation.invars[i] for i in used])
-    residuals = [x for i, x in zip(used, equation.invars, strict=True) if not instantiated[i]]
-    return None if unknown[0] else equation, equation, [unknown[0]], [True], residuals
-
-
 batching.fancy_primitive_batchers[_either_p] = _batch_either
-register_partial_eval(_either_p, _partial_eval_either, _partial_eval_either_remat)
+prefer_known_operand(_either_p)
 
 
 def _zeros_to_none(values: Sequence[Any]) -> list[Any]:
