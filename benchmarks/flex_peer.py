@@ -38,16 +38,13 @@ def _lists(tiles: Tiles) -> tuple[Tensor, Tensor]:
     return tiles.sum(-1, dtype=torch.int32), columns.to(torch.int32, memory_format=torch.contiguous_format)
 
 
-def _span_tiles(span: Span, block_q: int, block_kv: int) -> tuple[Tiles, Tiles, Rule]:
+def span_mask(span: Span) -> BlockMask:
     """The span as cheaply as Flex can take it: exact partial and full tiles, and one `and` of run bits."""
     bounds = np.cumsum([0, *span.lengths])
-
-    def touches(block: int) -> np.ndarray:
-        starts = np.arange(0, span.rows, block)[:, None]
-        return ((starts < bounds[1:]) & (bounds[:-1] < starts + block)).astype(int)
-
-    full = touches(block_q) @ ~span.allows @ touches(block_kv).T == 0
-    partial = (touches(block_q) @ span.allows @ touches(block_kv).T > 0) & ~full
+    starts = np.arange(0, span.rows, TILE)[:, None]
+    touches = ((starts < bounds[1:]) & (bounds[:-1] < starts + TILE)).astype(int)
+    full = touches @ ~span.allows @ touches.T == 0
+    partial = (touches @ span.allows @ touches.T > 0) & ~full
     run_bits = 1 << np.arange(len(span.lengths))
     seen, own = (
         torch.tensor(
@@ -59,13 +56,9 @@ def _span_tiles(span: Span, block_q: int, block_kv: int) -> tuple[Tiles, Tiles, 
     def allowed(_sample: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (seen[query] & own[key]) != 0
 
-    return *(torch.from_numpy(tiles)[None, None].to(DEVICE) for tiles in (partial, full)), allowed
-
-
-def span_mask(span: Span) -> BlockMask:
-    partial, full, rule = _span_tiles(span, TILE, TILE)
+    lists = [x for tiles in (partial, full) for x in _lists(torch.from_numpy(tiles)[None, None].to(DEVICE))]
     return BlockMask.from_kv_blocks(
-        *_lists(partial), *_lists(full), BLOCK_SIZE=TILE, mask_mod=rule, seq_lengths=(span.rows, span.rows)
+        *lists, BLOCK_SIZE=TILE, mask_mod=allowed, seq_lengths=(span.rows, span.rows)
     )
 
 
@@ -105,23 +98,18 @@ def programs(mask: Callable[[], BlockMask], arrays: Sequence[Array]) -> list[Pro
     return [TorchProgram(attend, trainable(inputs), cotangents, _rows_first) for cotangents in ([], [dout])]
 
 
-def selection_programs(
-    selection: rj.BlockSelection, arrays: Sequence[Array], within: Span | None = None
-) -> list[Program]:
+def selection_programs(selection: rj.BlockSelection, arrays: Sequence[Array]) -> list[Program]:
     """As `programs`. The lists are built in every call, and those by key only if a backward reads them."""
     keep, blocks = to_torch(selection.keep), (selection.block_q, selection.block_kv)
     nothing = [_lists(torch.zeros_like(tiles)) for tiles in (keep, keep.mT)]
-    partial, full, rule = _span_tiles(within, *blocks) if within else (None, None, noop_mask)
 
     def lists(by_key: bool) -> list[Tensor]:
-        if within is None:
-            return [*nothing[by_key], *_lists(keep.mT if by_key else keep)]
-        return [x for kind in (partial, full) for x in _lists((keep & kind).mT if by_key else keep & kind)]
+        return [*nothing[by_key], *_lists(keep.mT if by_key else keep)]
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         by_key = lists(True) if q.requires_grad else [None] * 4
         rows = (selection.seq_q, selection.seq_kv)
-        return _flex(q, k, v, block_mask=BlockMask(rows, *lists(False), *by_key, blocks, rule))
+        return _flex(q, k, v, block_mask=BlockMask(rows, *lists(False), *by_key, blocks, noop_mask))
 
     q, k, v, *dout = heads_first(arrays)
     forward = TorchProgram(attend, [q, k, v], arrange=_rows_first)

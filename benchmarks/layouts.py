@@ -46,9 +46,9 @@ class Span(Runs):
         )
 
 
-def training_span(sizes: Sizes, *, long_caption: bool = False, n_chunks: int | None = None) -> Span:
+def training_span(sizes: Sizes, *, long_caption: bool = False) -> Span:
     head_rows = sizes.long_head_rows if long_caption else sizes.head_rows
-    layout = (head_rows, sizes.duv_rows, sizes.audio_rows, n_chunks or sizes.geometry.span_chunks)
+    layout = (head_rows, sizes.duv_rows, sizes.audio_rows, sizes.geometry.span_chunks)
     runs, _ = rj.span_runs(*layout, geometry=sizes.geometry)
     # Static rows, then proxy and video chunk by chunk; and the same without the video.
     by_time = sorted(

@@ -102,11 +102,11 @@ def _provenance(cases: dict[str, Record]) -> str:
     runs = {case["run"]["started"]: case["run"] for case in cases.values()}
     lines = []
     for _, run in sorted(runs.items()):
-        names = " ".join(name for name, case in cases.items() if case["run"] is run)
+        names = " ".join(name for name, case in cases.items() if case["run"] is run and name in CASES)
         versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
         flags = f"--workers {run['workers']} " if "workers" in run else ""
         machine = f"{run['cpu_cores']} CPU cores, {_text(versions)}"
-        lines.append(f"- {_when(run)}, {machine}: `{flags}--cases {names}`")
+        lines.append(f"- {_when(run)}, {machine}" + (f": `{flags}--cases {names}`" if names else ""))
     return "\n".join(lines)
 
 
@@ -126,7 +126,8 @@ def _case(name: str, case: Record) -> list[str]:
     kept = [column for column in zip(*rows, strict=True) if any(column[2:])]
     shape = _text(case["shape"])
     pace = f"{case['turns']} turns of {case['turn_seconds']} s" if "turns" in case else "single calls"
-    about = f"{shape[0].upper()}{shape[1:]}. Case `{name}`, timed in {pace}, {_when(case['run'])}."
+    label = f"`{name}`" if name in CASES else f"`{name}` (no longer run)"
+    about = f"{shape[0].upper()}{shape[1:]}. Case {label}, timed in {pace}, {_when(case['run'])}."
     return [f"### {_text(case['title'])}", about, _table(list(zip(*kept, strict=True)))]
 
 

@@ -13,7 +13,6 @@ class Sizes:
     duv_rows: int
     audio_rows: int
     heads: int
-    heads_per_device: int
     dim: int
     features: int
     self_forcing_block_rows: int
@@ -36,7 +35,6 @@ REAL = Sizes(
     duv_rows=1980,
     audio_rows=340,
     heads=56,
-    heads_per_device=7,
     dim=128,
     features=5376,
     self_forcing_block_rows=4680,
@@ -58,7 +56,6 @@ SMALL = Sizes(
     duv_rows=60,
     audio_rows=6,
     heads=2,
-    heads_per_device=1,
     dim=32,
     features=48,
     self_forcing_block_rows=90,

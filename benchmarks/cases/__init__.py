@@ -20,10 +20,6 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
         "span-slower-peers": spans.slower_peers,
         "capacity": spans.capacity,
         "self-forcing": spans.self_forcing,
-        "one-chunk": spans.one_chunk,
-        "few-heads": spans.few_heads,
-        "half-dim": spans.half_dim,
-        "long-caption": spans.long_caption,
         "two-captions": spans.two_captions,
     },
     "models": {
@@ -33,7 +29,6 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
         "layer": layer.training_step,
     },
     "masks": {
-        "selection-in-span": masks.selection_in_span,
         "neighbourhood": masks.neighbourhood,
         "window": masks.window,
         "documents": masks.documents,
@@ -41,7 +36,6 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
     },
     "backends": {
         "ampere-span": backends.ampere_span,
-        "ampere-selection": backends.ampere_selection,
         "prefix-capacity": backends.prefix_capacity,
         "ampere-streaming": backends.ampere_streaming,
         "prefix-cache": backends.prefix_cache,
@@ -60,7 +54,7 @@ RUNNING_ORDER = [name for names in zip_longest(*_FIRST) for name in names if nam
 RUNNING_ORDER.sort(key=lambda name: name == "layer")
 # These hold arrays of the real span, several GB each, while they compile.
 LARGE = {
-    *("span", "span-slower-peers", "capacity", "long-caption", "two-captions", "jvp", "selection-in-span"),
+    *("span", "span-slower-peers", "capacity", "two-captions", "jvp"),
     *("ampere-span", "prefix-capacity", "xla-span", "streaming", "ampere-streaming", "prefix-cache"),
     "layer",
 }

@@ -61,14 +61,6 @@ def ampere_streaming(sizes: Sizes, peers: bool) -> Case:
     return race.case("Streaming step on ampere", race.shape)
 
 
-def ampere_selection(sizes: Sizes, peers: bool) -> Case:
-    race = SelectionRace(selection_arrays(sizes))
-    for name, backend in _ampere_forms().items():
-        race.ours(race.selection, name, backend=backend)
-    race.add_unmasked(" on every tile", race.arrays[0].shape[1], _flash2(peers))
-    return race.case(f"{TITLE} on ampere", race.shape)
-
-
 def prefix_capacity(sizes: Sizes, _peers: bool) -> Case:
     race = _CapacityRace(sizes)
     race.on("prefix", "rtcwm_jax, prefix")

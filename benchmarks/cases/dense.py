@@ -41,23 +41,15 @@ SHAPES = {
     "causal": Shape("Causal", 2, 16384, 16384, 16, causal=True, backward=True),
     "short-causal": Shape("Short causal", 16, 1024, 1024, 16, causal=True, backward=True),
     "cross": Shape("Cross attention", 1, 32000, 512, 12, backward=True),
-    "chunk": Shape("Chunk", 1, 4680, 32760, 12),
     "frame": Shape("Frame", 1, 1560, 32760, 12),
-    "chunk-few-heads": Shape("Chunk, 7 heads", 1, 5040, 36215, 7),
-    "proxy-chunk": Shape("Proxy chunk", 1, 330, 5975, 56),
     "small-frame": Shape("Small frame", 1, 256, 32768, 16, 4),
     "one-row": Shape("One row", 4, 1, 32768, 32, 8),
 }
 # The same kinds at sizes that no tiling was chosen for.
 SIBLINGS = {
     "unmasked-64": Shape("Unmasked, head dim 64", 1, 17920, 17920, 24, dim=64, backward=True),
-    "small-frame-64": Shape("Small frame, head dim 64", 1, 256, 32768, 32, 8, dim=64),
-    "causal-shared": Shape("Causal, shared kv heads", 4, 4096, 4096, 32, 8, causal=True),
     "few-rows": Shape("Four rows", 1, 4, 100000, 64, 8),
     "causal-few-kv-heads": Shape("Causal, 4 kv heads", 1, 12000, 12000, 32, 4, causal=True, backward=True),
-    "causal-long-shared": Shape(
-        "Long causal, shared kv heads", 1, 32768, 32768, 8, 2, causal=True, backward=True
-    ),
     "shortest-causal": Shape("Causal, 512 rows", 32, 512, 512, 16, causal=True),
     "cross-short": Shape("Cross attention, 77 keys", 2, 16000, 77, 16),
     "one-row-one-sample": Shape("One row of one sample", 1, 1, 65536, 32, 8),

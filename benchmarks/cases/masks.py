@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.tree_util import Partial
@@ -13,9 +12,7 @@ from jaxtyping import Array
 import rtcwm_jax as rj
 from benchmarks import libraries
 from benchmarks.cases.dense import not_later
-from benchmarks.cases.selection import BLOCK_KV, BLOCK_Q, HEADLINE_DENSITY
 from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
-from benchmarks.layouts import training_span
 from benchmarks.oracle import Visibility, full_visibility, run_visibility
 from benchmarks.race import Race, random_arrays
 from benchmarks.sizes import Sizes
@@ -126,30 +123,3 @@ def from_function(sizes: Sizes, peers: bool) -> Case:
     return Case(
         "Building a mask from a function", shape, [Comparison("rule to tiles", contenders, most_turns=1)]
     )
-
-
-def _in_runs(run: Array, allows: Array, query: Array, key: Array) -> Array:
-    return allows[run[query], run[key]]
-
-
-def selection_in_span(sizes: Sizes, peers: bool) -> Case:
-    span = training_span(sizes)
-    mask, arrays = span.mask(), random_arrays(1, span.rows, span.rows, sizes.heads, sizes.heads, sizes.dim)
-    select = partial(rj.select_blocks, budget=HEADLINE_DENSITY, block_q=BLOCK_Q, block_kv=BLOCK_KV)
-    selection = jax.jit(select)(*arrays[:2], within=mask)
-    query_tile, key_tile = (np.arange(span.rows, dtype=np.int32) // block for block in (BLOCK_Q, BLOCK_KV))
-    in_span = Partial(_in_runs, np.repeat(np.arange(len(span.lengths)), span.lengths), span.allows)
-    race = Race(
-        arrays, [[Visibility(query_tile, key_tile, x, in_span) for x in np.asarray(selection.keep[0])]]
-    )
-    race.add(
-        "rtcwm_jax", "ours", race.in_jax(selection, lambda q, k, v, kept: rj.attention(q, k, v, kept & mask))
-    )
-    if peers:
-        flex = from_peer("flex_peer", lambda flex: flex.selection_programs(selection, arrays, within=span))
-        race.add("FlexAttention", "peer", flex)
-    shape = (
-        f"{span.rows} rows, {sizes.heads} heads x {sizes.dim}, {HEADLINE_DENSITY:.0%} of the span's "
-        f"{BLOCK_Q}x{BLOCK_KV} tiles, chosen before, tables built in each call"
-    )
-    return race.case("Selection within the span", shape)

@@ -24,10 +24,10 @@ from benchmarks.sizes import Sizes
 class RunRace(Race):
     """A race on a batch of run layouts."""
 
-    def __init__(self, layouts: Sequence[Runs], heads: int, dim: int, *, backward: bool = True) -> None:
+    def __init__(self, layouts: Sequence[Runs], heads: int, dim: int) -> None:
         lengths = [layout.rows for layout in layouts]
         rows = lengths[0] if len(layouts) == 1 else capacity_for(max(lengths))
-        arrays = random_arrays(len(layouts), rows, rows, heads, heads, dim, backward=backward)
+        arrays = random_arrays(len(layouts), rows, rows, heads, heads, dim)
         super().__init__(arrays, [[run_visibility(each.lengths, each.allows, rows)] for each in layouts])
         self.shape = f"{' and '.join(map(str, lengths))} rows, {heads} heads x {dim}"
         self._layouts = layouts
@@ -129,44 +129,17 @@ def _matmuls(flops: float, side: int) -> Program:
     return JaxProgram(chain, normal(0, (rows, side)), normal(1, (side, side), side**-0.5))
 
 
-def _beside_prefix_calls(
-    title: str, layouts: Sequence[Runs], mask: Any, heads: int, dim: int, peers: bool
-) -> Case:
-    race = RunRace(layouts, heads, dim)
-    race.ours(mask)
-    race.add_prefix_calls(libraries.fastest_known(peers))
-    return race.case(title, race.shape)
-
-
-def long_caption(sizes: Sizes, peers: bool) -> Case:
-    span = training_span(sizes, long_caption=True)
-    return _beside_prefix_calls("Span, longest caption", [span], span.mask(), sizes.heads, sizes.dim, peers)
-
-
 def two_captions(sizes: Sizes, peers: bool) -> Case:
     short, long = training_span(sizes), training_span(sizes, long_caption=True)
-    mask = short.mask(capacity_for(long.rows), np.array([short.head_rows, long.head_rows], np.int32))
-    return _beside_prefix_calls("Span, two captions", [short, long], mask, sizes.heads, sizes.dim, peers)
-
-
-def one_chunk(sizes: Sizes, peers: bool) -> Case:
-    span = training_span(sizes, n_chunks=1)
-    return _beside_prefix_calls("Span, one chunk", [span], span.mask(), sizes.heads, sizes.dim, peers)
-
-
-def few_heads(sizes: Sizes, peers: bool) -> Case:
-    span, heads = training_span(sizes), sizes.heads_per_device
-    return _beside_prefix_calls(f"Span, {heads} heads", [span], span.mask(), heads, sizes.dim, peers)
-
-
-def half_dim(sizes: Sizes, peers: bool) -> Case:
-    span, dim = training_span(sizes), sizes.dim // 2
-    return _beside_prefix_calls(f"Span, head dim {dim}", [span], span.mask(), sizes.heads, dim, peers)
+    race = RunRace([short, long], sizes.heads, sizes.dim)
+    race.ours(short.mask(capacity_for(long.rows), np.array([short.head_rows, long.head_rows], np.int32)))
+    race.add_prefix_calls(libraries.fastest_known(peers))
+    return race.case("Span, two captions", race.shape)
 
 
 def self_forcing(sizes: Sizes, peers: bool) -> Case:
     runs = block_causal(sizes.self_forcing_blocks, sizes.self_forcing_block_rows)
-    mask = rj.run_mask(runs.lengths, runs.allows)
-    return _beside_prefix_calls(
-        "Self-Forcing layout", [runs], mask, sizes.self_forcing_heads, sizes.dim, peers
-    )
+    race = RunRace([runs], sizes.self_forcing_heads, sizes.dim)
+    race.ours(rj.run_mask(runs.lengths, runs.allows))
+    race.add_prefix_calls(libraries.fastest_known(peers))
+    return race.case("Self-Forcing layout", race.shape)

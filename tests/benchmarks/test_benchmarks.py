@@ -38,7 +38,7 @@ def _idle_gpu(monkeypatch):
 def server(monkeypatch):
     """Workers start with this module imported, and on the CPU, as this process may hold the accelerator."""
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    monkeypatch.chdir(Path(__file__).parents[1])
+    monkeypatch.chdir(Path(__file__).parents[2])
     workers.CONTEXT.set_forkserver_preload([__name__])
     forkserver.ensure_running()
 
@@ -258,9 +258,8 @@ def test_real_sizes_are_refused_on_a_cpu(server, capsys):
     assert "use --small" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("n_chunks", [1, 6])
-def test_every_run_of_a_span_sees_a_prefix_of_a_key_order(n_chunks):
-    span = training_span(REAL, n_chunks=n_chunks)
+def test_every_run_of_a_span_sees_a_prefix_of_a_key_order():
+    span = training_span(REAL)
     prefixes = [set(order[: count + 1]) for order in span.orders for count in range(len(order))]
     assert all(set(np.flatnonzero(seen)) in prefixes for seen in span.allows)
 
@@ -337,7 +336,7 @@ def write_report(folder, *runs):
 
 
 def test_a_result_of_version_0_1_opens_whole_and_the_readme_shows_its_loss(tmp_path):
-    stored = json.loads((Path(__file__).parent / "release_0_1" / "benchmark.json").read_text())
+    stored = json.loads((Path(__file__).parents[1] / "release_0_1" / "benchmark.json").read_text())
     sections = write_report(tmp_path, stored).split("### ")[1:]
     assert len(sections) == len(stored["cases"]) == 13
     for case in stored["cases"].values():
@@ -349,6 +348,13 @@ def test_a_result_of_version_0_1_opens_whole_and_the_readme_shows_its_loss(tmp_p
     assert "| Patches on the CPU | 2.63 ms; **0.37x (slower)**" in readme
     assert "slower than the fastest peer in 1 of 22" in readme and "Longest caption" not in readme
     assert "FlashAttention-3 was not among the peers" in readme
+
+
+def test_a_case_that_is_no_longer_run_is_shown_but_is_in_no_command(tmp_path):
+    stored = made_up_run()
+    stored["cases"]["retired"] = stored["cases"].pop("selection")
+    page = write_report(tmp_path, stored)
+    assert "`--cases span`" in page and "Case `retired` (no longer run)" in page
 
 
 def test_the_report_takes_each_case_whole_from_its_newest_run(tmp_path):
