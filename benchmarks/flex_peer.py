@@ -124,11 +124,11 @@ class _NarrowBackward(TorchProgram):
     `max-autotune` would, but compiles some twenty kernels. This lets Inductor choose between two.
     """
 
-    def prepare(self, clock: Callable[[], float]) -> None:
+    def prepare(self) -> None:
         from torch._inductor.choices import InductorChoices
         from torch._inductor.template_heuristics.triton import FlexBwDConfig
 
         # Two blocks of either kind fit one multiprocessor's shared memory.
         narrow = [FlexBwDConfig(64, 64, 64, 64, 2, 4), FlexBwDConfig(32, 64, 64, 32, 3, 4)]
         with mock.patch.object(InductorChoices, "get_flex_attention_bwd_configs", return_value=narrow):
-            super().prepare(clock)
+            super().prepare()

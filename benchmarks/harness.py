@@ -12,18 +12,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import jax
-
 from benchmarks.idle import gpu_watch
 from benchmarks.oracle import BFLOAT16_TOLERANCE
 from benchmarks.records import Record
-from benchmarks.workers import Line
 
 # A peer or yardstick that is this many times slower than the best of its role takes no more turns.
 OUT_OF_THE_RACE = 1.12
 DISTURBED = "other work ran on the GPU while this case was timed"
-# What a stopped worker has queued takes a tenth of a second or two, unless it waits for that worker.
-_DRAIN_SECONDS = 0.5
+# How long to wait for an idle GPU, before a case is timed and after.
+_IDLE_SECONDS_BEFORE, _IDLE_SECONDS_AFTER = 4, 0.5
 
 Role = Literal["ours", "peer", "yardstick"]
 Check = Callable[[Sequence[Any]], dict[str, float]]
@@ -35,7 +32,6 @@ class Pace:
 
     turn_seconds: float = 0.4
     turns: int = 5
-    tries_for_an_idle_gpu: int = 5
 
 
 class Program:
@@ -49,7 +45,7 @@ class Program:
         # What is known besides time and error.
         self.facts: Record = {}
 
-    def prepare(self, clock: Callable[[], float]) -> None:
+    def prepare(self) -> None:
         """Does the slow work of a first call, beside other cases, and holds no more memory afterwards."""
         self.wait(self.call())
 
@@ -113,7 +109,6 @@ class Case:
 class _Entry:
     contender: Contender
     label: str
-    line: Line
     record: Record = field(default_factory=dict)
     seconds: list[float] = field(default_factory=list)
     calls: int = 1
@@ -123,14 +118,10 @@ class _Entry:
         """Takes a step unless an earlier one failed."""
         if not self.runs:
             return
-        self.line.trying(self.label)
         self.runs = False
         with recording_failure(self.record, self.label):
             step(self, *arguments)
             self.runs = True
-        if not self.runs and not _device_answers():
-            self.line.give_up(self.record["failure"])
-        self.line.trying(None)
 
 
 @contextmanager
@@ -144,41 +135,27 @@ def recording_failure(record: Record, label: str) -> Iterator[None]:
         print(f"  FAILED {label}\n{where}  {record['failure'][:500]}", flush=True)
 
 
-def _device_answers() -> bool:
-    """After a bad memory access, every later call in the process fails."""
-    try:
-        return bool(jax.device_put(1) + 1)
-    except Exception:
-        return False
-
-
-def measure(case: Case, pace: Pace, line: Line) -> Record:
-    races = [
-        [
-            _Entry(contender, f"{comparison.name}: {contender.name}", line)
-            for contender in comparison.contenders
-        ]
+def measure(case: Case, pace: Pace, wait_for_the_machine: Callable[[], None]) -> Record:
+    """Compiles every contender, waits until no other case runs, checks all values, and then times."""
+    groups = [
+        [_Entry(contender, f"{comparison.name}: {contender.name}") for contender in comparison.contenders]
         for comparison in case.comparisons
     ]
-    entries = [entry for race in races for entry in race]
+    entries = [entry for group in groups for entry in group]
     for entry in entries:
-        if entry.label in line.barred:
-            entry.record["failure"], entry.runs = line.barred[entry.label], False
         entry.attempt(_prepare)
-    falls_idle, was_idle = gpu_watch(), False
-    for _ in range(pace.tries_for_an_idle_gpu):
-        line.take_the_machine()
-        if was_idle := falls_idle(_DRAIN_SECONDS):
-            break
+    falls_idle = gpu_watch()
+    wait_for_the_machine()
+    was_idle = falls_idle(_IDLE_SECONDS_BEFORE)
     start = time.perf_counter()
     print(f"{case.title}: {case.shape}", flush=True)
     for entry in entries:
         entry.attempt(_check)
-    comparisons = [_time(*pair, pace) for pair in zip(case.comparisons, races, strict=True)]
-    is_sound = was_idle and falls_idle(_DRAIN_SECONDS)
-    if not is_sound:
+    comparisons = [_time(*pair, pace) for pair in zip(case.comparisons, groups, strict=True)]
+    stayed_idle = was_idle and falls_idle(_IDLE_SECONDS_AFTER)
+    if not stayed_idle:
         print(f"  FAILED: {DISTURBED}", flush=True)
-    return ({} if is_sound else {"failure": DISTURBED}) | {
+    return ({} if stayed_idle else {"failure": DISTURBED}) | {
         "title": case.title,
         "shape": case.shape,
         "comparisons": comparisons,
@@ -189,7 +166,7 @@ def measure(case: Case, pace: Pace, line: Line) -> Record:
 
 
 def _prepare(entry: _Entry) -> None:
-    entry.contender.program.prepare(entry.line.clock)
+    entry.contender.program.prepare()
     entry.record |= entry.contender.program.facts
 
 

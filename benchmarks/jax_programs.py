@@ -1,5 +1,6 @@
 """The JAX side of the harness: random data, programs and the check against the oracle."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -64,11 +65,11 @@ class JaxProgram(Program):
     def compile(self) -> jax.stages.Compiled:
         return jax.jit(self._function).lower(*self._arguments).compile()
 
-    def prepare(self, clock: Callable[[], float]) -> None:
-        start = clock()
+    def prepare(self) -> None:
+        start = time.perf_counter()
         self.executable: Any = self._same_as.executable if self._same_as else self.compile()
         if not self._same_as:
-            self.facts["compile_seconds"] = round(clock() - start, 2)
+            self.facts["compile_seconds"] = round(time.perf_counter() - start, 2)
         memory = self.executable.memory_analysis()
         self.facts["temporary_bytes"] = memory.temp_size_in_bytes
         self._depth = max(1, _QUEUED_BYTES // max(1, memory.output_size_in_bytes))

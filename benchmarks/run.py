@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import UTC, datetime
 from functools import partial
 from importlib import metadata, util
@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 
 from benchmarks import workers
-from benchmarks.cases import CASES, FAMILIES, HEADLINES, LARGE, RUNNING_ORDER
+from benchmarks.cases import CASES, FAMILIES, HEADLINES, LARGE, SLOW_TO_COMPILE
 from benchmarks.harness import DISTURBED, Case, Pace, measure, recording_failure
 from benchmarks.idle import gpu_watch
 from benchmarks.records import FORMAT, RESULTS, Record, failures
@@ -53,7 +53,10 @@ def _parser() -> argparse.ArgumentParser:
         "--workers", type=int, help="cases that compile at once; default: what the cores and the GPU allow"
     )
     parser.add_argument(
-        "--patience", type=float, default=200, help="seconds until a silent case counts as hung"
+        "--patience",
+        type=float,
+        default=200,
+        help="seconds that a case may compile, or be timed, before it counts as hung",
     )
     return parser
 
@@ -72,15 +75,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.path.append(str(options.originals))
         os.environ["RTCWM_FRAME_ROWS"] = str(sizes.geometry.frame_rows)
         sizes = dataclasses.replace(sizes, originals=True)
-    names = [name for each in options.cases or RUNNING_ORDER for name in FAMILIES.get(each, [each])]
+    names = [name for each in options.cases or CASES for name in FAMILIES.get(each, [each])]
 
     has_torch = not options.no_torch and util.find_spec("torch") is not None
-    # torch first, so that the CUDA libraries in each process are the ones it was built with. Its custom
-    # operators import Dynamo, which takes seconds.
+    # torch is imported first, so that each process has the CUDA libraries that torch was built with.
+    # Its custom operators import Dynamo, which takes seconds.
     workers.CONTEXT.set_forkserver_preload([*["torch", "torch._dynamo"] * has_torch, __name__])
-    # Not here: a process that has looked at a TPU holds it.
-    describe = {"": partial(_describe_run, options.small, has_torch)}
-    ((_, run),) = workers.run_all(describe, 1, options.patience)
+    # A worker looks at the device, because a process that has looked at a TPU holds it.
+    ((_, run),) = workers.run_batch({"": partial(_describe_run, options.small, has_torch)}, options.patience)
     if "failure" in run:
         parser.error(f"JAX could not start: {run['failure']}")
     if run["platform"] == "cpu" and not options.small and names != ["patches-cpu"]:
@@ -102,25 +104,24 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         parser.error(f"--out must be a file that can be written, got {out}: {error.strerror}")
 
+    def job(name: str) -> workers.Job:
+        pace = TOY if options.small else QUICK if options.quick and name not in HEADLINES else Pace()
+        return partial(_run_case, name, partial(CASES[name], sizes, peers), pace)
+
     def run_cases(names: Sequence[str], at_once: int) -> None:
-        jobs: dict[str, workers.Job] = {}
-        for name in names:
-            pace = TOY if options.small else QUICK if options.quick and name not in HEADLINES else Pace()
-            if not run["idle_at_start"]:
-                pace = dataclasses.replace(pace, tries_for_an_idle_gpu=1)
-            jobs[name] = partial(_run_case, name, partial(CASES[name], sizes, peers), pace)
-        for name, record in workers.run_all(jobs, at_once, options.patience, LARGE):
-            done = run["cases"] | {name: record}
-            run["cases"] = {each: done[each] for each in CASES if each in done}
-            _save(run, out)
-            took = f"{record.get('total_seconds')} s, {record.get('seconds')} of them alone"
-            print(f"[{time.perf_counter() - start:3.0f} s] {name} took {took}", flush=True)
+        for batch in batches(names, at_once):
+            print(f"[{time.perf_counter() - start:3.0f} s] compiling {' '.join(batch)}", flush=True)
+            for name, record in workers.run_batch({name: job(name) for name in batch}, options.patience):
+                done = run["cases"] | {name: record}
+                run["cases"] = {each: done[each] for each in CASES if each in done}
+                _save(run, out)
+                outcome = "failed" if failures(record) else f"had compiled in {record['prepare_seconds']} s"
+                print(f"[{time.perf_counter() - start:3.0f} s] {name} {outcome}", flush=True)
 
     run_cases(names, run["workers"])
     if run["workers"] > 1 and run["idle_at_start"]:
-        run_cases(
-            [name for name, case in run["cases"].items() if _was_crowded(case)], max(1, run["workers"] // 4)
-        )
+        crowded = [name for name, case in run["cases"].items() if _was_crowded(case)]
+        run_cases(crowded, max(1, run["workers"] // 4))
 
     failed = [f"{name}: {line}" for name, case in run["cases"].items() for line in failures(case)]
     print(f"{len(failed)} failures" + (f"; wrote {out}" if out else ""))
@@ -129,21 +130,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 1 if failed else 0
 
 
-def _run_case(name: str, build: Callable[[], Case], pace: Pace, line: workers.Line) -> Record:
-    start = line.clock()
+def batches(names: Sequence[str], size: int) -> Iterator[list[str]]:
+    """Groups the cases that compile together, in the order in which they are timed.
+
+    At most a third of a batch is large. Those come last, when the others have freed their memory.
+    """
+    waiting = sorted(dict.fromkeys(names), key=lambda name: (name not in SLOW_TO_COMPILE, name not in LARGE))
+    while waiting:
+        must_wait = [name for name in waiting if name in LARGE][max(1, size // 3) :]
+        batch = [name for name in waiting if name not in must_wait][:size]
+        waiting = [name for name in waiting if name not in batch]
+        yield sorted(batch, key=lambda name: name in LARGE)
+
+
+def _run_case(name: str, build: Callable[[], Case], pace: Pace, wait: Callable[[], None]) -> Record:
+    start = time.perf_counter()
     record: Record = {}
+
+    def wait_for_the_machine() -> None:
+        record["prepare_seconds"] = round(time.perf_counter() - start, 1)
+        wait()
+
     with recording_failure(record, name):
-        record |= measure(build(), pace, line)
-    return record | {"total_seconds": round(line.clock() - start, 1)}
+        record.update(measure(build(), pace, wait_for_the_machine))
+    return record
 
 
 def _was_crowded(case: Record) -> bool:
-    """Whether it failed for lack of the GPU's memory or time, which other workers may have held."""
+    """Tells whether a case failed for lack of GPU memory or time, which other workers may have held."""
     causes = f"out.of.memory|resource_exhausted|alloc(ation)?_failed|failed to allocate|{DISTURBED}"
     return any(re.search(causes, line, re.IGNORECASE) for line in failures(case))
 
 
-def _describe_run(small: bool, has_torch: bool, _line: workers.Line) -> Record:
+def _describe_run(small: bool, has_torch: bool, _wait: Callable[[], None]) -> Record:
     device, cores = jax.devices()[0], os.cpu_count() or 1
     packages = [*_PACKAGES, *(["torch", "triton", "numba"] if has_torch and _torch_has(device) else [])]
     installed = {found.name: found.version for found in metadata.distributions()}

@@ -61,8 +61,8 @@ class TorchProgram(Program):
         super().__init__(call)
         self._arrange, self._after = arrange, after
 
-    def prepare(self, clock: Callable[[], float]) -> None:
-        super().prepare(clock)
+    def prepare(self) -> None:
+        super().prepare()
         if ON_GPU:
             torch.cuda.reset_peak_memory_stats()
             before = torch.cuda.memory_allocated()

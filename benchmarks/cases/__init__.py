@@ -1,7 +1,6 @@
 """One module for each family of cases. A case is a function of (sizes, whether to time torch peers)."""
 
 from collections.abc import Callable
-from itertools import zip_longest
 
 from benchmarks.cases import backends, dense, layer, masks, patches, prefill, selection, spans, streaming, wan
 from benchmarks.harness import Case
@@ -47,15 +46,12 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
 }
 CASES = {name: case for family in _FAMILIES.values() for name, case in family.items()}
 FAMILIES = {name: list(family) for name, family in _FAMILIES.items()}
-# One from each family in turn, so that a run that is cut short has the most important ones.
-*_FIRST, _LAST = FAMILIES.values()
-RUNNING_ORDER = [name for names in zip_longest(*_FIRST) for name in names if name] + _LAST
-# It needs the most memory, so it starts as the other large cases end.
-RUNNING_ORDER.sort(key=lambda name: name == "layer")
-# These hold arrays of the real span, several GB each, while they compile.
-LARGE = {
-    *("span", "span-slower-peers", "capacity", "two-captions", "jvp"),
-    *("ampere-span", "prefix-capacity", "xla-span", "streaming", "ampere-streaming", "prefix-cache"),
-    "layer",
-}
+# These get the full number of turns even with --quick.
 HEADLINES = ("span", "streaming")
+# These hold several GB of the GPU's memory while they wait to be timed.
+LARGE = {
+    *("span", "span-slower-peers", "capacity", "two-captions", "jvp", "layer", "streaming"),
+    *("ampere-span", "ampere-streaming", "prefix-capacity", "prefix-cache", "xla-span"),
+}
+# These take half a minute or more to compile. A batch waits for its slowest case, so they share one.
+SLOW_TO_COMPILE = {"span", "span-slower-peers", "selection", "prefill", "neighbourhood", "documents"}

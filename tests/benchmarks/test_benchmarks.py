@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 from benchmarks import harness, idle, report, run, workers
-from benchmarks.cases import CASES
+from benchmarks.cases import CASES, LARGE, SLOW_TO_COMPILE
 from benchmarks.harness import Case, Comparison, Contender, Pace, Program
 from benchmarks.layouts import training_span
 from benchmarks.records import FORMAT, FORWARD, TRAINING, failures, passes
@@ -25,7 +25,6 @@ from benchmarks.sizes import REAL, SMALL
 # One server of workers for all these tests.
 pytestmark = pytest.mark.xdist_group("benchmarks")
 on_a_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="here the benchmark itself can run")
-ALONE = SimpleNamespace(barred={}, trying=lambda _: None, take_the_machine=lambda: None, clock=time.time)
 
 
 @pytest.fixture(autouse=True)
@@ -52,7 +51,7 @@ def case_of(*contenders):
 
 
 def measure(case):
-    return harness.measure(case, Pace(turn_seconds=0, turns=4), ALONE)
+    return harness.measure(case, Pace(turn_seconds=0, turns=4), lambda: None)
 
 
 def test_everyone_is_checked_before_anyone_is_timed_and_turns_change_order():
@@ -107,24 +106,26 @@ def crashing(_sizes, _peers):
     os._exit(3)
 
 
-def with_a_crashing_peer(_sizes, _peers):
-    return case_of(contender("right", lambda: 1.0), contender("crashes", partial(os._exit, 4), "peer"))
+def crashing_when_timed(_sizes, _peers):
+    return case_of(Contender("crashes", "ours", Program(lambda: 1.0), lambda _: os._exit(4)))
 
 
 def test_a_run_saves_after_each_case_and_outlives_failures_and_crashes(server, tmp_path, monkeypatch):
     out = tmp_path / "new" / "run.json"
-    cases = {"first": sound, "broken": partial(broken, out), "crash": crashing, "peer": with_a_crashing_peer}
+    cases = {"first": sound, "crash": crashing, "late": crashing_when_timed, "last": sound}
+    cases["broken"] = partial(broken, out)
     monkeypatch.setattr(run, "CASES", cases)
-    assert run.main(["--small", "--no-torch", "--workers", "1", "--out", str(out), "--cases", *cases]) == 1
+    assert run.main(["--small", "--no-torch", "--workers", "4", "--out", str(out), "--cases", *cases]) == 1
     saved = json.loads(out.read_text())
     assert (saved["format"], saved["versions"]["jax"]) == (FORMAT, jax.__version__)
     assert [failures(case) for case in saved["cases"].values()] == [
         [],
-        ["RuntimeError: saved so far: ['first']"],
         ["its process ended with status 3"],
-        ["forward: crashes: its process ended with status 4"],
+        ["its process ended with status 4"],
+        [],
+        ["RuntimeError: saved so far: ['first', 'crash', 'late', 'last']"],
     ]
-    assert saved["cases"]["peer"]["comparisons"][0]["contenders"][0]["errors"] == {"out": 0}
+    assert saved["cases"]["last"]["comparisons"][0]["contenders"][0]["errors"] == {"out": 0}
 
 
 def crowded(mark, cause, _sizes, _peers):
@@ -133,7 +134,6 @@ def crowded(mark, cause, _sizes, _peers):
     if cause == "busy":
         harness.gpu_watch = lambda: lambda _seconds: not is_first
     elif is_first:
-        harness._device_answers = lambda: cause != "fatal"
         return case_of(contender("right", lambda: 1.0), contender("peer", out_of_memory, "peer"))
     return case_of(contender("right", lambda: 1.0), contender("peer", lambda: 1.0, "peer"))
 
@@ -143,12 +143,12 @@ def out_of_memory():
 
 
 def test_crowded_cases_get_a_second_pass(server, tmp_path, monkeypatch):
-    cases = {cause: partial(crowded, tmp_path / cause, cause) for cause in ("busy", "memory", "fatal")}
+    cases = {cause: partial(crowded, tmp_path / cause, cause) for cause in ("busy", "memory")}
     monkeypatch.setattr(run, "CASES", cases)
     flags = ["--small", "--no-torch", "--workers", "3", "--out", str(tmp_path / "out")]
     assert run.main([*flags, "--cases", *cases]) == 0
     saved = json.loads((tmp_path / "out").read_text())["cases"]
-    assert [failures(case) for case in saved.values()] == [[], [], []]
+    assert [failures(case) for case in saved.values()] == [[], []]
 
 
 @pytest.mark.parametrize(
@@ -168,71 +168,56 @@ def test_stalled_round_trips_show_a_busy_gpu(trips, is_idle, most_seconds):
     assert sum(taken) < most_seconds
 
 
-@pytest.mark.parametrize(
-    ("answers", "tries", "is_sound"),
-    [([False, True, True], 2, True), ([False] * 5, 5, False), ([True, False], 1, False)],
-)
-def test_timing_waits_for_an_idle_gpu_and_fails_without_one(monkeypatch, answers, tries, is_sound):
-    answers, taken = iter(answers), []
-    monkeypatch.setattr(harness, "gpu_watch", lambda: lambda _seconds: next(answers))
-    monkeypatch.setattr(ALONE, "take_the_machine", lambda: taken.append(1))
+@pytest.mark.parametrize("answers", [(True, True), (False, True), (True, False)])
+def test_a_case_fails_unless_the_gpu_is_idle_before_and_after(monkeypatch, answers):
+    looks = iter(answers)
+    monkeypatch.setattr(harness, "gpu_watch", lambda: lambda _seconds: next(looks))
     record = measure(case_of(contender("right", lambda: 1.0)))
-    assert (len(taken), failures(record)) == (tries, [] if is_sound else [harness.DISTURBED])
-    assert len(passes(record)) == is_sound and len(record["comparisons"]) == 1
+    assert failures(record) == ([] if all(answers) else [harness.DISTURBED])
+    assert len(passes(record)) == all(answers) and len(record["comparisons"]) == 1
 
 
-def hanging(is_timed, line):
+def hanging(is_timed, wait_for_the_machine):
     if is_timed:
-        line.take_the_machine()
+        wait_for_the_machine()
     time.sleep(1000)
 
 
-@pytest.mark.parametrize("is_timed", [False, True])
-def test_a_hung_worker_is_ended(server, is_timed):
-    records = workers.run_all({"hangs": partial(hanging, is_timed)}, 1, 0.1)
-    assert list(records) == [("hangs", {"failure": "no answer in 0.1 s"})]
+def logging(path, name, seconds, wait_for_the_machine):
+    def log(event):
+        time.sleep(seconds)
+        with path.open("a") as file:
+            print(name, event, file=file)
+
+    log("compiled")
+    wait_for_the_machine()
+    log("starts")
+    log("ends")
+    return {"name": name}
 
 
-def busy(folder, _line):
-    while not (folder / "done").exists():
-        with (folder / "work").open("a") as work:
-            work.write(".")
-        time.sleep(0.001)
-    return {}
+def test_hung_workers_are_killed_and_the_others_go_on(server, tmp_path):
+    jobs = {"compiling": partial(hanging, False), "timed": partial(hanging, True)}
+    jobs["sound"] = partial(logging, tmp_path / "log", "sound", 0)
+    list(workers.run_batch({"": jobs["sound"]}, 100))  # The server's imports must not use up the patience.
+    hung = {"failure": "no answer in 2 s"}
+    assert dict(workers.run_batch(jobs, 2)) == {"compiling": hung, "timed": hung, "sound": {"name": "sound"}}
 
 
-def watching(folder, line):
-    while not (folder / "work").exists():
-        time.sleep(0.001)
-    line.take_the_machine()
-    first = (folder / "work").stat().st_size
-    while (folder / "work").stat().st_size < first + 2:
-        line.take_the_machine()  # which lets the other go on
-    before = (folder / "work").stat().st_size
-    time.sleep(0.2)
-    (folder / "done").touch()
-    return {"steps of the other": (folder / "work").stat().st_size - before}
+def test_workers_are_timed_one_at_a_time_after_all_have_compiled(server, tmp_path):
+    jobs = {name: partial(logging, tmp_path / "log", name, wait) for name, wait in [("a", 0.05), ("b", 0.3)]}
+    assert list(workers.run_batch(jobs, 100)) == [("a", {"name": "a"}), ("b", {"name": "b"})]
+    events = (tmp_path / "log").read_text().splitlines()
+    assert events[2:] == ["a starts", "a ends", "b starts", "b ends"]
 
 
-def test_other_workers_stand_still_while_one_is_timed_and_then_go_on(server, tmp_path):
-    jobs = {"busy": partial(busy, tmp_path), "timed": partial(watching, tmp_path)}
-    records = dict(workers.run_all(jobs, 2, 100))
-    assert records["busy"] == {}
-    assert records["timed"]["steps of the other"] <= 1  # a write may be under way
-
-
-def counting(folder, name, _line):
-    (folder / name).touch()
-    time.sleep(0.1)
-    beside = sorted(each.name for each in folder.iterdir())
-    (folder / name).unlink()
-    return {"beside": beside}
-
-
-def test_large_cases_wait_for_one_another(server, tmp_path):
-    jobs = {name: partial(counting, tmp_path, name) for name in "ab"}
-    records = dict(workers.run_all(jobs, 3, 100, large=jobs))
-    assert records == {"a": {"beside": ["a"]}, "b": {"beside": ["b"]}}
+@pytest.mark.parametrize("size", [1, 4, 14])
+def test_batches_hold_each_case_once_and_few_large_ones(size):
+    batches = list(run.batches([*CASES, "span"], size))
+    assert sorted(itertools.chain(*batches)) == sorted(CASES)
+    assert all(len(batch) <= size and len(LARGE & {*batch}) <= max(1, size // 3) for batch in batches)
+    assert set(CASES) >= LARGE | SLOW_TO_COMPILE
+    assert size < 14 or set(batches[0]) >= SLOW_TO_COMPILE
 
 
 @on_a_cpu
