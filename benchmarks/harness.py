@@ -69,7 +69,7 @@ def from_peer(module: str, build: Callable[[Any], Sequence[Program]]) -> Sequenc
     If it cannot be imported or they cannot be made, a forward and a training program fail for that reason.
     """
     try:
-        return build(importlib.import_module(f"benchmarks.{module}"))
+        return build(importlib.import_module(f"benchmarks.peers.{module}"))
     except Exception as error:
         failed: Future = Future()
         failed.set_exception(error)

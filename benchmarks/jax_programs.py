@@ -86,3 +86,24 @@ class JaxProgram(Program):
 
     def values(self) -> Sequence[Array]:
         return self._arrange(jax.tree.leaves(jax.block_until_ready(self.call())))
+
+
+class StreamProgram(JaxProgram):
+    """`step(cache, ...) -> (y, cache)` with the cache donated. Its value is the first step's y."""
+
+    def __init__(self, step: Callable, start: Callable[[], Any], *arguments: Any) -> None:
+        self._start, self._cache = start, start()
+        super().__init__(step, self._cache, *arguments)
+
+        def call() -> Array:
+            y, self._cache = self.executable(self._cache, *arguments)
+            return y
+
+        self.call = call
+
+    def compile(self) -> jax.stages.Compiled:
+        return jax.jit(self._function, donate_argnums=0).lower(*self._arguments).compile()
+
+    def values(self) -> Sequence[Array]:
+        self._cache = self._start()
+        return super().values()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from benchmarks.cases import backends, dense, layer, masks, patches, prefill, selection, spans, streaming, wan
+from benchmarks.cases import backends, dense, layers, masks, patches, selection, spans, streaming
 from benchmarks.harness import Case
 from benchmarks.sizes import Sizes
 
@@ -12,7 +12,7 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
         "span": spans.real,
         "streaming": streaming.step,
         "selection": selection.random_tiles,
-        "prefill": prefill.padded_batch,
+        "prefill": masks.prefill,
     },
     "dense": dense.CASES,
     "spans": {
@@ -22,10 +22,10 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
         "two-captions": spans.two_captions,
     },
     "models": {
-        "wan-step": wan.layer_step,
-        "rolling-cache": wan.rolling_cache,
+        "wan-step": layers.wan_step,
+        "rolling-cache": streaming.rolling_cache,
         "jvp": spans.jvp,
-        "layer": layer.training_step,
+        "layer": layers.span_training_step,
     },
     "masks": {
         "neighbourhood": masks.neighbourhood,

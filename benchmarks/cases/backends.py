@@ -6,13 +6,13 @@ import jax
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks import libraries
-from benchmarks.cases.selection import TITLE, SelectionRace, selection_arrays
-from benchmarks.cases.spans import RunRace
-from benchmarks.cases.streaming import StepRace
+from benchmarks.cases.selection import TITLE, SelectionProblem, selection_arrays
+from benchmarks.cases.spans import RunProblem
+from benchmarks.cases.streaming import StepProblem
 from benchmarks.harness import Case
 from benchmarks.jax_programs import JaxProgram
 from benchmarks.layouts import capacity_for, training_span
+from benchmarks.peers import libraries
 from benchmarks.sizes import Sizes
 
 
@@ -31,7 +31,7 @@ def _ampere_forms() -> dict[str, str]:
     return {"rtcwm_jax, ampere with cp.async": "ampere_sm80", "rtcwm_jax, ampere with TMA": "ampere"}
 
 
-class _CapacityRace(RunRace):
+class _CapacityProblem(RunProblem):
     """The real span. Our contenders get it in the next whole number of tiles, with traced lengths."""
 
     def __init__(self, sizes: Sizes) -> None:
@@ -46,54 +46,54 @@ class _CapacityRace(RunRace):
 
 
 def ampere_span(sizes: Sizes, peers: bool) -> Case:
-    race = _CapacityRace(sizes)
+    problem = _CapacityProblem(sizes)
     for name, backend in _ampere_forms().items():
-        race.on(backend, name)
-    race.add_prefix_calls(_flash2(peers))
-    return race.case("Span on ampere", race.shape)
+        problem.on(backend, name)
+    problem.add_prefix_calls(_flash2(peers))
+    return problem.case("Span on ampere", problem.shape)
 
 
 def ampere_streaming(sizes: Sizes, peers: bool) -> Case:
-    race = StepRace(sizes)
+    problem = StepProblem(sizes)
     for name, backend in _ampere_forms().items():
-        race.from_the_cache(name, backend=backend)
-    race.add_libraries(_flash2(peers))
-    return race.case("Streaming step on ampere", race.shape)
+        problem.from_the_cache(name, backend=backend)
+    problem.add_joined(_flash2(peers))
+    return problem.case("Streaming step on ampere", problem.shape)
 
 
 def prefix_capacity(sizes: Sizes, _peers: bool) -> Case:
-    race = _CapacityRace(sizes)
-    race.on("prefix", "rtcwm_jax, prefix")
+    problem = _CapacityProblem(sizes)
+    problem.on("prefix", "rtcwm_jax, prefix")
 
     def static(q: Array, k: Array, v: Array, mask: Any) -> Array:
         return rj.attention(q, k, v, mask, backend="prefix")
 
-    race.add("prefix with static lengths", "yardstick", race.in_jax(race.span.mask(), static))
-    return race.case("Span on prefix", race.shape)
+    problem.add("prefix with static lengths", "yardstick", problem.in_jax(problem.span.mask(), static))
+    return problem.case("Span on prefix", problem.shape)
 
 
 def prefix_cache(sizes: Sizes, peers: bool) -> Case:
-    race = StepRace(sizes)
-    race.from_the_cache("rtcwm_jax, prefix", backend="prefix")
+    problem = StepProblem(sizes)
+    problem.from_the_cache("rtcwm_jax, prefix", backend="prefix")
     if peers:
-        race.add_libraries([libraries.cudnn()])
+        problem.add_joined([libraries.cudnn()])
     if jax.default_backend() == "gpu":
         joined = JaxProgram(
-            lambda *qkv: jax.nn.dot_product_attention(*qkv, implementation="cudnn"), *race.arrays
+            lambda *qkv: jax.nn.dot_product_attention(*qkv, implementation="cudnn"), *problem.arrays
         )
-        race.add("cuDNN on one buffer (jax.nn)", "peer", [joined])
-    return race.case("Streaming step on prefix", race.shape)
+        problem.add("cuDNN on one buffer (jax.nn)", "peer", [joined])
+    return problem.case("Streaming step on prefix", problem.shape)
 
 
 def xla_span(sizes: Sizes, peers: bool) -> Case:
-    race = _CapacityRace(sizes)
-    race.on("xla", "rtcwm_jax, xla")
-    race.add_prefix_calls(_flash2(peers))
-    return race.case("Span on xla", race.shape, most_turns=1)
+    problem = _CapacityProblem(sizes)
+    problem.on("xla", "rtcwm_jax, xla")
+    problem.add_prefix_calls(_flash2(peers))
+    return problem.case("Span on xla", problem.shape, most_turns=1)
 
 
 def xla_selection(sizes: Sizes, peers: bool) -> Case:
-    race = SelectionRace(selection_arrays(sizes)[:3])
-    race.ours(race.selection, "rtcwm_jax, xla", backend="xla")
-    race.add_unmasked(" on every tile", race.arrays[0].shape[1], _flash2(peers))
-    return race.case(f"{TITLE} on xla", race.shape, most_turns=1)
+    problem = SelectionProblem(selection_arrays(sizes)[:3])
+    problem.ours(problem.selection, "rtcwm_jax, xla", backend="xla")
+    problem.add_unmasked(" on every tile", problem.arrays[0].shape[1], _flash2(peers))
+    return problem.case(f"{TITLE} on xla", problem.shape, most_turns=1)

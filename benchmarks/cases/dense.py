@@ -6,10 +6,10 @@ from functools import partial
 
 from jaxtyping import Array
 
-from benchmarks import libraries
 from benchmarks.harness import Case
 from benchmarks.oracle import full_visibility
-from benchmarks.race import Race, random_arrays
+from benchmarks.peers import libraries
+from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
 
 
@@ -64,13 +64,11 @@ def _case(shape: Shape, sizes: Sizes, peers: bool) -> Case:
     shape = shape.at(sizes)
     axes = (shape.batch, shape.q_rows, shape.kv_rows, shape.heads, shape.kv_heads or shape.heads, shape.dim)
     seen = full_visibility(shape.q_rows, shape.kv_rows, not_later if shape.causal else None)
-    race = Race(random_arrays(*axes, backward=shape.backward), [[seen]])
-    race.ours(None, is_causal=shape.causal)
+    problem = Problem(random_arrays(*axes, backward=shape.backward), [[seen]])
+    problem.ours(None, is_causal=shape.causal)
     found = libraries.flash3(peers, shared_kv_heads=shape.kv_heads is not None)
-    for library in found + ([libraries.cudnn()] if peers else []):
-        attend = partial(library.attend, causal=shape.causal)
-        race.add(library.name(), "peer", library.both_passes(attend, race.arrays))
-    return race.case(shape.title, str(shape))
+    problem.add_libraries([*found, libraries.cudnn()] if peers else found, causal=shape.causal)
+    return problem.case(shape.title, str(shape))
 
 
 def overflow(sizes: Sizes, peers: bool) -> Case:
@@ -81,12 +79,11 @@ def overflow(sizes: Sizes, peers: bool) -> Case:
     # The first keys are visited last. For every 64th query, their logits are 181 above the others'.
     q = q.at[..., 0].set(0).at[:, ::64, :, 0].set(32)
     k = k.at[..., 0].set(0).at[:, :64, :, 0].set(64)
-    race = Race([q, k, v], [[full_visibility(shape.q_rows, shape.kv_rows)]])
-    race.ours(None)
-    for library in libraries.flash3(peers):
-        race.add(library.name(), "peer", library.both_passes(library.attend, race.arrays))
-    race.add("rtcwm_jax on usual logits", "yardstick", race.in_jax(None, arrays=usual), checked=False)
-    return race.case("Unmasked, logits that leap by 181", f"{shape}, a leap in every 64th row")
+    problem = Problem([q, k, v], [[full_visibility(shape.q_rows, shape.kv_rows)]])
+    problem.ours(None)
+    problem.add_libraries(libraries.flash3(peers))
+    problem.add("rtcwm_jax on usual logits", "yardstick", problem.in_jax(None, arrays=usual), checked=False)
+    return problem.case("Unmasked, logits that leap by 181", f"{shape}, a leap in every 64th row")
 
 
 CASES: dict[str, Callable[[Sizes, bool], Case]] = {

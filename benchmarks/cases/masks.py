@@ -10,11 +10,11 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks import libraries
 from benchmarks.cases.dense import not_later
 from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
 from benchmarks.oracle import Visibility, full_visibility, run_visibility
-from benchmarks.race import Race, random_arrays
+from benchmarks.peers import libraries
+from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
 
 ROWS, HEADS, LEFT, DOCUMENTS = 32768, 16, 4096, 32
@@ -22,21 +22,41 @@ NEIGHBOURS = (5, 15, 15)
 TILE = 128
 
 
-def _race(sizes: Sizes, seen: Visibility) -> tuple[Race, str]:
+def _problem(sizes: Sizes, seen: Visibility) -> tuple[Problem, str]:
     rows, heads = len(seen.query_group), max(1, HEADS // sizes.shrink)
-    race = Race(random_arrays(1, rows, rows, heads, heads, sizes.dim), [[seen]])
-    return race, f"{rows} rows, {heads} heads x {sizes.dim}"
+    problem = Problem(random_arrays(1, rows, rows, heads, heads, sizes.dim), [[seen]])
+    return problem, f"{rows} rows, {heads} heads x {sizes.dim}"
+
+
+def prefill(sizes: Sizes, peers: bool) -> Case:
+    """Times a language model's prefill, with causality and four lengths in one boolean mask."""
+    rows, heads, kv_heads = sizes.prefill_rows, sizes.prefill_heads, sizes.prefill_kv_heads
+    lengths = [rows * quarters // 4 for quarters in (4, 3, 2, 1)]
+    row = np.arange(rows, dtype=np.int32)
+    allowed = np.stack([np.tri(rows, dtype=bool) & (row < length) for length in lengths])
+    mask = jnp.asarray(allowed[:, None])
+    arrays = random_arrays(len(lengths), rows, rows, heads, kv_heads, sizes.dim)
+    problem = Problem(arrays, [[Visibility(row, row, each)] for each in allowed])
+    problem.add("rtcwm_jax", "ours", problem.in_jax(mask, rj.compat.attn_prefill))
+    if peers:
+        flex = from_peer("flex", lambda flex: flex.programs(flex.array_mask(mask), arrays))
+        problem.add("FlexAttention, mask built in the call", "peer", flex)
+        cudnn = libraries.cudnn()
+        problem.add_libraries([cudnn], mask=cudnn.adopt(mask))
+    shape = (
+        f"{len(lengths)} x {rows} rows, {heads}:{kv_heads} heads x {sizes.dim}, causal, "
+        f"lengths {'/'.join(map(str, lengths))} as one 4-D boolean mask"
+    )
+    return problem.case("Masked prefill", shape)
 
 
 def window(sizes: Sizes, peers: bool) -> Case:
     rows, left = ROWS // sizes.shrink, LEFT // sizes.shrink
-    race, shape = _race(sizes, full_visibility(rows, rows, lambda q, k: (q - left <= k) & (k <= q)))
-    race.ours(rj.masks.window(rows, left))
-    for library in libraries.flash3(peers):
-        if library.has_window:
-            attend = partial(library.attend, causal=True, left=left)
-            race.add(library.name(), "peer", library.both_passes(attend, race.arrays))
-    return race.case("Sliding window", f"{shape}, causal, {left} earlier keys")
+    problem, shape = _problem(sizes, full_visibility(rows, rows, lambda q, k: (q - left <= k) & (k <= q)))
+    problem.ours(rj.masks.window(rows, left))
+    found = [library for library in libraries.flash3(peers) if library.has_window]
+    problem.add_libraries(found, causal=True, left=left)
+    return problem.case("Sliding window", f"{shape}, causal, {left} earlier keys")
 
 
 def documents(sizes: Sizes, peers: bool) -> Case:
@@ -45,7 +65,7 @@ def documents(sizes: Sizes, peers: bool) -> Case:
     bounds = np.sort([0, *cuts, rows]).astype(np.int32)
     lengths = np.diff(bounds)
     seen = run_visibility(lengths.tolist(), np.eye(DOCUMENTS, dtype=bool))
-    race, shape = _race(sizes, seen._replace(rule=Partial(not_later)))
+    problem, shape = _problem(sizes, seen._replace(rule=Partial(not_later)))
 
     def by_flag(q: Array, k: Array, v: Array, lengths: Array) -> Array:
         return rj.attention(q, k, v, rj.masks.documents(lengths, capacity=rows), is_causal=True)
@@ -53,14 +73,16 @@ def documents(sizes: Sizes, peers: bool) -> Case:
     def by_and(q: Array, k: Array, v: Array, lengths: Array) -> Array:
         return rj.attention(q, k, v, rj.masks.documents(lengths, capacity=rows) & rj.masks.causal(rows))
 
-    race.add("rtcwm_jax", "ours", race.in_jax(jnp.asarray(lengths), by_flag))
-    race.add("rtcwm_jax, with & causal", "ours", race.in_jax(jnp.asarray(lengths), by_and))
+    problem.add("rtcwm_jax", "ours", problem.in_jax(jnp.asarray(lengths), by_flag))
+    problem.add("rtcwm_jax, with & causal", "ours", problem.in_jax(jnp.asarray(lengths), by_and))
     for library in libraries.flash3(peers):
         attend = partial(
             library.documents, bounds=library.adopt(jnp.asarray(bounds)), longest=int(lengths.max())
         )
-        race.add(library.name(" varlen"), "peer", library.both_passes(attend, race.arrays))
-    return race.case(f"{DOCUMENTS} causal documents", f"{shape}, traced lengths, tables built in each call")
+        problem.add(library.name(" varlen"), "peer", library.both_passes(attend, problem.arrays))
+    return problem.case(
+        f"{DOCUMENTS} causal documents", f"{shape}, traced lengths, tables built in each call"
+    )
 
 
 def _neighbourhood(grid: Sequence[int]) -> Callable[..., Any]:
@@ -86,15 +108,15 @@ def neighbourhood(sizes: Sizes, peers: bool) -> Case:
     grid = (sizes.self_forcing_blocks * 3, *sizes.frame_grid)
     rows, heads, rule = int(np.prod(grid)), sizes.self_forcing_heads, _neighbourhood(grid)
     arrays = random_arrays(1, rows, rows, heads, heads, sizes.dim)
-    race = Race(arrays, [[full_visibility(rows, rows, partial(rule, 0, 0))]])
-    race.ours(rj.masks.from_function(rule, rows))
+    problem = Problem(arrays, [[full_visibility(rows, rows, partial(rule, 0, 0))]])
+    problem.ours(rj.masks.from_function(rule, rows))
     if peers:
-        flex = from_peer("flex_peer", lambda flex: flex.programs(cache(flex.builder(rule, 1, rows)), arrays))
-        race.add("FlexAttention", "peer", flex)
+        flex = from_peer("flex", lambda flex: flex.programs(cache(flex.builder(rule, 1, rows)), arrays))
+        problem.add("FlexAttention", "peer", flex)
     shape = (
         f"{_times(NEIGHBOURS)} in a grid of {_times(grid)}, {heads} heads x {sizes.dim}, mask built before"
     )
-    return race.case("Neighbourhood", shape)
+    return problem.case("Neighbourhood", shape)
 
 
 def from_function(sizes: Sizes, peers: bool) -> Case:
@@ -117,7 +139,7 @@ def from_function(sizes: Sizes, peers: bool) -> Case:
     contenders = [Contender("rtcwm_jax", "ours", Program(build), check, tolerance=0)]
     if peers:
         name = "FlexAttention's create_block_mask, compiled"
-        flex = from_peer("flex_peer", lambda flex: [flex.building(rule, rows)])[0]
+        flex = from_peer("flex", lambda flex: [flex.building(rule, rows)])[0]
         contenders.append(Contender(name, "peer", flex, check, tolerance=0))
     shape = f"{rows} rows, {_times(NEIGHBOURS)} neighbours in a grid of {_times(grid)}"
     return Case(

@@ -47,7 +47,7 @@ def _case(title: str, device: Any, sizes: Sizes, peers: bool) -> Case:
         return [Program(partial(kind(threads, target), rgb)) for kind in kinds]
 
     names = ["the original's method, rewritten", *["the original"] * sizes.originals]
-    for name, program in zip(names, from_peer("patches_peer", build) if peers else [], strict=False):
+    for name, program in zip(names, from_peer("patches", build) if peers else [], strict=False):
         program.warm_up = 5  # numba's threads take most of a second to reach their speed.
         label = f"{name}, {threads} threads"
         contenders.append(Contender(label, "peer", program, lambda got: check([got[0].cpu()]), TOLERANCE))

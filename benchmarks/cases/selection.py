@@ -8,11 +8,11 @@ import numpy as np
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks import libraries
 from benchmarks.harness import Case, from_peer
 from benchmarks.jax_programs import JaxProgram
 from benchmarks.oracle import Visibility
-from benchmarks.race import Race, random_arrays
+from benchmarks.peers import libraries
+from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
 
 BLOCK_Q, BLOCK_KV = 128, 64
@@ -21,7 +21,7 @@ OTHER_DENSITIES = (0.05, 0.15, 0.5, 0.75, 1.0)
 TITLE = f"Selection of {HEADLINE_DENSITY:.0%} of tiles"
 
 
-class SelectionRace(Race):
+class SelectionProblem(Problem):
     def __init__(self, arrays: Sequence[Array], density: float = HEADLINE_DENSITY) -> None:
         _, rows, heads, dim = arrays[0].shape
         query_tile, key_tile = (np.arange(rows, dtype=np.int32) // block for block in (BLOCK_Q, BLOCK_KV))
@@ -33,7 +33,7 @@ class SelectionRace(Race):
         )
 
     def add_flex(self) -> None:
-        flex = from_peer("flex_peer", lambda flex: flex.selection_programs(self.selection, self.arrays))
+        flex = from_peer("flex", lambda flex: flex.selection_programs(self.selection, self.arrays))
         self.add("FlexAttention", "peer", flex)
 
 
@@ -44,17 +44,17 @@ def selection_arrays(sizes: Sizes) -> list[Array]:
 
 def random_tiles(sizes: Sizes, peers: bool) -> Case:
     arrays = selection_arrays(sizes)
-    race = SelectionRace(arrays)
-    ours = race.in_jax(race.selection)
-    race.add("rtcwm_jax", "ours", ours)
+    problem = SelectionProblem(arrays)
+    ours = problem.in_jax(problem.selection)
+    problem.add("rtcwm_jax", "ours", ours)
     if peers:
-        race.add_flex()
-    race.add_unmasked(" on every tile", arrays[0].shape[1], libraries.fastest_known(peers))
-    forward, training = race.comparisons()
+        problem.add_flex()
+    problem.add_unmasked(" on every tile", arrays[0].shape[1], libraries.fastest_known(peers))
+    forward, training = problem.comparisons()
     comparisons = [replace(forward, density=HEADLINE_DENSITY), training]
 
     for density in OTHER_DENSITIES:
-        other = SelectionRace(arrays[:3], density)
+        other = SelectionProblem(arrays[:3], density)
         other.add(
             "rtcwm_jax", "ours", [JaxProgram(rj.attention, *arrays[:3], other.selection, same_as=ours[0])]
         )
@@ -62,4 +62,4 @@ def random_tiles(sizes: Sizes, peers: bool) -> Case:
             other.add_flex()
         (sweep,) = other.comparisons(most_turns=1)
         comparisons.append(replace(sweep, name=f"{density:.0%} of tiles", density=density))
-    return Case(TITLE, race.shape, comparisons)
+    return Case(TITLE, problem.shape, comparisons)

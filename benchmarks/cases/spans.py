@@ -12,17 +12,17 @@ import numpy as np
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks import libraries, prefix_calls
 from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
 from benchmarks.jax_programs import JaxProgram, normal, oracle_check
 from benchmarks.layouts import Runs, Span, block_causal, capacity_for, training_span
 from benchmarks.oracle import run_visibility
-from benchmarks.race import Race, random_arrays
+from benchmarks.peers import libraries, prefix_calls
+from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
 
 
-class RunRace(Race):
-    """A race on a batch of run layouts."""
+class RunProblem(Problem):
+    """A problem on a batch of run layouts."""
 
     def __init__(self, layouts: Sequence[Runs], heads: int, dim: int) -> None:
         lengths = [layout.rows for layout in layouts]
@@ -43,30 +43,30 @@ class RunRace(Race):
 
 def real(sizes: Sizes, peers: bool) -> Case:
     span = training_span(sizes)
-    mask, race = span.mask(), RunRace([span], sizes.heads, sizes.dim)
-    race.ours(mask)
-    _, reproducible = race.in_jax(mask, partial(rj.attention, reproducible=True))
-    race.add("rtcwm_jax, reproducible", "ours", [None, reproducible])
+    mask, problem = span.mask(), RunProblem([span], sizes.heads, sizes.dim)
+    problem.ours(mask)
+    _, reproducible = problem.in_jax(mask, partial(rj.attention, reproducible=True))
+    problem.add("rtcwm_jax, reproducible", "ours", [None, reproducible])
     if jax.default_backend() != "gpu":
         for backend in ("prefix", "xla"):
-            race.ours(mask, f"rtcwm_jax, {backend} backend", backend=backend)
-    found, side = libraries.fastest_known(peers), round(math.sqrt(race.pairs / sizes.heads) / 128) * 128
-    race.add_prefix_calls(found)
-    race.add_unmasked(", no mask, as many pairs", side, found)
-    return race.case("Real span", race.shape)
+            problem.ours(mask, f"rtcwm_jax, {backend} backend", backend=backend)
+    found, side = libraries.fastest_known(peers), round(math.sqrt(problem.pairs / sizes.heads) / 128) * 128
+    problem.add_prefix_calls(found)
+    problem.add_unmasked(", no mask, as many pairs", side, found)
+    return problem.case("Real span", problem.shape)
 
 
 def capacity(sizes: Sizes, peers: bool) -> Case:
     """Traced lengths in a buffer that fits any caption."""
     span, rows = training_span(sizes), capacity_for(training_span(sizes, long_caption=True).rows)
-    race = RunRace([span], sizes.heads, sizes.dim)
-    arrays = race.padded(rows)
-    programs = race.in_jax(span.mask(rows), arrays=arrays)
-    race.add("rtcwm_jax", "ours", programs)
+    problem = RunProblem([span], sizes.heads, sizes.dim)
+    arrays = problem.padded(rows)
+    programs = problem.in_jax(span.mask(rows), arrays=arrays)
+    problem.add("rtcwm_jax", "ours", programs)
     new_captions = _NewCaptions(span, arrays[:3], same_as=programs[0])
-    race.add("rtcwm_jax, a new caption in each call", "ours", [new_captions], checked=False)
-    race.add_prefix_calls(libraries.fastest_known(peers))
-    return race.case("Real span in a capacity", f"{race.shape}, in {rows} rows")
+    problem.add("rtcwm_jax, a new caption in each call", "ours", [new_captions], checked=False)
+    problem.add_prefix_calls(libraries.fastest_known(peers))
+    return problem.case("Real span in a capacity", f"{problem.shape}, in {rows} rows")
 
 
 class _NewCaptions(JaxProgram):
@@ -99,21 +99,21 @@ def jvp(sizes: Sizes, _peers: bool) -> Case:
 def slower_peers(sizes: Sizes, peers: bool) -> Case:
     """The span beside the peers that FlashAttention-3 outruns, which are also slow to compile."""
     span = training_span(sizes)
-    mask, race = span.mask(), RunRace([span], sizes.heads, sizes.dim)
-    race.ours(mask)
+    mask, problem = span.mask(), RunProblem([span], sizes.heads, sizes.dim)
+    problem.ours(mask)
 
     def in_flex(flex: Any, build: Callable[[Span], Any]) -> list[Program]:
-        return flex.programs(cache(partial(build, span)), race.arrays)
+        return flex.programs(cache(partial(build, span)), problem.arrays)
 
     if peers:
-        race.add_prefix_calls([libraries.cudnn()])
-        race.add("FlexAttention", "peer", from_peer("flex_peer", lambda flex: in_flex(flex, flex.span_mask)))
+        problem.add_prefix_calls([libraries.cudnn()])
+        problem.add("FlexAttention", "peer", from_peer("flex", lambda flex: in_flex(flex, flex.span_mask)))
         if sizes.originals:
-            original = from_peer("flex_peer", lambda flex: in_flex(flex, flex.original_span_mask))
-            race.add("the original's FlexAttention", "peer", original)
-    matmuls = [_matmuls(flops, sizes.matmul_side) for flops in race.flops]
-    race.add("bfloat16 matmuls, as many operations", "yardstick", matmuls, checked=False)
-    return race.case("Real span, without FlashAttention-3", race.shape)
+            original = from_peer("flex", lambda flex: in_flex(flex, flex.original_span_mask))
+            problem.add("the original's FlexAttention", "peer", original)
+    matmuls = [_matmuls(flops, sizes.matmul_side) for flops in problem.flops]
+    problem.add("bfloat16 matmuls, as many operations", "yardstick", matmuls, checked=False)
+    return problem.case("Real span, without FlashAttention-3", problem.shape)
 
 
 def _matmuls(flops: float, side: int) -> Program:
@@ -131,15 +131,15 @@ def _matmuls(flops: float, side: int) -> Program:
 
 def two_captions(sizes: Sizes, peers: bool) -> Case:
     short, long = training_span(sizes), training_span(sizes, long_caption=True)
-    race = RunRace([short, long], sizes.heads, sizes.dim)
-    race.ours(short.mask(capacity_for(long.rows), np.array([short.head_rows, long.head_rows], np.int32)))
-    race.add_prefix_calls(libraries.fastest_known(peers))
-    return race.case("Span, two captions", race.shape)
+    problem = RunProblem([short, long], sizes.heads, sizes.dim)
+    problem.ours(short.mask(capacity_for(long.rows), np.array([short.head_rows, long.head_rows], np.int32)))
+    problem.add_prefix_calls(libraries.fastest_known(peers))
+    return problem.case("Span, two captions", problem.shape)
 
 
 def self_forcing(sizes: Sizes, peers: bool) -> Case:
     runs = block_causal(sizes.self_forcing_blocks, sizes.self_forcing_block_rows)
-    race = RunRace([runs], sizes.self_forcing_heads, sizes.dim)
-    race.ours(rj.run_mask(runs.lengths, runs.allows))
-    race.add_prefix_calls(libraries.fastest_known(peers))
-    return race.case("Self-Forcing layout", race.shape)
+    problem = RunProblem([runs], sizes.self_forcing_heads, sizes.dim)
+    problem.ours(rj.run_mask(runs.lengths, runs.allows))
+    problem.add_prefix_calls(libraries.fastest_known(peers))
+    return problem.case("Self-Forcing layout", problem.shape)

@@ -9,15 +9,18 @@ import numpy as np
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks import libraries
 from benchmarks.harness import Case
 from benchmarks.jax_programs import JaxProgram
 from benchmarks.oracle import full_visibility
-from benchmarks.race import Race, random_arrays
+from benchmarks.peers import libraries
+from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
 
+# Self-Forcing generates 3 frames at a time, in a window of 21.
+NEW_FRAMES, WINDOW = 3, 21
 
-class StepRace(Race):
+
+class StepProblem(Problem):
     """The last chunk's queries, and all keys: on one buffer, in pieces as they arrived, and in a cache."""
 
     def __init__(self, sizes: Sizes) -> None:
@@ -49,7 +52,7 @@ class StepRace(Race):
         current = self._k_pieces[-1], self._v_pieces[-1]
         self.add(name, "ours", [JaxProgram(attend, self.arrays[0], self._cache, *current)])
 
-    def add_libraries(self, found: Sequence[libraries.Library]) -> None:
+    def add_joined(self, found: Sequence[libraries.Library]) -> None:
         count = len(self._k_pieces)
         for library in found:
 
@@ -62,7 +65,39 @@ class StepRace(Race):
 
 
 def step(sizes: Sizes, peers: bool) -> Case:
-    race = StepRace(sizes)
-    race.from_the_cache()
-    race.add_libraries(libraries.fastest_known(peers))
-    return race.case("Streaming step", race.shape)
+    problem = StepProblem(sizes)
+    problem.from_the_cache()
+    problem.add_joined(libraries.fastest_known(peers))
+    return problem.case("Streaming step", problem.shape)
+
+
+def full_rolling_cache(k: Array, v: Array) -> Any:
+    batch, rows, heads, dim = k.shape
+    cache = rj.RollingCache.create(batch, heads, dim, k.dtype, frame_rows=rows // WINDOW, window=WINDOW)
+    return cache.push(k, v)
+
+
+def rolling_shape(sizes: Sizes) -> tuple[int, str]:
+    """Returns the tokens in a frame, and the shape in words."""
+    frame_rows = sizes.self_forcing_block_rows // NEW_FRAMES
+    heads = f"{sizes.self_forcing_heads} heads x {sizes.dim}"
+    return frame_rows, f"{NEW_FRAMES} frames of {frame_rows} rows in a window of {WINDOW}, {heads}"
+
+
+def rolling_cache(sizes: Sizes, peers: bool) -> Case:
+    (frame_rows, shape), heads = rolling_shape(sizes), sizes.self_forcing_heads
+    new, rows = NEW_FRAMES * frame_rows, WINDOW * frame_rows
+    q, k, v = random_arrays(1, new, rows, heads, heads, sizes.dim, backward=False)
+    problem = Problem([q, k, v], [[full_visibility(new, rows)]])
+    # The cache also holds three frames that the new ones push out of the window.
+    cache = jax.jit(
+        lambda k, v: full_rolling_cache(*(jnp.concatenate([-x[:, -new:], x[:, :-new]], 1) for x in (k, v)))
+    )
+    attend = JaxProgram(lambda cache, *qkv: cache.attend(*qkv), cache(k, v), q, k[:, -new:], v[:, -new:])
+    problem.add("rtcwm_jax", "ours", [attend])
+    problem.add("rtcwm_jax on one buffer", "yardstick", problem.in_jax(None))
+    for library in libraries.fastest_known(peers):
+        problem.add(
+            library.name(" on one buffer"), "peer", library.both_passes(library.attend, problem.arrays)
+        )
+    return problem.case("Rolling cache", shape)

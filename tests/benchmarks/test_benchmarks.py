@@ -251,20 +251,20 @@ def test_every_run_of_a_span_sees_a_prefix_of_a_key_order():
 
 def test_the_flex_peer_has_exact_tiles_and_the_rule():
     torch = pytest.importorskip("torch", reason="torch is optional")
-    from benchmarks import flex_peer
+    from benchmarks.peers import flex
 
-    mask = flex_peer.span_mask(training_span(REAL))
+    mask = flex.span_mask(training_span(REAL))
     assert (mask.full_kv_num_blocks.sum(), mask.kv_num_blocks.sum()) == (44365, 1040)
     span = training_span(SMALL)
-    row = torch.arange(span.rows, device=flex_peer.DEVICE)
-    allowed = flex_peer.span_mask(span).mask_mod(0, 0, row[:, None], row)
+    row = torch.arange(span.rows, device=flex.DEVICE)
+    allowed = flex.span_mask(span).mask_mod(0, 0, row[:, None], row)
     np.testing.assert_array_equal(allowed.cpu(), span.allows.repeat(span.lengths, 0).repeat(span.lengths, 1))
 
 
 @pytest.mark.parametrize(("gain", "chosen"), [(0.3, 5), (0.01, 0)])
 def test_flash3_gets_its_fastest_splits_when_its_values_are_checked(monkeypatch, gain, chosen):
     torch = pytest.importorskip("torch", reason="torch is optional")
-    from benchmarks import libraries, torch_programs
+    from benchmarks.peers import libraries, torch_programs
 
     def flash_attn_func(*_, num_splits, **__):
         return torch.tensor([num_splits], dtype=torch.int32, device=torch_programs.DEVICE)

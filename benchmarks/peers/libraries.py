@@ -80,7 +80,7 @@ class Library:
 
 
 def _torch_programs() -> ModuleType:
-    return importlib.import_module("benchmarks.torch_programs")
+    return importlib.import_module("benchmarks.peers.torch_programs")
 
 
 def cudnn() -> Library:

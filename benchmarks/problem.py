@@ -7,10 +7,10 @@ from typing import Any
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks import libraries
 from benchmarks.harness import Case, Comparison, Contender, Program, Role
 from benchmarks.jax_programs import JaxProgram, attention_flops, normal, oracle_check, with_backward
 from benchmarks.oracle import Visibility, full_visibility
+from benchmarks.peers import libraries
 from benchmarks.records import FORWARD, TRAINING
 
 
@@ -22,7 +22,7 @@ def random_arrays(
     return [normal(seed, shape) for seed, shape in enumerate([queries, keys, keys, queries][: 3 + backward])]
 
 
-class Race:
+class Problem:
     """Attention on (q, k, v) or (q, k, v, dout). `seen` is [sample][head], where an axis of 1 broadcasts."""
 
     def __init__(self, arrays: Sequence[Array], seen: Sequence[Sequence[Visibility]]) -> None:
@@ -54,6 +54,12 @@ class Race:
         for contenders, program in zip(self._passes, programs, strict=False):
             if program is not None:
                 contenders.append(Contender(name, role, program, self.check if checked else None))
+
+    def add_libraries(self, found: Sequence[libraries.Library], **options: Any) -> None:
+        """Adds each library as a peer, in one call. `options` go to its `attend`."""
+        for library in found:
+            attend = partial(library.attend, **options)
+            self.add(library.name(), "peer", library.both_passes(attend, self.arrays))
 
     def add_unmasked(self, method: str, rows: int, found: Sequence[libraries.Library]) -> None:
         """A yardstick for each pass: the first library that has it, with no mask, on `rows` rows."""

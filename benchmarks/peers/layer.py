@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from benchmarks.harness import Program
-from benchmarks.torch_programs import TorchProgram, to_torch, trainable
+from benchmarks.peers.torch_programs import TorchProgram, to_torch, trainable
 
 NORM_EPSILON = 1e-5
 

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from benchmarks.harness import Program
 from benchmarks.layouts import Runs
-from benchmarks.libraries import Library
+from benchmarks.peers.libraries import Library
 
 
 class PrefixCalls:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import linear, rms_norm
 
 from benchmarks.harness import Program
-from benchmarks.torch_programs import DEVICE, TorchProgram, to_torch
+from benchmarks.peers.torch_programs import DEVICE, TorchProgram, to_torch
 
 NORM_EPSILON = 1e-6
 

@@ -13,7 +13,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 import rtcwm_jax as rj
 from benchmarks.harness import Program
 from benchmarks.layouts import Span
-from benchmarks.torch_programs import DEVICE, ON_GPU, TorchProgram, to_torch, trainable
+from benchmarks.peers.torch_programs import DEVICE, ON_GPU, TorchProgram, to_torch, trainable
 
 TILE = 128
 # Uncompiled, Flex ignores the tile lists. The check of values would show it.
