@@ -1,1 +1,1 @@
-"""rtcwm_jax beside its peers: `python -m benchmarks` measures, `python -m benchmarks.report` draws."""
+"""`python -m benchmarks` times rtcwm_jax beside its peers, and `benchmarks.report` writes the tables."""

@@ -1,4 +1,4 @@
-"""`python -m benchmarks`: settings that JAX must see before it starts, then the run."""
+"""Makes the settings that JAX and torch must see before they start, and then runs the benchmark."""
 
 import os
 import signal

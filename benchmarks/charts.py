@@ -1,4 +1,4 @@
-"""The charts of the README and of docs/performance.md. A contender that failed is never drawn."""
+"""Draws the charts of the README and of docs/performance.md. A contender that failed is never drawn."""
 
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ def draw(device: str, cases: dict[str, Record], folder: Path) -> dict[Path, str]
     saved = {}
     with matplotlib.rc_context(STYLE):
         for name, caption, figure in (
-            ("speed.png", "Time on the real span", _real_span(cases)),
+            ("speed.png", "Time on the training span", _training_span(cases)),
             ("speedups.png", "Speed-up over the fastest peer", _speedups(cases)),
             ("density.png", "Time against the share of tiles kept", _density(cases)),
         ):
@@ -47,7 +47,7 @@ def is_slower(ratio: float) -> bool:
 
 
 def against_peers(cases: dict[str, Record]) -> dict[str, float]:
-    """Our speed-up over the fastest peer, wherever there is one."""
+    """Returns our speed-up over the fastest peer, wherever there is one."""
     return {
         case["title"] + ", with backward" * (comparison["name"] == TRAINING): ratio
         for case in cases.values()
@@ -56,7 +56,7 @@ def against_peers(cases: dict[str, Record]) -> dict[str, float]:
     }
 
 
-def _real_span(cases: dict[str, Record]) -> Figure | None:
+def _training_span(cases: dict[str, Record]) -> Figure | None:
     both = [each for each in comparisons(cases.get("span", {})) if each["name"] in (FORWARD, TRAINING)]
     if not both:
         return None
@@ -83,7 +83,7 @@ def _speedups(cases: dict[str, Record]) -> Figure | None:
         return None
     figure = Figure(figsize=(10, 1.2 + 0.22 * len(speedups)))
     axes = figure.subplots()
-    # From 1 on a logarithmic axis, so that half the speed is as long a bar as twice the speed.
+    # Bars start at 1 on a logarithmic axis, so half the speed is as long a bar as twice the speed.
     ratios = np.array(list(speedups.values()))
     colours = [SLOWER if is_slower(ratio) else COLOURS["ours"] for ratio in ratios]
     bars = axes.barh(list(speedups), np.log2(ratios), color=colours)

@@ -1,4 +1,4 @@
-"""The one way anything is measured here: prepare, check values, then time in interleaved turns."""
+"""Measures a case: compiles its contenders, checks their values, and times them in interleaved turns."""
 
 import importlib
 import math
@@ -17,7 +17,7 @@ from benchmarks.oracle import BFLOAT16_TOLERANCE
 from benchmarks.records import Record
 
 # A peer or yardstick that is this many times slower than the best of its role takes no more turns.
-OUT_OF_THE_RACE = 1.12
+_FAR_BEHIND = 1.12
 DISTURBED = "other work ran on the GPU while this case was timed"
 # How long to wait for an idle GPU, before a case is timed and after.
 _IDLE_SECONDS_BEFORE, _IDLE_SECONDS_AFTER = 4, 0.5
@@ -35,18 +35,18 @@ class Pace:
 
 
 class Program:
-    """Something to time. `call` starts the work, and `wait` returns when the device has finished it."""
+    """A program is what gets timed. `call` starts it, and `wait` returns when the device has finished."""
 
-    # Calls before the first turn, as a share of a turn's length.
+    # The warm-up lasts this share of a turn.
     warm_up = 0.1
 
     def __init__(self, call: Callable[[], Any]) -> None:
         self.call = call
-        # What is known besides time and error.
+        # These go into the record beside the time and the errors.
         self.facts: Record = {}
 
     def prepare(self) -> None:
-        """Does the slow work of a first call, beside other cases, and holds no more memory afterwards."""
+        """Compiles, in parallel with other cases. It must hold no more memory afterwards than before."""
         self.wait(self.call())
 
     def queue(self, calls: int) -> Any:
@@ -56,7 +56,7 @@ class Program:
         return self.call()
 
     def wait(self, result: Any) -> None:
-        """Nothing to do where `call` has waited."""
+        """Blocks until `result` is ready. By default, `call` has already waited."""
 
     def values(self) -> Sequence[Any]:
         """Runs once and returns the arrays to check."""
@@ -64,9 +64,9 @@ class Program:
 
 
 def from_peer(module: str, build: Callable[[Any], Sequence[Program]]) -> Sequence[Program]:
-    """The programs that `build` makes with a module of `benchmarks`.
+    """Imports a module of `benchmarks.peers`, and returns the programs that `build` makes with it.
 
-    If it cannot be imported or they cannot be made, a forward and a training program fail for that reason.
+    If either step raises, it returns a forward and a training program that fail with that error.
     """
     try:
         return build(importlib.import_module(f"benchmarks.peers.{module}"))
@@ -89,7 +89,7 @@ class Contender:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Contenders timed together; the first is the call of ours that the case is about."""
+    """These contenders are timed in turns. The first is the call of ours that the case is about."""
 
     name: str
     contenders: Sequence[Contender]
@@ -188,11 +188,11 @@ def _time(comparison: Comparison, entries: list[_Entry], pace: Pace) -> Record:
     """A power-limited card's clock depends on what ran just before, so each round has a new order."""
     for entry in entries:
         entry.attempt(_warm_up, pace)
-    order, racing = random.Random(0), entries
+    order, remaining = random.Random(0), entries
     for _ in range(int(min(comparison.most_turns, pace.turns))):
-        for entry in order.sample(racing, len(racing)):
+        for entry in order.sample(remaining, len(remaining)):
             entry.attempt(_take_a_turn)
-        racing = [entry for entry in racing if entry.runs and not _is_beaten(entry, entries)]
+        remaining = [entry for entry in remaining if entry.runs and not _is_beaten(entry, entries)]
     contenders = [_summarise(entry) for entry in entries]
     _print(comparison, contenders)
     return {
@@ -204,7 +204,7 @@ def _time(comparison: Comparison, entries: list[_Entry], pace: Pace) -> Record:
 
 
 def _seconds_a_call(program: Program, calls: int) -> tuple[float, float]:
-    """Until all are queued, and until all have finished."""
+    """Returns the time per call until all are launched, and until all have finished."""
     start = time.perf_counter()
     result = program.queue(calls)
     queued = time.perf_counter()
@@ -232,7 +232,7 @@ def _is_beaten(entry: _Entry, entries: list[_Entry]) -> bool:
     role = entry.contender.role
     rivals = [each for each in entries if each.contender.role == role and "failure" not in each.record]
     best = min((min(each.seconds) for each in rivals), default=math.inf)
-    return role != "ours" and min(entry.seconds) > OUT_OF_THE_RACE * best
+    return role != "ours" and min(entry.seconds) > _FAR_BEHIND * best
 
 
 def _summarise(entry: _Entry) -> Record:
@@ -244,7 +244,7 @@ def _summarise(entry: _Entry) -> Record:
 
 
 def _print(comparison: Comparison, contenders: list[Record]) -> None:
-    """Each time, and that time over the first contender's."""
+    """Prints each time, and its ratio to the first contender's."""
     print(f"  {comparison.name}")
     ours = contenders[0].get("ms")
     for each in contenders:

@@ -1,7 +1,7 @@
-"""Whether this process has the GPU to itself.
+"""Tells whether this process has the GPU to itself.
 
-Processes that have work on one GPU take turns of about 2 ms. So a tiny kernel, which is back in a tenth or
-two of a millisecond from an idle GPU, has to wait for a busy one.
+Processes that share a GPU get time slices of about 2 ms. So a tiny kernel, which takes 0.1 to 0.2 ms to
+return from an idle GPU, stalls on a busy one.
 """
 
 import time
@@ -17,7 +17,7 @@ _tiny = jax.jit(lambda x: x + 1)
 
 
 def gpu_watch() -> Callable[[float], bool]:
-    """A function that waits up to that many seconds for an idle GPU. Other devices count as idle."""
+    """Returns a function that waits up to that many seconds for an idle GPU. Other devices count as idle."""
     if jax.default_backend() != "gpu":
         return lambda _seconds: True
     one = _tiny(_tiny(0))

@@ -1,4 +1,4 @@
-"""The JAX side of the harness: random data, programs and the check against the oracle."""
+"""Makes random inputs, programs from JAX functions, and checks against the float64 reference."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ _QUEUED_BYTES = 1 << 30
 
 @partial(jax.jit, static_argnames="shape")
 def normal(seed: int, shape: tuple[int, ...], deviation: float = 1.0) -> BFloat16[Array, "..."]:
-    """Drawn in float32: a draw in bfloat16 has few distinct values, which could save the card power."""
+    """Draws in float32. A draw in bfloat16 has few distinct values, which could save the card power."""
     return (jax.random.normal(jax.random.key(seed), shape) * deviation).astype(jnp.bfloat16)
 
 
@@ -33,12 +33,12 @@ def with_backward(attend: Callable[..., Array]) -> Callable[..., tuple[Array, ..
 
 
 def attention_flops(pairs: int, dim: int, *, backward: bool) -> float:
-    """Two matmuls forward and five backward, over the allowed pairs of all heads."""
+    """Counts two matmuls forward and five backward, over the allowed pairs of all heads."""
     return (14.0 if backward else 4.0) * pairs * dim
 
 
 def oracle_check(*arrays: Array, **options: Any) -> Check:
-    """Against float64 attention on (q, k, v) or (q, k, v, dout); `options` are the oracle's."""
+    """Returns a check against float64 attention on (q, k, v) or (q, k, v, dout)."""
     expected = sample_attention(*arrays, **options)
     # Compiles the comparison now, beside other cases' work.
     expected.errors([arrays[0], arrays[0], *arrays[1:3]][: len(expected.values)])
@@ -46,7 +46,7 @@ def oracle_check(*arrays: Array, **options: Any) -> Check:
 
 
 class JaxProgram(Program):
-    """`function(*arguments)` under `jit`.
+    """Runs `function(*arguments)` under `jit`.
 
     With `same_as` it runs that earlier program's executable. `arrange` turns results into what the check
     expects, untimed.
@@ -89,7 +89,7 @@ class JaxProgram(Program):
 
 
 class StreamProgram(JaxProgram):
-    """`step(cache, ...) -> (y, cache)` with the cache donated. Its value is the first step's y."""
+    """Runs `step(cache, ...) -> (y, cache)` with the cache donated. The first step's y is checked."""
 
     def __init__(self, step: Callable, start: Callable[[], Any], *arguments: Any) -> None:
         self._start, self._cache = start, start()

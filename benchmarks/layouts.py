@@ -1,4 +1,4 @@
-"""The run layouts that are measured, each described once for our masks, the peers and the oracle."""
+"""Describes each block mask once, for our masks, the peers and the reference."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +13,10 @@ from benchmarks.sizes import Sizes
 
 @dataclass(frozen=True)
 class Runs:
-    """Runs of rows, which runs each sees, and key orders in which every run sees a prefix."""
+    """A run is a stretch of tokens that see the same keys, and `allows` says which runs each sees.
+
+    Every run sees a prefix of the runs in one of the `orders`.
+    """
 
     lengths: list[int]
     allows: Bool[np.ndarray, "runs runs"]
@@ -26,7 +29,7 @@ class Runs:
 
 @dataclass(frozen=True)
 class Span(Runs):
-    """A training span: video from chunk 0, which the static rows see."""
+    """This is H3's training sequence. Its video starts at chunk 0, which the static tokens see."""
 
     head_rows: int
     duv_rows: int
@@ -50,7 +53,7 @@ def training_span(sizes: Sizes, *, long_caption: bool = False) -> Span:
     head_rows = sizes.long_head_rows if long_caption else sizes.head_rows
     layout = (head_rows, sizes.duv_rows, sizes.audio_rows, sizes.geometry.span_chunks)
     runs, _ = rj.span_runs(*layout, geometry=sizes.geometry)
-    # Static rows, then proxy and video chunk by chunk; and the same without the video.
+    # One order has the static tokens, then proxy and video chunk by chunk. The other leaves out the video.
     by_time = sorted(
         range(len(runs)), key=lambda run: (runs[run][2] != rj.STATIC, runs[run][3], runs[run][2])
     )
@@ -64,5 +67,5 @@ def block_causal(blocks: int, block_rows: int) -> Runs:
 
 
 def capacity_for(rows: int) -> int:
-    """The next whole number of 128-row tiles."""
+    """Rounds up to whole tiles of 128 tokens."""
     return -(-rows // 128) * 128

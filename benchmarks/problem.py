@@ -1,4 +1,4 @@
-"""One attention problem and its contenders, forward and with the backward: what most cases are made of."""
+"""Most cases are one attention problem, whose contenders are timed forward and with the backward."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,13 +17,16 @@ from benchmarks.records import FORWARD, TRAINING
 def random_arrays(
     batch: int, q_rows: int, kv_rows: int, heads: int, kv_heads: int, dim: int, *, backward: bool = True
 ) -> list[Array]:
-    """(q, k, v), and with `backward` a cotangent."""
+    """Returns q, k and v, and with `backward` a cotangent."""
     queries, keys = (batch, q_rows, heads, dim), (batch, kv_rows, kv_heads, dim)
     return [normal(seed, shape) for seed, shape in enumerate([queries, keys, keys, queries][: 3 + backward])]
 
 
 class Problem:
-    """Attention on (q, k, v) or (q, k, v, dout). `seen` is [sample][head], where an axis of 1 broadcasts."""
+    """A problem holds (q, k, v) or (q, k, v, dout), their float64 reference, and the contenders.
+
+    `seen` is the reference's mask, by [sample][head]. An axis of length 1 broadcasts.
+    """
 
     def __init__(self, arrays: Sequence[Array], seen: Sequence[Sequence[Visibility]]) -> None:
         def visibility(sample: int, head: int) -> Visibility:
@@ -38,19 +41,19 @@ class Problem:
         self._passes: list[list[Contender]] = [[] for _ in arrays[2:]]
 
     def in_jax(
-        self, mask: Any, attend: Callable = rj.attention, arrays: Sequence[Array] = (), **options: Any
+        self, mask: Any, attend: Callable = rj.attention, arrays: Sequence[Array] = ()
     ) -> list[Program]:
-        """The programs of `attend(q, k, v, mask)`; `options` are those of `JaxProgram`."""
+        """Returns a program of `attend(q, k, v, mask)` for each pass."""
         arrays = arrays or self.arrays
-        forward = JaxProgram(attend, *arrays[:3], mask, **options)
-        return [forward, *(JaxProgram(with_backward(attend), *arrays, mask, **options) for _ in arrays[3:])]
+        forward = JaxProgram(attend, *arrays[:3], mask)
+        return [forward, *(JaxProgram(with_backward(attend), *arrays, mask) for _ in arrays[3:])]
 
     def ours(self, mask: Any, name: str = "rtcwm_jax", arrays: Sequence[Array] = (), **options: Any) -> None:
-        """Enters the public call; `options` are its own."""
+        """Adds `rj.attention`, which gets `options`."""
         self.add(name, "ours", self.in_jax(mask, partial(rj.attention, **options), arrays))
 
     def add(self, name: str, role: Role, programs: Sequence[Program | None], *, checked: bool = True) -> None:
-        """Enters a forward and a training program; either may be missing."""
+        """Adds a forward and a training program. Either may be missing."""
         for contenders, program in zip(self._passes, programs, strict=False):
             if program is not None:
                 contenders.append(Contender(name, role, program, self.check if checked else None))
@@ -62,8 +65,8 @@ class Problem:
             self.add(library.name(), "peer", library.both_passes(attend, self.arrays))
 
     def add_unmasked(self, method: str, rows: int, found: Sequence[libraries.Library]) -> None:
-        """A yardstick for each pass: the first library that has it, with no mask, on `rows` rows."""
-        # At most 0.3% less work at the real sizes, which favours the yardstick.
+        """Adds a yardstick to each pass: the first library that has the pass, unmasked on `rows` tokens."""
+        # This is at most 0.3% less work at the real sizes, which favours the yardstick.
         q_rows = rows - rows % 80 if libraries.overruns(rows) and rows > 80 else rows
         counts = (q_rows, rows, rows, q_rows)
         arrays = [
@@ -75,9 +78,9 @@ class Problem:
                 program = library.program(library.attend, arrays[:3], arrays[3 : 3 + backward])
                 contenders.append(Contender(library.name(method), "yardstick", program, check))
 
-    def comparisons(self, prefix: str = "", **options: Any) -> list[Comparison]:
+    def comparisons(self, **options: Any) -> list[Comparison]:
         passes = zip((FORWARD, TRAINING), self._passes, self.flops, strict=False)
-        return [Comparison(prefix + name, contenders, flops, **options) for name, contenders, flops in passes]
+        return [Comparison(name, contenders, flops, **options) for name, contenders, flops in passes]
 
     def case(self, title: str, shape: str, **options: Any) -> Case:
         return Case(title, shape, self.comparisons(**options))

@@ -1,4 +1,4 @@
-"""The stored form of a run, and the choice of the current figures among many runs."""
+"""Reads stored runs, and picks the current figures from them."""
 
 import json
 from collections.abc import Sequence
@@ -27,7 +27,7 @@ def load(path: Path) -> Record:
 
 
 def current(runs: Sequence[Record]) -> dict[str, dict[str, Record]]:
-    """For each device, the newest measurement of each case, whole, with its run under "run"."""
+    """Returns each device's newest record of each case, with its run under "run"."""
     devices: dict[str, dict[str, Record]] = {}
     for run in sorted(runs, key=lambda run: run["started"]):
         cases = devices.setdefault(run["device"] + (", toy sizes" if run["small"] else ""), {})
@@ -36,7 +36,7 @@ def current(runs: Sequence[Record]) -> dict[str, dict[str, Record]]:
 
 
 def valid(comparison: Record, role: str) -> list[Record]:
-    """The contenders of one role that ran and were right."""
+    """Returns the contenders of one role that ran and were right."""
     return [each for each in comparison["contenders"] if each["role"] == role and "failure" not in each]
 
 
@@ -45,24 +45,24 @@ def fastest(comparison: Record, role: str) -> Record | None:
 
 
 def comparisons(case: Record) -> list[Record]:
-    """None if the case failed. The file keeps the times of a disturbed one, but they are no results."""
+    """Returns none for a failed case. The file keeps a disturbed case's times, but they are not results."""
     return [] if "failure" in case else case.get("comparisons", [])
 
 
 def passes(case: Record) -> list[Record]:
-    """A case's comparisons, without its sweep over densities."""
+    """Returns a case's comparisons, without its sweep over densities."""
     found = comparisons(case)
     return [each for each in found if each["name"] in (FORWARD, TRAINING) or each["density"] is None]
 
 
 def speedup(comparison: Record) -> float | None:
-    """The fastest peer's time over that of our first contender, if both were right."""
+    """Returns the fastest peer's time over that of our first contender, if both were right."""
     ours, peer = comparison["contenders"][0], fastest(comparison, "peer")
     return peer["ms"] / ours["ms"] if peer and "failure" not in ours else None
 
 
 def failures(case: Record) -> list[str]:
-    """What went wrong in a measured case, one line each."""
+    """Returns a line for each failure in a case."""
     if "failure" in case:
         return [case["failure"]]
     return [

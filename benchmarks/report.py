@@ -57,7 +57,7 @@ def _around_the_figures(path: Path) -> tuple[str, str]:
 
 
 def _summary(device: str, cases: dict[str, Record]) -> list[str]:
-    """The main cases, and every other one in which we are slower than a peer or something failed."""
+    """Tabulates the main cases, and any other in which we are slower than a peer or something failed."""
     rows = [["Work", "Forward", "With backward"], ["---"] * 3]
     for name, case in cases.items():
         loses = any(charts.is_slower(speedup(each) or 1) for each in passes(case))

@@ -1,4 +1,4 @@
-"""The sizes of every case: the real ones, and toy ones that exercise the same code on a CPU."""
+"""Cases run at the real sizes, or at toy sizes that exercise the same code on a CPU."""
 
 from dataclasses import dataclass
 

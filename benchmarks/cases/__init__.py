@@ -1,4 +1,4 @@
-"""One module for each family of cases. A case is a function of (sizes, whether to time torch peers)."""
+"""Lists the cases. Each is a function that builds a `Case` from the sizes and whether to time torch peers."""
 
 from collections.abc import Callable
 
@@ -6,10 +6,10 @@ from benchmarks.cases import backends, dense, layers, masks, patches, selection,
 from benchmarks.harness import Case
 from benchmarks.sizes import Sizes
 
-# In the order of the report. In each family the most important come first.
+# The report shows the cases in this order.
 _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
     "main": {
-        "span": spans.real,
+        "span": spans.training,
         "streaming": streaming.step,
         "selection": selection.random_tiles,
         "prefill": masks.prefill,

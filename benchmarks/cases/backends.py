@@ -1,4 +1,4 @@
-"""The backends that other GPUs get, named on this one, beside what those GPUs have: FA2 and cuDNN."""
+"""Times the backends that other GPUs get, on this GPU, beside the peers that those have: FA2 and cuDNN."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ def _flash2(peers: bool) -> list[libraries.Library]:
 
 
 def _ampere_forms() -> dict[str, str]:
-    """Contenders' names and their backends. A GPU that has TMA also runs the instructions of an A100."""
+    """Maps contenders' names to backends. A GPU that has TMA also runs the instructions of an A100."""
     from rtcwm_jax import devices
     from rtcwm_jax.backends import ampere, registry
 
@@ -32,14 +32,14 @@ def _ampere_forms() -> dict[str, str]:
 
 
 class _CapacityProblem(RunProblem):
-    """The real span. Our contenders get it in the next whole number of tiles, with traced lengths."""
+    """Our contenders get the training span padded to whole tiles, with traced lengths."""
 
     def __init__(self, sizes: Sizes) -> None:
         self.span = training_span(sizes)
         super().__init__([self.span], sizes.heads, sizes.dim)
         rows = capacity_for(self.span.rows)
         self._mask, self._padded = self.span.mask(rows), self.padded(rows)
-        self.shape += f", in a capacity of {rows}"
+        self.shape += f", padded to {rows}"
 
     def on(self, backend: str, name: str) -> None:
         self.ours(self._mask, name, self._padded, backend=backend)
@@ -50,7 +50,7 @@ def ampere_span(sizes: Sizes, peers: bool) -> Case:
     for name, backend in _ampere_forms().items():
         problem.on(backend, name)
     problem.add_prefix_calls(_flash2(peers))
-    return problem.case("Span on ampere", problem.shape)
+    return problem.case("Training span on ampere", problem.shape)
 
 
 def ampere_streaming(sizes: Sizes, peers: bool) -> Case:
@@ -69,7 +69,7 @@ def prefix_capacity(sizes: Sizes, _peers: bool) -> Case:
         return rj.attention(q, k, v, mask, backend="prefix")
 
     problem.add("prefix with static lengths", "yardstick", problem.in_jax(problem.span.mask(), static))
-    return problem.case("Span on prefix", problem.shape)
+    return problem.case("Training span on prefix", problem.shape)
 
 
 def prefix_cache(sizes: Sizes, peers: bool) -> Case:
@@ -89,7 +89,7 @@ def xla_span(sizes: Sizes, peers: bool) -> Case:
     problem = _CapacityProblem(sizes)
     problem.on("xla", "rtcwm_jax, xla")
     problem.add_prefix_calls(_flash2(peers))
-    return problem.case("Span on xla", problem.shape, most_turns=1)
+    return problem.case("Training span on xla", problem.shape, most_turns=1)
 
 
 def xla_selection(sizes: Sizes, peers: bool) -> Case:

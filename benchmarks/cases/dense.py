@@ -1,4 +1,4 @@
-"""Unmasked and causal attention at the shapes around the span, where a peer needs one call."""
+"""Times unmasked and causal attention, for which a peer needs one call."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -37,33 +37,35 @@ class Shape:
 
 
 SHAPES = {
-    "unmasked": Shape("Unmasked", 1, 32000, 32000, 12, backward=True),
-    "causal": Shape("Causal", 2, 16384, 16384, 16, causal=True, backward=True),
-    "short-causal": Shape("Short causal", 16, 1024, 1024, 16, causal=True, backward=True),
-    "cross": Shape("Cross attention", 1, 32000, 512, 12, backward=True),
-    "frame": Shape("Frame", 1, 1560, 32760, 12),
-    "small-frame": Shape("Small frame", 1, 256, 32768, 16, 4),
-    "one-row": Shape("One row", 4, 1, 32768, 32, 8),
+    "unmasked": Shape("Unmasked, 32k tokens", 1, 32000, 32000, 12, backward=True),
+    "causal": Shape("Causal, 16k tokens", 2, 16384, 16384, 16, causal=True, backward=True),
+    "short-causal": Shape("Causal, 1024 tokens", 16, 1024, 1024, 16, causal=True, backward=True),
+    "cross": Shape("Cross attention, 512 keys", 1, 32000, 512, 12, backward=True),
+    "frame": Shape("Chunked prefill, 1560 queries x 32k keys", 1, 1560, 32760, 12),
+    "small-frame": Shape("Chunked prefill, 256 queries x 32k keys", 1, 256, 32768, 16, 4),
+    "one-row": Shape("Decode, batch 4, 32k keys", 4, 1, 32768, 32, 8),
 }
-# The same kinds at sizes that no tiling was chosen for.
+# These are further sizes of the same kinds. The README shows only those that we lose.
 SIBLINGS = {
     "unmasked-64": Shape("Unmasked, head dim 64", 1, 17920, 17920, 24, dim=64, backward=True),
-    "few-rows": Shape("Four rows", 1, 4, 100000, 64, 8),
-    "causal-few-kv-heads": Shape("Causal, 4 kv heads", 1, 12000, 12000, 32, 4, causal=True, backward=True),
-    "shortest-causal": Shape("Causal, 512 rows", 32, 512, 512, 16, causal=True),
+    "few-rows": Shape("Decode, 4 queries x 100k keys", 1, 4, 100000, 64, 8),
+    "causal-few-kv-heads": Shape(
+        "Causal GQA, 12k tokens", 1, 12000, 12000, 32, 4, causal=True, backward=True
+    ),
+    "shortest-causal": Shape("Causal, 512 tokens", 32, 512, 512, 16, causal=True),
     "cross-short": Shape("Cross attention, 77 keys", 2, 16000, 77, 16),
-    "one-row-one-sample": Shape("One row of one sample", 1, 1, 65536, 32, 8),
+    "one-row-one-sample": Shape("Decode, batch 1, 64k keys", 1, 1, 65536, 32, 8),
 }
 
 
-def not_later(query: Array, key: Array) -> Array:
+def causal_rule(query: Array, key: Array) -> Array:
     return key <= query
 
 
 def _case(shape: Shape, sizes: Sizes, peers: bool) -> Case:
     shape = shape.at(sizes)
     axes = (shape.batch, shape.q_rows, shape.kv_rows, shape.heads, shape.kv_heads or shape.heads, shape.dim)
-    seen = full_visibility(shape.q_rows, shape.kv_rows, not_later if shape.causal else None)
+    seen = full_visibility(shape.q_rows, shape.kv_rows, causal_rule if shape.causal else None)
     problem = Problem(random_arrays(*axes, backward=shape.backward), [[seen]])
     problem.ours(None, is_causal=shape.causal)
     found = libraries.flash3(peers, shared_kv_heads=shape.kv_heads is not None)
@@ -72,7 +74,7 @@ def _case(shape: Shape, sizes: Sizes, peers: bool) -> Case:
 
 
 def overflow(sizes: Sizes, peers: bool) -> Case:
-    """The worst input for hopper's forward: each warpgroup has a row that outgrows its offset."""
+    """Times hopper's worst input: a row's maximum jumps in every work tile, so each is recomputed."""
     shape = SHAPES["unmasked"].at(sizes)
     axes = (shape.batch, shape.q_rows, shape.kv_rows, shape.heads, shape.heads, shape.dim)
     q, k, v = usual = random_arrays(*axes, backward=False)
@@ -83,7 +85,7 @@ def overflow(sizes: Sizes, peers: bool) -> Case:
     problem.ours(None)
     problem.add_libraries(libraries.flash3(peers))
     problem.add("rtcwm_jax on usual logits", "yardstick", problem.in_jax(None, arrays=usual), checked=False)
-    return problem.case("Unmasked, logits that leap by 181", f"{shape}, a leap in every 64th row")
+    return problem.case("Unmasked, row maximum jumps by 181", f"{shape}, a jump for every 64th query")
 
 
 CASES: dict[str, Callable[[Sizes, bool], Case]] = {

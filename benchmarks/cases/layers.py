@@ -1,4 +1,4 @@
-"""A training step of one real-width attention layer: its output, and the gradients of input and weights."""
+"""Times whole layers, with random weights, beside the same layers in torch or plain JAX."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
@@ -46,6 +46,7 @@ def _relative_errors(ours: Sequence[Array], theirs: Sequence[Array]) -> list[Arr
 
 
 def span_training_step(sizes: Sizes, peers: bool) -> Case:
+    """Times the output of H3's attention layer, and the gradients of its input and weights."""
     span, features, width = training_span(sizes), sizes.features, sizes.heads * sizes.dim
     x, dy = (normal(seed, (1, span.rows, features)) for seed in range(2))
     positions = jax.random.uniform(jax.random.key(2), (1, span.rows, 3), maxval=40)
@@ -80,12 +81,14 @@ def span_training_step(sizes: Sizes, peers: bool) -> Case:
 
     found = [library for library in libraries.fastest_known(peers) if library.has_backward]
     theirs = {f"plain layer, {library.name(' prefix calls')}": plain_layer(library) for library in found}
-    shape = f"{span.rows} rows, {features} features, {sizes.heads} heads x {sizes.dim}, bfloat16 weights"
-    return Case("Attention layer", shape, [compare(TRAINING, ours, theirs, outputs=["y", "x", *weights])])
+    shape = f"{span.rows} tokens, {features} features, {sizes.heads} heads x {sizes.dim}, bfloat16 weights"
+    return Case(
+        "H3 attention layer, training", shape, [compare(TRAINING, ours, theirs, outputs=["y", "x", *weights])]
+    )
 
 
 def _in_plain_jax(attend: Callable, x: Array, weights: Sequence[Array], angles: Array, dy: Array) -> Program:
-    """What `layer_peer` is in torch, for a library that JAX calls."""
+    """Writes the layer of `peers/layer.py` in JAX, for a library that JAX calls."""
 
     def step(x: Array, weights: Sequence[Array], angles: Array, dy: Array) -> list[Array]:
         cos, sin, pairs = jnp.cos(angles)[:, :, None], jnp.sin(angles)[:, :, None], angles.shape[-1]
@@ -94,8 +97,8 @@ def _in_plain_jax(attend: Callable, x: Array, weights: Sequence[Array], angles: 
             wide = x.astype(jnp.float32)
             wide *= jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + 1e-5) * gain
             first, second, rest = jnp.split(wide, [pairs, 2 * pairs], axis=-1)
-            turned = [first * cos - second * sin, second * cos + first * sin, rest]
-            return jnp.concatenate(turned, axis=-1).astype(x.dtype)
+            rotated = [first * cos - second * sin, second * cos + first * sin, rest]
+            return jnp.concatenate(rotated, axis=-1).astype(x.dtype)
 
         def layer(x: Array, qkv: Array, q_gain: Array, k_gain: Array, projection: Array) -> Array:
             q, k, v = jnp.unstack((x @ qkv.T).reshape(*x.shape[:2], 3, -1, len(q_gain)), axis=2)
@@ -109,6 +112,7 @@ def _in_plain_jax(attend: Callable, x: Array, weights: Sequence[Array], angles: 
 
 
 def wan_step(sizes: Sizes, peers: bool) -> Case:
+    """Times a streaming step of Wan's attention layer, with the push of its keys and values."""
     (frame_rows, shape), heads = rolling_shape(sizes), sizes.self_forcing_heads
     width = heads * sizes.dim
     x = normal(0, (1, NEW_FRAMES * frame_rows, width))
@@ -116,7 +120,7 @@ def wan_step(sizes: Sizes, peers: bool) -> Case:
     weights = {f"norm_{name}.weight": 1 + normal(seed, (width,), 0.1) for seed, name in enumerate("qk", 3)}
     for seed, name in enumerate("qkvo", 5):
         weights[f"{name}.weight"] = normal(seed, (width, width), width**-0.5)
-        # As small as attention's average, so that it hides no error.
+        # The bias is as small as attention's output, so that it hides no error.
         weights[f"{name}.bias"] = normal(seed + 4, (width,), 0.01)
     layer = rj.nn.WanAttention(width, heads, dtype=jnp.bfloat16, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0))
     layer.load_torch(weights, "")
@@ -137,4 +141,8 @@ def wan_step(sizes: Sizes, peers: bool) -> Case:
         programs = from_peer("wan", lambda wan: [wan.step_program(*inputs, lean=i) for i in (False, True)])
         for way, program in zip(("Self-Forcing's way", "lean"), programs, strict=True):
             theirs[f"eager torch, {way}, {library.name()}"] = program
-    return Case("Wan layer", f"{shape}, bfloat16 weights", [compare("step and push", ours, theirs)])
+    return Case(
+        "Wan attention layer, streaming",
+        f"{shape}, bfloat16 weights",
+        [compare("step and push", ours, theirs)],
+    )

@@ -1,4 +1,4 @@
-"""Masks written in one line, beside FlashAttention-3 where it has them and FlexAttention where it has not."""
+"""Times common masks, beside FlashAttention-3 where it has them and FlexAttention where it does not."""
 
 from collections.abc import Callable, Sequence
 from functools import cache, partial
@@ -10,7 +10,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks.cases.dense import not_later
+from benchmarks.cases.dense import causal_rule
 from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
 from benchmarks.oracle import Visibility, full_visibility, run_visibility
 from benchmarks.peers import libraries
@@ -25,7 +25,7 @@ TILE = 128
 def _problem(sizes: Sizes, seen: Visibility) -> tuple[Problem, str]:
     rows, heads = len(seen.query_group), max(1, HEADS // sizes.shrink)
     problem = Problem(random_arrays(1, rows, rows, heads, heads, sizes.dim), [[seen]])
-    return problem, f"{rows} rows, {heads} heads x {sizes.dim}"
+    return problem, f"{rows} tokens, {heads} heads x {sizes.dim}"
 
 
 def prefill(sizes: Sizes, peers: bool) -> Case:
@@ -44,7 +44,7 @@ def prefill(sizes: Sizes, peers: bool) -> Case:
         cudnn = libraries.cudnn()
         problem.add_libraries([cudnn], mask=cudnn.adopt(mask))
     shape = (
-        f"{len(lengths)} x {rows} rows, {heads}:{kv_heads} heads x {sizes.dim}, causal, "
+        f"{len(lengths)} x {rows} tokens, {heads}:{kv_heads} heads x {sizes.dim}, causal, "
         f"lengths {'/'.join(map(str, lengths))} as one 4-D boolean mask"
     )
     return problem.case("Masked prefill", shape)
@@ -65,7 +65,7 @@ def documents(sizes: Sizes, peers: bool) -> Case:
     bounds = np.sort([0, *cuts, rows]).astype(np.int32)
     lengths = np.diff(bounds)
     seen = run_visibility(lengths.tolist(), np.eye(DOCUMENTS, dtype=bool))
-    problem, shape = _problem(sizes, seen._replace(rule=Partial(not_later)))
+    problem, shape = _problem(sizes, seen._replace(rule=Partial(causal_rule)))
 
     def by_flag(q: Array, k: Array, v: Array, lengths: Array) -> Array:
         return rj.attention(q, k, v, rj.masks.documents(lengths, capacity=rows), is_causal=True)
@@ -81,12 +81,12 @@ def documents(sizes: Sizes, peers: bool) -> Case:
         )
         problem.add(library.name(" varlen"), "peer", library.both_passes(attend, problem.arrays))
     return problem.case(
-        f"{DOCUMENTS} causal documents", f"{shape}, traced lengths, tables built in each call"
+        f"Varlen, {DOCUMENTS} causal documents", f"{shape}, traced lengths, tables built in each call"
     )
 
 
 def _neighbourhood(grid: Sequence[int]) -> Callable[..., Any]:
-    """A rule for JAX, NumPy and torch alike. Near an edge the box moves inward, and keeps its size."""
+    """Returns a rule for JAX, NumPy and torch alike. Near an edge the box moves inward at full size."""
 
     def rule(_sample: Any, _head: Any, query: Any, key: Any) -> Any:
         near, stride = [], 1
@@ -116,15 +116,15 @@ def neighbourhood(sizes: Sizes, peers: bool) -> Case:
     shape = (
         f"{_times(NEIGHBOURS)} in a grid of {_times(grid)}, {heads} heads x {sizes.dim}, mask built before"
     )
-    return problem.case("Neighbourhood", shape)
+    return problem.case("3-D neighbourhood attention", shape)
 
 
 def from_function(sizes: Sizes, peers: bool) -> Case:
-    """From a rule to the tiles that it touches, for the second time: whatever is compiled anew counts."""
+    """Times the second build of a rule's block mask. Whatever is compiled again counts."""
     grid = (32, 64, 64) if sizes.shrink == 1 else (8, 8, 16)
     rows, rule = int(np.prod(grid)), _neighbourhood(grid)
     sampled = np.linspace(0, rows // TILE - 1, 8).astype(int)
-    # In NumPy, so that the check shares no compiler with a contender.
+    # The check is in NumPy, so it shares no compiler with a contender.
     keys = np.arange(rows, dtype=np.int32)
     pairs = (rule(0, 0, keys[tile * TILE :][:TILE, None], keys) for tile in sampled)
     touched = np.stack([each.reshape(TILE, -1, TILE).any((0, 2)) for each in pairs])
@@ -141,7 +141,7 @@ def from_function(sizes: Sizes, peers: bool) -> Case:
         name = "FlexAttention's create_block_mask, compiled"
         flex = from_peer("flex", lambda flex: [flex.building(rule, rows)])[0]
         contenders.append(Contender(name, "peer", flex, check, tolerance=0))
-    shape = f"{rows} rows, {_times(NEIGHBOURS)} neighbours in a grid of {_times(grid)}"
+    shape = f"{rows} tokens, {_times(NEIGHBOURS)} neighbours in a grid of {_times(grid)}"
     return Case(
         "Building a mask from a function", shape, [Comparison("rule to tiles", contenders, most_turns=1)]
     )

@@ -1,4 +1,4 @@
-"""From a uint8 image on the host to patch rows on the device, beside the PyTorch original's method."""
+"""Times turning a uint8 image on the host into patches on the device, beside the original's method."""
 
 import os
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""Block-sparse attention over tiles drawn at random for each head, with the tables built in every call."""
+"""Times block-sparse attention over random tiles for each head. The tables are built in every call."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -18,7 +18,7 @@ from benchmarks.sizes import Sizes
 BLOCK_Q, BLOCK_KV = 128, 64
 HEADLINE_DENSITY = 0.3
 OTHER_DENSITIES = (0.05, 0.15, 0.5, 0.75, 1.0)
-TITLE = f"Selection of {HEADLINE_DENSITY:.0%} of tiles"
+TITLE = f"Block-sparse, {HEADLINE_DENSITY:.0%} of tiles"
 
 
 class SelectionProblem(Problem):
@@ -29,7 +29,7 @@ class SelectionProblem(Problem):
         super().__init__(arrays, [[Visibility(query_tile, key_tile, tiles) for tiles in keep]])
         self.selection = rj.BlockSelection(jnp.asarray(keep[None]), BLOCK_Q, BLOCK_KV, rows, rows)
         self.shape = (
-            f"{rows} rows, {heads} heads x {dim}, {BLOCK_Q}x{BLOCK_KV} tiles, tables built in each call"
+            f"{rows} tokens, {heads} heads x {dim}, {BLOCK_Q}x{BLOCK_KV} tiles, tables built in each call"
         )
 
     def add_flex(self) -> None:

@@ -1,4 +1,4 @@
-"""Run masks, forward and backward: the real span and other layouts, beside prefix calls."""
+"""Times the block masks of video training, forward and backward, beside prefix calls."""
 
 import itertools
 import math
@@ -22,14 +22,14 @@ from benchmarks.sizes import Sizes
 
 
 class RunProblem(Problem):
-    """A problem on a batch of run layouts."""
+    """Each sample of this problem has its own layout of runs."""
 
     def __init__(self, layouts: Sequence[Runs], heads: int, dim: int) -> None:
         lengths = [layout.rows for layout in layouts]
         rows = lengths[0] if len(layouts) == 1 else capacity_for(max(lengths))
         arrays = random_arrays(len(layouts), rows, rows, heads, heads, dim)
         super().__init__(arrays, [[run_visibility(each.lengths, each.allows, rows)] for each in layouts])
-        self.shape = f"{' and '.join(map(str, lengths))} rows, {heads} heads x {dim}"
+        self.shape = f"{' and '.join(map(str, lengths))} tokens, {heads} heads x {dim}"
         self._layouts = layouts
 
     def add_prefix_calls(self, found: Sequence[libraries.Library]) -> None:
@@ -41,7 +41,7 @@ class RunProblem(Problem):
         return [jnp.pad(x, ((0, 0), (0, capacity - x.shape[1]), (0, 0), (0, 0))) for x in self.arrays]
 
 
-def real(sizes: Sizes, peers: bool) -> Case:
+def training(sizes: Sizes, peers: bool) -> Case:
     span = training_span(sizes)
     mask, problem = span.mask(), RunProblem([span], sizes.heads, sizes.dim)
     problem.ours(mask)
@@ -53,11 +53,11 @@ def real(sizes: Sizes, peers: bool) -> Case:
     found, side = libraries.fastest_known(peers), round(math.sqrt(problem.pairs / sizes.heads) / 128) * 128
     problem.add_prefix_calls(found)
     problem.add_unmasked(", no mask, as many pairs", side, found)
-    return problem.case("Real span", problem.shape)
+    return problem.case("Training span", problem.shape)
 
 
 def capacity(sizes: Sizes, peers: bool) -> Case:
-    """Traced lengths in a buffer that fits any caption."""
+    """Times traced lengths, in a buffer that fits any caption."""
     span, rows = training_span(sizes), capacity_for(training_span(sizes, long_caption=True).rows)
     problem = RunProblem([span], sizes.heads, sizes.dim)
     arrays = problem.padded(rows)
@@ -66,11 +66,11 @@ def capacity(sizes: Sizes, peers: bool) -> Case:
     new_captions = _NewCaptions(span, arrays[:3], same_as=programs[0])
     problem.add("rtcwm_jax, a new caption in each call", "ours", [new_captions], checked=False)
     problem.add_prefix_calls(libraries.fastest_known(peers))
-    return problem.case("Real span in a capacity", f"{problem.shape}, in {rows} rows")
+    return problem.case("Training span, padded, traced lengths", f"{problem.shape}, padded to {rows}")
 
 
 class _NewCaptions(JaxProgram):
-    """From a caption's length on the host to the output. The lengths are close, so the work is the same."""
+    """Builds the mask from a new caption length in each call. The lengths are close, so the work is equal."""
 
     def __init__(self, span: Span, arrays: Sequence[Array], same_as: Any) -> None:
         super().__init__(rj.attention, same_as=same_as)
@@ -79,7 +79,7 @@ class _NewCaptions(JaxProgram):
 
 
 def jvp(sizes: Sizes, _peers: bool) -> Case:
-    """The output and its tangent, for tangents of q, k and v. No fused peer has it."""
+    """Times the output and its tangent, for tangents of q, k and v. No fused peer can do this."""
     span = training_span(sizes)
     arrays = [normal(seed, (1, span.rows, sizes.heads, sizes.dim)) for seed in range(6)]
     primals, tangents, mask = arrays[:3], arrays[3:], span.mask()
@@ -92,12 +92,12 @@ def jvp(sizes: Sizes, _peers: bool) -> Case:
         Contender("rtcwm_jax", "ours", JaxProgram(with_tangent, primals, tangents, mask), check),
         Contender("rtcwm_jax, forward alone", "yardstick", JaxProgram(rj.attention, *primals, mask), check),
     ]
-    shape = f"{span.rows} rows, {sizes.heads} heads x {sizes.dim}"
-    return Case("Span under jax.jvp", shape, [Comparison("output and tangent", contenders)])
+    shape = f"{span.rows} tokens, {sizes.heads} heads x {sizes.dim}"
+    return Case("Training span under jax.jvp", shape, [Comparison("output and tangent", contenders)])
 
 
 def slower_peers(sizes: Sizes, peers: bool) -> Case:
-    """The span beside the peers that FlashAttention-3 outruns, which are also slow to compile."""
+    """Times the span beside the peers that FlashAttention-3 outruns, which are also slow to compile."""
     span = training_span(sizes)
     mask, problem = span.mask(), RunProblem([span], sizes.heads, sizes.dim)
     problem.ours(mask)
@@ -113,11 +113,11 @@ def slower_peers(sizes: Sizes, peers: bool) -> Case:
             problem.add("the original's FlexAttention", "peer", original)
     matmuls = [_matmuls(flops, sizes.matmul_side) for flops in problem.flops]
     problem.add("bfloat16 matmuls, as many operations", "yardstick", matmuls, checked=False)
-    return problem.case("Real span, without FlashAttention-3", problem.shape)
+    return problem.case("Training span, against FlexAttention and cuDNN", problem.shape)
 
 
 def _matmuls(flops: float, side: int) -> Program:
-    """A chain of products of about `side` cubed, long enough for the card to reach its power limit."""
+    """Returns a chain of matmuls of about `side` cubed, long enough for the card to reach its power limit."""
     count = max(1, round(flops / (2 * side**3)))
     rows = max(128, round(flops / (2 * side**2 * count) / 128) * 128)
 
@@ -134,7 +134,7 @@ def two_captions(sizes: Sizes, peers: bool) -> Case:
     problem = RunProblem([short, long], sizes.heads, sizes.dim)
     problem.ours(short.mask(capacity_for(long.rows), np.array([short.head_rows, long.head_rows], np.int32)))
     problem.add_prefix_calls(libraries.fastest_known(peers))
-    return problem.case("Span, two captions", problem.shape)
+    return problem.case("Training span, ragged batch of 2", problem.shape)
 
 
 def self_forcing(sizes: Sizes, peers: bool) -> Case:
@@ -142,4 +142,4 @@ def self_forcing(sizes: Sizes, peers: bool) -> Case:
     problem = RunProblem([runs], sizes.self_forcing_heads, sizes.dim)
     problem.ours(rj.run_mask(runs.lengths, runs.allows))
     problem.add_prefix_calls(libraries.fastest_known(peers))
-    return problem.case("Self-Forcing layout", problem.shape)
+    return problem.case("Block-causal (Self-Forcing)", problem.shape)

@@ -1,4 +1,4 @@
-"""One denoising step of one chunk against a full cache, beside joining the history for another library."""
+"""Times one chunk's attention over a full KV cache, beside libraries that need the keys in one array."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -21,13 +21,13 @@ NEW_FRAMES, WINDOW = 3, 21
 
 
 class StepProblem(Problem):
-    """The last chunk's queries, and all keys: on one buffer, in pieces as they arrived, and in a cache."""
+    """Holds the last chunk's queries, and all keys in three forms: one buffer, pieces, and a `KVCache`."""
 
     def __init__(self, sizes: Sizes) -> None:
         geometry, heads = sizes.geometry, sizes.heads
         chunks, chunk_rows = geometry.span_chunks, geometry.chunk_rows
         proxy_rows = sizes.duv_rows // chunks
-        # The keys in order of arrival: static rows, then each proxy chunk and its video chunk.
+        # The keys arrive in this order: static tokens, then each proxy chunk and its video chunk.
         lengths = [sizes.head_rows + sizes.audio_rows, *[proxy_rows, chunk_rows] * chunks]
         rows = sum(lengths)
         arrays = random_arrays(1, chunk_rows, rows, heads, heads, sizes.dim, backward=False)
@@ -81,7 +81,7 @@ def rolling_shape(sizes: Sizes) -> tuple[int, str]:
     """Returns the tokens in a frame, and the shape in words."""
     frame_rows = sizes.self_forcing_block_rows // NEW_FRAMES
     heads = f"{sizes.self_forcing_heads} heads x {sizes.dim}"
-    return frame_rows, f"{NEW_FRAMES} frames of {frame_rows} rows in a window of {WINDOW}, {heads}"
+    return frame_rows, f"{NEW_FRAMES} frames of {frame_rows} tokens in a window of {WINDOW}, {heads}"
 
 
 def rolling_cache(sizes: Sizes, peers: bool) -> Case:
@@ -100,4 +100,4 @@ def rolling_cache(sizes: Sizes, peers: bool) -> Case:
         problem.add(
             library.name(" on one buffer"), "peer", library.both_passes(library.attend, problem.arrays)
         )
-    return problem.case("Rolling cache", shape)
+    return problem.case("Rolling KV cache", shape)

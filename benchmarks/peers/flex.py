@@ -1,4 +1,4 @@
-"""Compiled FlexAttention, on contiguous [batch, heads, rows, dim] copies, its own layout."""
+"""Runs compiled FlexAttention on contiguous copies in its own layout, [batch, heads, rows, dim]."""
 
 import importlib
 from collections.abc import Callable, Sequence
@@ -33,13 +33,13 @@ def _rows_first(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _lists(tiles: Tiles) -> tuple[Tensor, Tensor]:
-    """Flex's form of a tile map: how many tiles each row has, and their columns first."""
+    """Returns Flex's form of a block mask: each query block's count of key blocks, and their indices."""
     columns = tiles.to(torch.uint8).argsort(dim=-1, descending=True, stable=True)
     return tiles.sum(-1, dtype=torch.int32), columns.to(torch.int32, memory_format=torch.contiguous_format)
 
 
 def span_mask(span: Span) -> BlockMask:
-    """The span as cheaply as Flex can take it: exact partial and full tiles, and one `and` of run bits."""
+    """Builds the span's cheapest mask for Flex: exact partial and full tiles, and one `and` of run bits."""
     bounds = np.cumsum([0, *span.lengths])
     starts = np.arange(0, span.rows, TILE)[:, None]
     touches = ((starts < bounds[1:]) & (bounds[:-1] < starts + TILE)).astype(int)
@@ -63,13 +63,13 @@ def span_mask(span: Span) -> BlockMask:
 
 
 def original_span_mask(span: Span) -> BlockMask:
-    """The PyTorch original's own mask, which reads the released model's sizes when it is imported."""
+    """Builds the PyTorch original's mask. Its module reads the model's sizes when it is imported."""
     original = importlib.import_module("rtcwm.model.masks")
     return original.df_mask(span.head_rows, span.duv_rows, span.audio_rows, span.n_chunks, DEVICE)
 
 
 def builder(rule: Rule, batch: int, rows: int) -> Callable[[], BlockMask]:
-    """A compiled build of the mask."""
+    """Returns a compiled function that builds the mask."""
     return lambda: _create_block_mask(rule, batch, None, rows, rows, device=DEVICE)
 
 
@@ -81,13 +81,13 @@ def array_mask(array: Bool[Array, "batch 1 rows rows"]) -> Callable[[], BlockMas
 
 
 def building(rule: Rule, rows: int) -> Program:
-    """The build alone; its value is the tiles that the rule touches."""
+    """Times only the building of the mask. The tiles that the rule touches are checked."""
     build = builder(rule, 1, rows)
     return TorchProgram(lambda: [build()], [], arrange=lambda masks: [masks[0].to_dense()])
 
 
 def programs(mask: Callable[[], BlockMask], arrays: Sequence[Array]) -> list[Program]:
-    """The forward and, on a GPU, the training program. Each call asks for `mask()`."""
+    """Returns the forward and, on a GPU, the training program. Each call asks for `mask()`."""
     *inputs, dout = heads_first(arrays)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -99,7 +99,7 @@ def programs(mask: Callable[[], BlockMask], arrays: Sequence[Array]) -> list[Pro
 
 
 def selection_programs(selection: rj.BlockSelection, arrays: Sequence[Array]) -> list[Program]:
-    """As `programs`. The lists are built in every call, and those by key only if a backward reads them."""
+    """These programs build the tile lists in every call, and their transpose only for a backward."""
     keep, blocks = to_torch(selection.keep), (selection.block_q, selection.block_kv)
     nothing = [_lists(torch.zeros_like(tiles)) for tiles in (keep, keep.mT)]
 
@@ -128,7 +128,7 @@ class _NarrowBackward(TorchProgram):
         from torch._inductor.choices import InductorChoices
         from torch._inductor.template_heuristics.triton import FlexBwDConfig
 
-        # Two blocks of either kind fit one multiprocessor's shared memory.
+        # Two CTAs of either kind fit in one SM's shared memory.
         narrow = [FlexBwDConfig(64, 64, 64, 64, 2, 4), FlexBwDConfig(32, 64, 64, 32, 3, 4)]
         with mock.patch.object(InductorChoices, "get_flex_attention_bwd_configs", return_value=narrow):
             super().prepare()

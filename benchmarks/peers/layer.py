@@ -1,4 +1,4 @@
-"""The real model's attention layer in torch: cuBLAS, a compiled norm and rotation, and prefix calls."""
+"""Runs H3's attention layer in torch, with cuBLAS, a compiled norm and rotation, and prefix calls."""
 
 from collections.abc import Callable, Sequence
 
@@ -33,8 +33,8 @@ def training_program(
     dy: Float[Array, "1 rows features"],
 ) -> Program:
     """Gives y and the gradients of x and `weights`: qkv, the gains of q and k, and the output projection."""
-    turns = to_torch(angles)[:, :, None]
-    cos, sin = turns.cos(), turns.sin()
+    theta = to_torch(angles)[:, :, None]
+    cos, sin = theta.cos(), theta.sin()
 
     def layer(x: Tensor, qkv: Tensor, q_gain: Tensor, k_gain: Tensor, projection: Tensor) -> Tensor:
         q, k, v = linear(x, qkv).unflatten(-1, (3, -1, len(q_gain))).unbind(2)

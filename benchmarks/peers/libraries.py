@@ -1,4 +1,4 @@
-"""Other people's attention kernels behind one interface, so that a case is written once for all of them."""
+"""Puts other attention kernels behind one interface, so that a case is written once for all of them."""
 
 import functools
 import importlib
@@ -18,10 +18,10 @@ from benchmarks.jax_programs import JaxProgram
 
 @dataclass(frozen=True)
 class Library:
-    """Functions of this library's own arrays, [batch, rows, heads, dim].
+    """A library's functions take its own arrays, of [batch, rows, heads, dim].
 
-    `attend(q, k, v, causal=False)`; with `has_window` it also takes `left=`.
-    `documents(q, k, v, bounds, longest)` is causal inside each stretch of one sample.
+    `attend(q, k, v, causal=False)` also takes `left=` if the library `has_window`.
+    `documents(q, k, v, bounds, longest)` is causal varlen attention on one packed sample.
     """
 
     kernel: str
@@ -55,7 +55,7 @@ class Library:
         cotangents: Sequence[Array] = (),
         arrange: Callable[[Sequence[Array]], list[Array]] = list,
     ) -> Program:
-        """`function(*inputs)`, one array or a list, and with `cotangents` the gradients of all inputs."""
+        """Returns a program of `function(*inputs)`, and with `cotangents` of all inputs' gradients too."""
         if self.in_torch:
             programs = _torch_programs()
             inputs, cotangents = ([self.adopt(x) for x in arrays] for arrays in (inputs, cotangents))
@@ -71,7 +71,7 @@ class Library:
         return JaxProgram(step, list(inputs), list(cotangents), arrange=arrange)
 
     def both_passes(self, attend: Callable[..., Any], arrays: Sequence[Array]) -> list[Program | None]:
-        """The forward of `attend(q, k, v)` and, if `arrays` end in a cotangent, its training program."""
+        """Returns the forward of `attend(q, k, v)`, and its training program if `arrays` has a cotangent."""
         trains = self.has_backward and len(arrays) > 3
         return [
             self.program(attend, arrays[:3]),
@@ -92,7 +92,7 @@ def flash2() -> Library:
 
 
 def flash3(peers: bool, *, shared_kv_heads: bool = False) -> list[Library]:
-    """The official FlashAttention-3 if it is installed, else the third-party builds that are.
+    """Returns the official FlashAttention-3 if it is installed, else the third-party builds that are.
 
     They are imported at their first call, so a broken one fails as a contender and stops no case.
     """
@@ -117,7 +117,7 @@ def _runs_flash3() -> bool:
 
 
 def fastest_known(peers: bool) -> list[Library]:
-    """FlashAttention-3, and cuDNN only if that leaves a pass without a peer."""
+    """Returns FlashAttention-3, and cuDNN only if that leaves a pass without a peer."""
     found = flash3(peers)
     return found if not peers or any(each.has_backward for each in found) else [*found, cudnn()]
 
@@ -126,7 +126,7 @@ _SPLITS = (0, 2, 3, 4, 5, 7)
 
 
 def _splits_may_pay(q_shape: Sequence[int], kv_rows: int) -> bool:
-    """FA3 splits keys by itself only if its tiles of queries fill under 80% of an H100's 132 multiprocessors.
+    """FA3 uses split-KV by itself only if its query tiles fill under 80% of an H100's 132 SMs.
 
     With a few times as many tiles, its last wave leaves much of the card idle, which splitting cures too.
     """
@@ -159,7 +159,7 @@ def _in_torch(module: str, build: str, **abilities: bool) -> Library:
 
 
 def overruns(q_rows: int) -> bool:
-    """Whether the JAX build's unmasked backward would write past its scratch rows, and give a wrong dq.
+    """Tells whether the JAX build's unmasked backward would overrun its scratch, and give a wrong dq.
 
     It allocates whole tiles of 128 queries, and at head dim 128 its kernel fills whole tiles of 80.
     """
@@ -167,7 +167,7 @@ def overruns(q_rows: int) -> bool:
 
 
 def _hlo() -> ModuleType:
-    """Below the build's `custom_partitioning`, which one device does not need."""
+    """Returns the layer below the build's `custom_partitioning`, which one device does not need."""
     return importlib.import_module("flash_attn3_jax.flash_hlo")
 
 
@@ -181,8 +181,8 @@ def _forward(q: Array, k: Array, v: Array, causal: bool, window: tuple[int, int]
     return out, (q, k, v, out, lse)
 
 
-def _backward(causal: bool, window: tuple[int, int], kept: tuple, dout: Array) -> tuple[Array, ...]:
-    q, k, v, out, lse = kept
+def _backward(causal: bool, window: tuple[int, int], residuals: tuple, dout: Array) -> tuple[Array, ...]:
+    q, k, v, out, lse = residuals
     rows = q.shape[1]
     if not causal and overruns(rows):
         dout, q, out = (jnp.pad(x, ((0, 0), (0, -rows % 80), (0, 0), (0, 0))) for x in (dout, q, out))

@@ -1,4 +1,4 @@
-"""The peer of `rj.patchify`: patches computed on the CPU by numba, band by band, and uploaded by torch.
+"""Computes patches on the CPU with numba, band by band, and uploads them with torch.
 
 This is the method of the PyTorch original, written anew. Each band goes into a pinned buffer that lives as
 long as the peer, and its upload overlaps the work on the next band.
@@ -29,7 +29,7 @@ def _fma(_context: Any, x: Any, y: Any, z: Any) -> Any:
 
 @cache
 def _taps(size: int) -> tuple[np.ndarray, np.ndarray]:
-    """The two source indices and the two weights of each output position, both [SIDE, 2]."""
+    """Returns the two source indices and the two weights of each output position, both [SIDE, 2]."""
     step = float(np.float32(size) / np.float32(SIDE))
     centre = np.float32((np.arange(SIDE) + 0.5) * step - 0.5).clip(min=0)
     fraction, whole = np.modf(centre)
@@ -94,7 +94,7 @@ class PatchesPeer:
 
 
 class OriginalPatches(PatchesPeer):
-    """The same buffers and uploads, with the bands written by the PyTorch original itself."""
+    """Uses the same buffers and uploads, but the PyTorch original itself writes the bands."""
 
     def _writer(self, rgb: UInt8[np.ndarray, "height width 3"]) -> Callable[[int, np.ndarray], None]:
         original = importlib.import_module("tt_sam3.server.fused_input")

@@ -1,4 +1,4 @@
-"""Attention over runs as unmasked calls of another library, which is the PyTorch original's fast path."""
+"""Computes block-masked attention as unmasked calls of a library, like the PyTorch original."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -58,7 +58,7 @@ class PrefixCalls:
 
 
 def programs(library: Library, layouts: Sequence[Runs], arrays: Sequence[Array]) -> list[Program | None]:
-    """Both passes on (q, k, v, dout), sample by sample, each on its own unpadded rows."""
+    """Returns both passes on (q, k, v, dout). They run sample by sample, without the padding."""
     calls = [PrefixCalls(layout, library) for layout in layouts]
     batch, capacity = arrays[0].shape[:2]
     if [layout.rows for layout in layouts] == [capacity]:

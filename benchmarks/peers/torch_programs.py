@@ -1,4 +1,4 @@
-"""torch functions as programs for the harness, reading JAX's arrays in place, and torch's own attention."""
+"""Makes programs from torch functions, which read JAX's arrays in place, and wraps torch's own attention."""
 
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
@@ -37,7 +37,7 @@ def _synchronize() -> None:
 
 
 class TorchProgram(Program):
-    """`function(*inputs)`, and with `cotangents` the gradients of all inputs too.
+    """Runs `function(*inputs)`, and with `cotangents` takes the gradients of all inputs too.
 
     `function` returns a tensor or a list of them. `arrange`, in torch, and `after`, in JAX, turn outputs
     and gradients into what the check expects, untimed. Inputs that require a gradient make a forward share
@@ -75,7 +75,7 @@ class TorchProgram(Program):
         _synchronize()
 
     def values(self) -> Sequence[Array]:
-        """The first call with the machine to itself, so `fastest_choice` makes its trials here."""
+        """This is the first call with the machine to itself, so `fastest_choice` autotunes here."""
         token = _MAY_TUNE.set(True)
         try:
             results = self.call()
@@ -85,7 +85,7 @@ class TorchProgram(Program):
 
 
 def fastest_choice(call: Callable[[Any], Any], choices: Sequence[Any], shape: Hashable) -> Any:
-    """What `call` is fastest with at this shape: the first choice, unless another is clearly faster."""
+    """Returns the first choice, unless `call` is clearly faster with another at this shape."""
     if shape not in _CHOSEN and _MAY_TUNE.get():
         rounds = [[_device_time(partial(call, choice)) for choice in choices] for _ in range(2)]
         times = [min(pair) for pair in zip(*rounds, strict=True)]
@@ -117,7 +117,7 @@ def _sdpa(
     mask: Bool[Tensor, "batch 1 q_rows kv_rows"] | None = None,
     causal: bool = False,
 ) -> Float[Tensor, "batch q_rows heads dim"]:
-    """One of torch's attentions and no other; on a CPU, its plain one stands in."""
+    """Holds torch's attention to one backend. On a CPU, the plain one stands in."""
     with sdpa_kernel(backend if ON_GPU else SDPBackend.MATH):
         out = torch.nn.functional.scaled_dot_product_attention(
             *(x.transpose(1, 2) for x in (q, k, v)),

@@ -1,4 +1,4 @@
-"""One streaming step of Wan's attention layer in eager torch, with its new keys stored."""
+"""Runs one streaming step of Wan's attention layer in eager torch, and stores its new keys."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -13,7 +13,7 @@ from benchmarks.peers.torch_programs import DEVICE, TorchProgram, to_torch
 NORM_EPSILON = 1e-6
 
 
-def _turns(frames: range, grid: Sequence[int], dim: int) -> Complex[Tensor, "rows 1 pairs"]:
+def _rope_table(frames: range, grid: Sequence[int], dim: int) -> Complex[Tensor, "rows 1 pairs"]:
     places = torch.cartesian_prod(*(torch.tensor(axis) for axis in (frames, *map(range, grid)))).double()
     pairs = (dim // 2 - 2 * (dim // 6), dim // 6, dim // 6)
     angles = [places[:, [axis]] * 1e4 ** -(torch.arange(n).double() / n) for axis, n in enumerate(pairs)]
@@ -39,8 +39,8 @@ def step_program(
     past = [to_torch(array) for array in history]
     windows = [each.clone() for each in past]
     rows, (heads, dim) = x.shape[1], history[0].shape[2:]
-    turns = _turns(range(first_frame, first_frame + rows // (grid[0] * grid[1])), grid, dim)
-    turns = turns.to(torch.complex64 if lean else torch.complex128)
+    rope = _rope_table(range(first_frame, first_frame + rows // (grid[0] * grid[1])), grid, dim)
+    rope = rope.to(torch.complex64 if lean else torch.complex128)
 
     def project(name: str, x: Tensor) -> Tensor:
         return linear(x, named[f"{name}.weight"], named[f"{name}.bias"])
@@ -51,8 +51,8 @@ def step_program(
         else:
             wide = x.float()
             x = (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + NORM_EPSILON)).to(x.dtype) * gain
-        numbers = torch.view_as_complex(x.to(turns.real.dtype).view(1, rows, heads, -1, 2))
-        return torch.view_as_real(numbers * turns).flatten(3).to(x.dtype)
+        numbers = torch.view_as_complex(x.to(rope.real.dtype).view(1, rows, heads, -1, 2))
+        return torch.view_as_real(numbers * rope).flatten(3).to(x.dtype)
 
     def step(x: Tensor) -> Tensor:
         q, k = (normalise_and_rotate(project(name, x), named[f"norm_{name}.weight"]) for name in "qk")
