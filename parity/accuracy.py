@@ -1,22 +1,19 @@
 """How far an attention result is from the recorded one, and how far it may be.
 
-float32 may be off by 1e-5 of the largest value. A 16-bit dtype may be off by twice the error that
-`jax.nn.dot_product_attention` makes in that dtype, plus one ulp of the largest value. That error is taken
-against float64 under the same mask, never against the recording: a wrong mask cannot widen its own tolerance.
+The rule is `rtcwm_jax.reference.tolerance`. The baseline's error is taken against float64 under the same
+mask, never against the recording, so a wrong mask cannot widen its own tolerance.
 """
 
-from functools import cache, partial
-from typing import Any
+from functools import cache
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
-from parity.fixture_format import GRADIENTS, Case
-from parity.replay import Arrays, Check, inputs, rows_first, shape_of, visible, with_gradients
+from parity.fixture_format import Case
+from parity.replay import Arrays, Check, inputs, rows_first, shape_of, visible
+from rtcwm_jax.reference.dense import NAMES, exact
+from rtcwm_jax.reference.tolerance import baseline_errors, max_error, tolerance
 
-FLOAT32_TOLERANCE = 1e-5
-MAX_SCORES = 2**28  # the baseline is dense
+MAX_SCORES = 2**28  # The baseline is dense.
 
 
 def _rows(case: Case) -> np.ndarray:
@@ -32,56 +29,25 @@ def _rows(case: Case) -> np.ndarray:
     return rows
 
 
-def _in_float64(mask: np.ndarray, scale: float, *arrays: np.ndarray) -> Arrays:
-    q, k, v, *dout = (array.astype(np.float64).swapaxes(1, 2) for array in arrays)
-    sharing = q.shape[1] // k.shape[1]
-    k, v = k.repeat(sharing, 1), v.repeat(sharing, 1)
-    scores = np.where(mask, q @ k.mT * scale, -1e300)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    weights *= mask / weights.sum(-1, keepdims=True)
-    results = {"out": weights @ v}
-    for cotangent in dout:
-        pull = scale * weights * (cotangent @ v.mT - (cotangent * results["out"]).sum(-1, keepdims=True))
-        results["dq"] = pull @ k
-        for name, per_head in (("dk", pull.mT @ q), ("dv", weights.mT @ cotangent)):
-            results[name] = per_head.reshape(len(q), -1, sharing, *k.shape[2:]).sum(2)
-    return {name: array.swapaxes(1, 2) for name, array in results.items()}
-
-
-@partial(jax.jit, static_argnums=(1, 2))
-def _baseline(mask: Any, scale: float, scales_q_first: bool, *arrays: Any) -> dict[str, Any]:
-    def attend(q: Any, k: Any, v: Any) -> Any:
-        if scales_q_first:
-            q = (q.astype(jnp.float32) * scale).astype(q.dtype)
-        out = jax.nn.dot_product_attention(
-            q, k, v, mask=mask, scale=1.0 if scales_q_first else scale, implementation="xla"
-        )
-        return jnp.where(mask.any(-1, keepdims=True).swapaxes(1, 2), out, 0)
-
-    return with_gradients(attend, *arrays)
-
-
 @cache
-def _baseline_errors(case: Case, dtype: str, scales_q_first: bool) -> dict[str, float]:
+def _baseline_errors(case: Case, dtype: str, backend: str | None) -> dict[str, float]:
     rows = _rows(case)
-    q, *others = (rows_first(case, array) for array in inputs(case, dtype))
-    arrays, mask = (q[:, rows], *others), visible(case, rows)
-    scale = q.shape[-1] ** -0.5 if case.fields.get("scale") is None else case["scale"]
-    exact, rough = _in_float64(mask, scale, *arrays), _baseline(mask, scale, scales_q_first, *arrays)
-    return {name: float(np.abs(np.asarray(rough[name], np.float64) - exact[name]).max()) for name in exact}
+    q, k, v, *dout = (rows_first(case, array) for array in inputs(case, dtype))
+    call = q[:, rows], k, v, dout[0] if dout else None, visible(case, rows), case.fields.get("scale")
+    return dict(zip(NAMES, baseline_errors(exact(*call), *call, backend), strict=False))
 
 
 def _tolerance(check: Check, name: str, largest: float) -> float:
     if check.dtype in ("float32", "float64"):
-        return FLOAT32_TOLERANCE * largest
-    ulp = float(jnp.finfo(check.dtype).eps) * 2.0 ** (np.frexp(largest)[1] - 1)
-    return 2 * _baseline_errors(check.case, check.dtype, check.backend == "splash")[name] + ulp
+        return tolerance(check.dtype, largest)
+    backend = "splash" if check.backend == "splash" else None  # The others share one cached baseline.
+    return tolerance(check.dtype, largest, _baseline_errors(check.case, check.dtype, backend)[name])
 
 
 def errors(check: Check, results: Arrays) -> dict[str, tuple[float, float]]:
     """The largest error of each recorded result and its tolerance, both relative to the largest value."""
     case, rows, found = check.case, _rows(check.case), {}
-    for name in ("out", *GRADIENTS):
+    for name in NAMES:
         if (recorded := case[name]) is None:
             continue
         expected, got = (rows_first(case, array).astype(np.float64) for array in (recorded, results[name]))
@@ -97,9 +63,8 @@ def errors(check: Check, results: Arrays) -> dict[str, tuple[float, float]]:
         if not np.isfinite(expected).all():
             raise ValueError(f"{case.name}: the recorded {name} is not finite")
         largest = float(np.abs(expected).max()) or 1.0
-        tolerance = _tolerance(check, name, largest)
-        if recorded.itemsize == 2:  # then the recording has an error of its own
-            tolerance += _tolerance(Check(case, "", recorded.dtype.name), name, largest)
-        error = np.nan_to_num(np.abs(got - expected), nan=np.inf, posinf=np.inf).max()
-        found[name] = float(error / largest), float(tolerance / largest)
+        bound = _tolerance(check, name, largest)
+        if recorded.itemsize == 2:  # The recording has an error of its own.
+            bound += _tolerance(Check(case, "", recorded.dtype.name), name, largest)
+        found[name] = max_error(got, expected) / largest, bound / largest
     return found

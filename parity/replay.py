@@ -10,7 +10,7 @@ from jaxtyping import Bool
 
 import rtcwm_jax as rj
 from parity.fixture_format import GRADIENTS, SPAN_LENGTHS, Case
-from rtcwm_jax.demo.reference import span_rule
+from rtcwm_jax.reference.visibility import span_visibility
 
 # All the committed small spans fit in one step, so that they share a compilation.
 CAPACITY_STEP = 600
@@ -68,10 +68,9 @@ def _mask(case: Case, capacity: int | None = None) -> Any:
 
 
 def visible(case: Case, rows: np.ndarray) -> Bool[np.ndarray, "batch heads rows kv_rows"]:
-    """The keys that each of `rows` sees, by our rule."""
+    """The keys that each of `rows` sees, without the library's masks."""
     if case.kind == "span":
-        run, allows = span_mask(case, span_rule)
-        return allows[run[rows]][None, None, :, run]
+        return span_mask(case, span_visibility).sees(rows)[None, None]
     q_rows, keys = shape_of(case, "q")[1], np.arange(shape_of(case, "k")[1])
     if case.kind == "block_sparse":
         return case["keep"][:, :, rows // case["block_q"]][..., keys // case["block_kv"]] != 0
@@ -105,7 +104,7 @@ def refusal(check: Check) -> str | None:
     return None
 
 
-def with_gradients(attend: Callable[..., Any], q: Any, k: Any, v: Any, dout: Any = None) -> dict[str, Any]:
+def _with_gradients(attend: Callable[..., Any], q: Any, k: Any, v: Any, dout: Any = None) -> dict[str, Any]:
     if dout is None:
         return {"out": attend(q, k, v)}
     out, pull_back = jax.vjp(attend, q, k, v)
@@ -121,7 +120,7 @@ _ENTRY_POINTS: dict[str, Callable[..., Any]] = {
 
 @partial(jax.jit, static_argnames=("kind", "backend", "scale", "is_causal"))
 def _run(arrays: list[Any], mask: Any, kind: str, **options: Any) -> dict[str, Any]:
-    return with_gradients(lambda q, k, v: _ENTRY_POINTS[kind](q, k, v, mask, **options), *arrays)
+    return _with_gradients(lambda q, k, v: _ENTRY_POINTS[kind](q, k, v, mask, **options), *arrays)
 
 
 def replay(check: Check) -> Arrays:

@@ -12,9 +12,9 @@ import numpy as np
 from flax import nnx
 
 import rtcwm_jax as rj
-from parity.accuracy import FLOAT32_TOLERANCE
 from parity.fixture_format import Case
 from rtcwm_jax.backends.registry import BACKENDS
+from rtcwm_jax.reference.tolerance import max_error, tolerance
 
 RUNS = ("stream", "block_causal", "teacher_forcing")
 
@@ -153,7 +153,7 @@ def _replay(check: LayerCheck) -> dict[str, tuple[Any, Any]]:
 def errors(check: LayerCheck) -> dict[str, tuple[float, float]]:
     """The largest error of each result and its tolerance, both relative to the largest value.
 
-    bfloat16 may be off by twice the error that the original makes in it, plus one ulp.
+    In bfloat16 the baseline is the original layer, whose errors were recorded.
     """
     found = {}
     for name, pair in _replay(check).items():
@@ -161,10 +161,7 @@ def errors(check: LayerCheck) -> dict[str, tuple[float, float]]:
         if got.shape != expected.shape:
             raise ValueError(f"{check.case.name}: {name} must be {got.shape}, got {expected.shape}")
         largest = float(np.abs(expected).max()) or 1.0
-        tolerance = FLOAT32_TOLERANCE * largest
-        if check.dtype == "bfloat16":
-            ulp = float(jnp.finfo(jnp.bfloat16).eps) * 2.0 ** (np.frexp(largest)[1] - 1)
-            tolerance = 2 * check.case["bfloat16_errors"][name] + ulp
-        error = np.nan_to_num(np.abs(got - expected), nan=np.inf, posinf=np.inf).max()
-        found[name] = float(error / largest), float(tolerance / largest)
+        baseline_error = check.case["bfloat16_errors"][name] if check.dtype == "bfloat16" else 0.0
+        bound = tolerance(check.dtype, largest, baseline_error)
+        found[name] = max_error(got, expected) / largest, bound / largest
     return found

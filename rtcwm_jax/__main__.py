@@ -12,11 +12,12 @@ import numpy as np
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from rtcwm_jax.demo import reference
+from rtcwm_jax.reference.dense import NAMES, exact
+from rtcwm_jax.reference.tolerance import BFLOAT16_TOLERANCE
+from rtcwm_jax.reference.visibility import span_visibility
 
 HEAD_ROWS, DUV_ROWS, AUDIO_ROWS, CHUNKS, HEADS, DIM = 3655, 1980, 340, 6, 56, 128
-# Attention in bfloat16 lands near 3e-3; one wrong row among the checked ones gives about 6e-2.
-CHECKED_ROWS, TOLERANCE = 256, 1e-2
+CHECKED_ROWS = 256
 
 
 @jax.jit
@@ -27,8 +28,8 @@ def _forward_and_backward(q: Array, k: Array, v: Array, dout: Array, mask: objec
 
 def demonstrate(span: tuple[int, int, int, int], geometry: rj.Geometry, heads: int, calls: int) -> bool:
     """Prints the backend, the speed and the error on `span`; returns whether the error is in bounds."""
-    run, allows = reference.span_rule(*span, geometry=geometry)
-    rows, pairs = len(run), int(np.bincount(run) @ allows @ np.bincount(run))
+    visibility = span_visibility(*span, geometry=geometry)
+    rows, pairs = len(visibility.query_group), visibility.pairs()
     shape = (1, rows, heads, DIM)
     q, k, v, dout = (jax.random.normal(jax.random.key(seed), shape).astype(jnp.bfloat16) for seed in range(4))
     mask = rj.df_mask(*span, geometry=geometry)
@@ -50,22 +51,22 @@ def demonstrate(span: tuple[int, int, int, int], geometry: rj.Geometry, heads: i
     teraflops = 14 * pairs * heads * DIM / seconds / 1e12
     _say("speed", f"{seconds * 1e3:.1f} ms forward with backward, {teraflops:.3g} TFLOP/s")
 
-    errors = _errors([q, k, v, dout, *results], checked, allows[run[checked]][:, run])
-    right = all(error <= TOLERANCE for error in errors.values())
+    errors = _errors([q, k, v, dout, *results], checked, visibility.sees(checked))
+    right = all(error <= BFLOAT16_TOLERANCE for error in errors.values())
     _say("error", ", ".join(f"{name} {error:.1e}" for name, error in errors.items()))
     verdict = "OK: within" if right else "WRONG: not within"
-    _say("check", f"{verdict} {TOLERANCE:.0e} of float64 attention, relative, on sampled rows")
+    _say("check", f"{verdict} {BFLOAT16_TOLERANCE:.0e} of float64 attention, relative, on sampled rows")
     return right
 
 
 def _errors(arrays: Sequence[Array], checked: np.ndarray, allowed: np.ndarray) -> dict[str, float]:
-    """Relative errors in the last head."""
-    q, k, v, dout, out, dq, dk, dv = (np.asarray(x[0, :, -1], np.float64) for x in arrays)
-    wanted = reference.attention(q[checked], k, v, dout[checked], allowed)
-    found = {"out": out[checked], "dq": dq[checked], "dk": dk, "dv": dv}
+    """Returns the relative L2 errors in the last head."""
+    q, k, v, dout, out, dq, dk, dv = (np.asarray(x[:, :, -1:], np.float64) for x in arrays)
+    wanted = exact(q[:, checked], k, v, dout[:, checked], allowed)
+    found = out[:, checked], dq[:, checked], dk, dv
     return {
         name: float(np.linalg.norm(got - true) / np.linalg.norm(true))
-        for (name, got), true in zip(found.items(), wanted, strict=True)
+        for name, got, true in zip(NAMES, found, wanted, strict=False)
     }
 
 

@@ -2,14 +2,13 @@
 
 import numpy as np
 
+from rtcwm_jax.reference.dense import exact
+from rtcwm_jax.reference.tolerance import FLOAT32_TOLERANCE
+
 
 def attend(q, k, v, allowed=True):
     """One sample's [rows, heads, dim]. `allowed` is [q rows, kv rows]."""
-    q, k, v = (np.asarray(x, np.float64) for x in (q, k, v))
-    k, v = (x.repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = np.where(allowed, np.einsum("qhd,khd->hqk", q, k) / np.sqrt(q.shape[-1]), -np.inf)
-    weights = np.exp(scores - scores.max(-1, keepdims=True))
-    return np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+    return exact(*(np.asarray(x)[None] for x in (q, k, v)), None, allowed)[0][0]
 
 
 def rotate(x, positions, pairs, interleaved):
@@ -33,7 +32,7 @@ def frames_seen(first, end, window, sink):
     return [f for f in range(end) if f >= first or f < sink or f >= end - (window - sink)]
 
 
-def assert_close(got, wanted, share=1e-5):
+def assert_close(got, wanted, share=FLOAT32_TOLERANCE):
     """Within a share of the largest value: the contract's tolerance for float32."""
     np.testing.assert_allclose(got, wanted, rtol=0, atol=share * np.abs(wanted).max(), equal_nan=False)
 

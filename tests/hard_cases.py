@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import rtcwm_jax as rj
+from rtcwm_jax.reference.tolerance import baseline, max_error, tolerance
 from tests.cases import Case
-from tests.oracle import assert_accurate, dense_causal, dense_runs, one_ulp, random_inputs
+from tests.oracle import assert_accurate, dense_causal, dense_runs, random_inputs
 
 KEYS = 1300  # ten steps of 128 and a ragged one
 
@@ -162,12 +163,6 @@ def check_forward(case, backend):
     assert_accurate([out], *case.inputs, case.allowed, backend=backend)
 
 
-def _dense(q, k, v, allowed):
-    """`jax.nn`'s XLA path, with zeros for a row that sees no key."""
-    out = jax.nn.dot_product_attention(q, k, v, mask=allowed, implementation="xla")
-    return jnp.where(allowed.any(-1).mT[..., None], out, 0)
-
-
 def check_tangent(case, backend):
     """Within twice the error of `jax.nn` in the same dtype, as the gradients are."""
     q, k, v, dq = case.inputs
@@ -178,9 +173,9 @@ def check_tangent(case, backend):
         arguments = jax.tree.map(lambda x: x.astype(dtype), (point, direction))
         return np.asarray(jax.jit(functools.partial(jax.jvp, function))(*arguments)[1], np.float64)
 
-    dense = functools.partial(_dense, allowed=allowed)
+    dense = functools.partial(baseline, allowed=allowed)
     with jax.default_matmul_precision("highest"):
         wanted = tangent(dense, np.float32)
     got = tangent(functools.partial(rj.attention, mask=case.mask, backend=backend, **case.options), q.dtype)
-    bound = 2 * abs(tangent(dense, q.dtype) - wanted).max() + one_ulp(wanted, q.dtype)
-    assert abs(got - wanted).max() <= bound
+    bound = tolerance(q.dtype, abs(wanted).max(), max_error(tangent(dense, q.dtype), wanted))
+    assert max_error(got, wanted) <= bound < np.inf

@@ -5,8 +5,9 @@ import argparse
 import numpy as np
 
 from rtcwm_jax.backends import ampere, registry
+from rtcwm_jax.reference.dense import exact
 from tests import cases, hard_cases
-from tests.oracle import both_passes, exact
+from tests.oracle import both_passes
 
 if __name__ == "__main__":
     registry.BACKENDS |= {

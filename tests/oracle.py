@@ -7,7 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 import rtcwm_jax as rj
-from benchmarks.oracle import NAMES, exact, span_visibility
+from rtcwm_jax.reference.dense import NAMES, exact
+from rtcwm_jax.reference.tolerance import FLOAT32_TOLERANCE, baseline_errors, max_error, tolerance
+from rtcwm_jax.reference.visibility import span_visibility
 
 # Head 37, six proxy chunks of 10, audio 5, six video chunks of 50: 402 rows.
 TOY = rj.Geometry(frame_rows=10, chunk_frames=5)
@@ -42,49 +44,17 @@ def dense_causal(q_rows, kv_rows, diagonal=None):
     return np.tri(q_rows, kv_rows, kv_rows - q_rows if diagonal is None else diagonal, dtype=bool)
 
 
-@jax.numpy_dtype_promotion("standard")  # which jax.nn needs for 16 bits
-@jax.numpy_rank_promotion("allow")
-@functools.partial(jax.jit, static_argnames=("scale", "scale_q"))
-def _baseline(q, k, v, dout, allowed, scale, scale_q):
-    scale = q.shape[3] ** -0.5 if scale is None else scale
-    before, scale = (scale, 1.0) if scale_q else (1.0, scale)
-
-    def attend(q, k, v):
-        q = (q.astype(jnp.float32) * before).astype(q.dtype)
-        if q.dtype == jnp.float16:  # jax.nn asks for a matmul that CPUs lack; this is its arithmetic
-            k, v = (x.repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
-            scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32)
-            scores *= scale
-            out = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=allowed).astype(q.dtype), v)
-        else:
-            out = jax.nn.dot_product_attention(q, k, v, mask=allowed, scale=scale, implementation="xla")
-        return jnp.where(allowed.any(-1).mT[..., None], out, 0)  # jax.nn averages V for a row with no key
-
-    out, pull_back = jax.vjp(attend, q, k, v)
-    return out, *pull_back(dout)
-
-
-def one_ulp(x, dtype):
-    """The spacing of `dtype` at the largest value of `x`."""
-    return float(jnp.finfo(dtype).eps) * 2 ** np.floor(np.log2(np.abs(x).max()))
-
-
 def tolerances(wanted, q, k, v, dout, allowed=True, scale=None, backend=None):
-    """The largest errors allowed in (out, dq, dk, dv), given their exact values.
+    """Returns the largest errors allowed in (out, dq, dk, dv), given their exact values.
 
-    Twice that of `jax.nn.dot_product_attention` plus one ulp of the largest value, or for float32 1e-5 of
-    it. Splash needs q scaled beforehand, so its baseline gets the same. Where softmax is constant, dq and
-    dk are sums that cancel to exactly zero and have no largest value to go by: there the bound is
-    float32's, for terms of size one.
+    Where softmax is constant, dq and dk are sums that cancel to exactly zero and have no largest value to
+    go by. There the bound is float32's, for terms of size one.
     """
-    cancels = [np.abs(x).max() < 1e-12 for x in wanted[:4]]
-    if q.dtype == np.float32:
-        return [1e-5 * (1 if zero else np.abs(x).max()) for x, zero in zip(wanted, cancels, strict=False)]
-    pairs = np.broadcast_to(allowed, (q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
-    theirs = _baseline(q, k, v, dout, pairs, scale, backend == "splash")
+    is_float32 = q.dtype == np.float32
+    errors = [0.0] * 4 if is_float32 else baseline_errors(wanted, q, k, v, dout, allowed, scale, backend)
     return [
-        1e-5 if zero else 2 * np.abs(np.asarray(got, np.float64) - want).max() + one_ulp(want, q.dtype)
-        for got, want, zero in zip(theirs, wanted, cancels, strict=False)
+        FLOAT32_TOLERANCE if (largest := np.abs(want).max()) < 1e-12 else tolerance(q.dtype, largest, error)
+        for want, error in zip(wanted, errors, strict=False)
     ]
 
 
@@ -92,10 +62,10 @@ def assert_accurate(results, q, k, v, dout, allowed=True, scale=None, backend=No
     """Holds `results`, which are (out,) or (out, dq, dk, dv), to the contract."""
     wanted = exact(q, k, v, dout, allowed, scale)
     bounds = tolerances(wanted, q, k, v, dout, allowed, scale, backend)
-    for got, name, want, tolerance in zip(results, NAMES, wanted, bounds, strict=False):
+    for got, name, want, bound in zip(results, NAMES, wanted, bounds, strict=False):
         assert (got.shape, got.dtype) == (want.shape, q.dtype), name
-        error = np.abs(np.asarray(got, np.float64) - want).max()
-        assert error <= tolerance, f"{name} is off by {error:.3g}; the contract allows {tolerance:.3g}"
+        error = max_error(got, want)
+        assert error <= bound < np.inf, f"{name} is off by {error:.3g}; the contract allows {bound:.3g}"
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "scale", "is_causal", "reproducible", "sharding"))

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from benchmarks.oracle import full_visibility, span_visibility
 from rtcwm_jax import devices
 from rtcwm_jax.backends import ampere, registry
+from rtcwm_jax.reference.visibility import full_visibility, span_visibility
 from tests import cases
 from tests.oracle import REAL_SPAN, both_passes
 from tests.test_hopper_real_size import assert_right, largest_differences, random_arrays

@@ -12,6 +12,8 @@ from hypothesis import strategies as st
 
 import rtcwm_jax as rj
 from rtcwm_jax.devices import gpu_generation
+from rtcwm_jax.reference.dense import exact
+from rtcwm_jax.reference.tolerance import one_ulp
 from tests import cases
 from tests.conftest import GPU_KERNELS
 from tests.oracle import (
@@ -22,8 +24,6 @@ from tests.oracle import (
     dense_causal,
     dense_runs,
     dense_span,
-    exact,
-    one_ulp,
     random_inputs,
     tolerances,
 )

@@ -1,18 +1,17 @@
 """The demo."""
 
 import jax.numpy as jnp
-import numpy as np
 import pytest
 
 import rtcwm_jax as rj
 from rtcwm_jax import __main__ as demo
-from rtcwm_jax.demo import reference
+from rtcwm_jax.reference.visibility import span_visibility
 from tests.oracle import TOY, TOY_SPAN
 
 
 def test_the_demo_runs_the_real_span():
-    run, allows = reference.span_rule(demo.HEAD_ROWS, demo.DUV_ROWS, demo.AUDIO_ROWS, demo.CHUNKS)
-    assert (len(run), np.bincount(run) @ allows @ np.bincount(run)) == (36215, 736_779_775)
+    seen = span_visibility(demo.HEAD_ROWS, demo.DUV_ROWS, demo.AUDIO_ROWS, demo.CHUNKS)
+    assert (len(seen.query_group), seen.pairs()) == (36215, 736_779_775)
 
 
 def test_the_demo_prints_backend_speed_and_error(capsys):
@@ -26,8 +25,8 @@ def test_the_demo_prints_backend_speed_and_error(capsys):
 
 
 def test_the_demo_fails_when_the_library_and_the_oracle_disagree(capsys, monkeypatch):
-    other_rule = reference.span_rule(*TOY_SPAN, static_sees_first=False, geometry=TOY)
-    monkeypatch.setattr(reference, "span_rule", lambda *_, **__: other_rule)
+    other_rule = span_visibility(*TOY_SPAN, static_sees_first=False, geometry=TOY)
+    monkeypatch.setattr(demo, "span_visibility", lambda *_, **__: other_rule)
     assert not demo.demonstrate(TOY_SPAN, TOY, heads=1, calls=1)
     assert "WRONG" in capsys.readouterr().out
 

@@ -14,7 +14,8 @@ from rtcwm_jax.backends import registry
 from rtcwm_jax.backends.interface import Backend
 from rtcwm_jax.backends.xla import XLA
 from rtcwm_jax.core.primitive import arrays_of
-from tests.oracle import TOY, dense_span, exact, random_inputs
+from rtcwm_jax.reference.dense import exact
+from tests.oracle import TOY, dense_span, random_inputs
 
 MASK = rj.df_mask([3, 20], 12, 0, 1, geometry=TOY, capacity=90)
 ALLOWED = np.stack([dense_span(head, 12, 0, 1, capacity=90) for head in (3, 20)])[:, None]

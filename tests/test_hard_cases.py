@@ -70,7 +70,7 @@ def test_each_length_of_step_for_few_keys(keys):
 
 @needs_hopper
 @pytest.mark.parametrize(
-    ("reproducible", "sms"), [(False, 2), (False, scheduler.NUM_SMS), (True, order.CORES)]
+    ("reproducible", "sms"), [(False, 2), (False, scheduler.NUM_SMS), (True, scheduler.NUM_SMS)]
 )
 def test_groups_of_heads_whole_and_in_parts(reproducible, sms, monkeypatch):
     monkeypatch.setattr(scheduler, "NUM_SMS", sms)

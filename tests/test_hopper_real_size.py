@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from benchmarks.oracle import BFLOAT16_TOLERANCE, full_visibility, sample_attention, span_visibility
 from rtcwm_jax import devices
+from rtcwm_jax.reference.sampled import sample_attention
+from rtcwm_jax.reference.tolerance import BFLOAT16_TOLERANCE
+from rtcwm_jax.reference.visibility import full_visibility, span_visibility
 from tests.oracle import REAL_SPAN, both_passes
 
 pytestmark = [

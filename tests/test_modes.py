@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
+from rtcwm_jax.reference.dense import exact
 from tests import kinds
-from tests.oracle import assert_accurate, both_passes, dense_runs, exact, random_inputs
+from tests.oracle import assert_accurate, both_passes, dense_runs, random_inputs
 
 PADDED = rj.run_mask([20, 18], np.tri(2, dtype=bool), capacity=44)
 ALLOWED = dense_runs([20, 18], [20, 18], np.tri(2), 44, 44)

@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from benchmarks.oracle import Visibility, exact, full_visibility, sample_attention, span_visibility
+from rtcwm_jax.reference.dense import exact
+from rtcwm_jax.reference.sampled import sample_attention
+from rtcwm_jax.reference.visibility import Visibility, full_visibility, span_visibility
 
 TOY = rj.Geometry(frame_rows=10)
 SPAN = (37, 60, 5, 6)

@@ -16,7 +16,7 @@ ROOT = Path(__file__).parents[1]
 
 # The video window grows by one chunk, in every module that holds the rule.
 OFF_BY_ONE_CHUNK = """
-import dataclasses, sys, pytest, rtcwm_jax as rj, rtcwm_jax.demo.reference
+import dataclasses, sys, pytest, rtcwm_jax as rj
 right = rj.df_allows
 def wrong(*call, geometry):
     return right(*call, geometry=dataclasses.replace(geometry, span_chunks=geometry.span_chunks + 1))

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
+from rtcwm_jax.reference.dense import exact
 from tests import kinds
-from tests.oracle import both_passes, exact, random_inputs
+from tests.oracle import both_passes, random_inputs
 
 
 @pytest.mark.parametrize("value_dim", [8, pytest.param(40, marks=pytest.mark.slow)])

@@ -15,7 +15,8 @@ import rtcwm_jax as rj
 from benchmarks.tpu_compiler import collectives
 from pallas_kernels.private_jax import check_varying_axes
 from rtcwm_jax.devices import HOPPER, gpu_generation
-from tests.oracle import assert_accurate, both_passes, dense_span, exact, random_inputs
+from rtcwm_jax.reference.dense import exact
+from tests.oracle import assert_accurate, both_passes, dense_span, random_inputs
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 SMALL = rj.Geometry(frame_rows=2, chunk_frames=2, span_chunks=3)

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from tests.oracle import TOY, assert_accurate, both_passes, dense_span, exact, random_inputs
+from rtcwm_jax.reference.dense import exact
+from tests.oracle import TOY, assert_accurate, both_passes, dense_span, random_inputs
 
 
 def test_vmap_over_queries_with_shared_keys(backend):

@@ -1,1 +1,0 @@
-"""What `python -m rtcwm_jax` needs beyond the library."""
