@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from benchmarks.idle import gpu_watch
-from benchmarks.oracle import BFLOAT16_TOLERANCE
 from benchmarks.records import Record
+from rtcwm_jax.reference.tolerance import BFLOAT16_TOLERANCE
 
 # A peer or yardstick that is this many times slower than the best of its role takes no more turns.
 _FAR_BEHIND = 1.12

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, BFloat16
 
 from benchmarks.harness import Check, Program
-from benchmarks.oracle import sample_attention
+from rtcwm_jax.reference.sampled import sample_attention
 
 # The results of queued calls may all be alive at once: never more than twice this, or than two calls'.
 _QUEUED_BYTES = 1 << 30
@@ -37,7 +37,7 @@ def attention_flops(pairs: int, dim: int, *, backward: bool) -> float:
     return (14.0 if backward else 4.0) * pairs * dim
 
 
-def oracle_check(*arrays: Array, **options: Any) -> Check:
+def reference_check(*arrays: Array, **options: Any) -> Check:
     """Returns a check against float64 attention on (q, k, v) or (q, k, v, dout)."""
     expected = sample_attention(*arrays, **options)
     # Compiles the comparison now, beside other cases' work.

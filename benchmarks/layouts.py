@@ -7,8 +7,8 @@ import numpy as np
 from jaxtyping import Bool
 
 import rtcwm_jax as rj
-from benchmarks.oracle import span_visibility
 from benchmarks.sizes import Sizes
+from rtcwm_jax.reference.visibility import span_visibility
 
 
 @dataclass(frozen=True)

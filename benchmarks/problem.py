@@ -8,10 +8,10 @@ from jaxtyping import Array
 
 import rtcwm_jax as rj
 from benchmarks.harness import Case, Comparison, Contender, Program, Role
-from benchmarks.jax_programs import JaxProgram, attention_flops, normal, oracle_check, with_backward
-from benchmarks.oracle import Visibility, full_visibility
+from benchmarks.jax_programs import JaxProgram, attention_flops, normal, reference_check, with_backward
 from benchmarks.peers import libraries
 from benchmarks.records import FORWARD, TRAINING
+from rtcwm_jax.reference.visibility import Visibility, full_visibility
 
 
 def random_arrays(
@@ -34,7 +34,7 @@ class Problem:
 
         batch, _, heads, dim = arrays[0].shape
         self.arrays = arrays
-        self.check = oracle_check(*arrays, visibility=visibility)
+        self.check = reference_check(*arrays, visibility=visibility)
         repeats = batch // len(seen) * (heads // len(seen[0]))
         self.pairs = repeats * sum(each.pairs() for sample in seen for each in sample)
         self.flops = [attention_flops(self.pairs, dim, backward=flag) for flag in (False, True)]
@@ -72,7 +72,7 @@ class Problem:
         arrays = [
             x if count == x.shape[1] else x[:, :count] for x, count in zip(self.arrays, counts, strict=False)
         ]
-        check = oracle_check(*arrays, visibility=full_visibility(q_rows, rows)) if found else None
+        check = reference_check(*arrays, visibility=full_visibility(q_rows, rows)) if found else None
         for backward, contenders in enumerate(self._passes):
             for library in [each for each in found if each.has_backward or not backward][:1]:
                 program = library.program(library.attend, arrays[:3], arrays[3 : 3 + backward])

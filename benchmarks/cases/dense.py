@@ -7,10 +7,10 @@ from functools import partial
 from jaxtyping import Array
 
 from benchmarks.harness import Case
-from benchmarks.oracle import full_visibility
 from benchmarks.peers import libraries
 from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
+from rtcwm_jax.reference.visibility import full_visibility
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,10 @@ from jaxtyping import Array
 import rtcwm_jax as rj
 from benchmarks.cases.dense import causal_rule
 from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
-from benchmarks.oracle import Visibility, full_visibility, run_visibility
 from benchmarks.peers import libraries
 from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
+from rtcwm_jax.reference.visibility import Visibility, full_visibility, run_visibility
 
 ROWS, HEADS, LEFT, DOCUMENTS = 32768, 16, 4096, 32
 NEIGHBOURS = (5, 15, 15)

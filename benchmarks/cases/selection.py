@@ -10,10 +10,10 @@ from jaxtyping import Array
 import rtcwm_jax as rj
 from benchmarks.harness import Case, from_peer
 from benchmarks.jax_programs import JaxProgram
-from benchmarks.oracle import Visibility
 from benchmarks.peers import libraries
 from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
+from rtcwm_jax.reference.visibility import Visibility
 
 BLOCK_Q, BLOCK_KV = 128, 64
 HEADLINE_DENSITY = 0.3

@@ -13,12 +13,12 @@ from jaxtyping import Array
 
 import rtcwm_jax as rj
 from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
-from benchmarks.jax_programs import JaxProgram, normal, oracle_check
+from benchmarks.jax_programs import JaxProgram, normal, reference_check
 from benchmarks.layouts import Runs, Span, block_causal, capacity_for, training_span
-from benchmarks.oracle import run_visibility
 from benchmarks.peers import libraries, prefix_calls
 from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
+from rtcwm_jax.reference.visibility import run_visibility
 
 
 class RunProblem(Problem):
@@ -83,7 +83,7 @@ def jvp(sizes: Sizes, _peers: bool) -> Case:
     span = training_span(sizes)
     arrays = [normal(seed, (1, span.rows, sizes.heads, sizes.dim)) for seed in range(6)]
     primals, tangents, mask = arrays[:3], arrays[3:], span.mask()
-    check = oracle_check(*primals, tangents=tangents, visibility=run_visibility(span.lengths, span.allows))
+    check = reference_check(*primals, tangents=tangents, visibility=run_visibility(span.lengths, span.allows))
 
     def with_tangent(primals: list[Array], tangents: list[Array], mask: Any) -> tuple[Array, Array]:
         return jax.jvp(lambda *qkv: rj.attention(*qkv, mask), primals, tangents)

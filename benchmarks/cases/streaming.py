@@ -11,10 +11,10 @@ from jaxtyping import Array
 import rtcwm_jax as rj
 from benchmarks.harness import Case
 from benchmarks.jax_programs import JaxProgram
-from benchmarks.oracle import full_visibility
 from benchmarks.peers import libraries
 from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
+from rtcwm_jax.reference.visibility import full_visibility
 
 # Self-Forcing generates 3 frames at a time, in a window of 21.
 NEW_FRAMES, WINDOW = 3, 21
