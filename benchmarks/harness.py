@@ -1,4 +1,4 @@
-"""The one way anything is measured here: prepare, check values, then time in interleaved turns."""
+"""Measures a case: compiles its contenders, checks their values, and times them in interleaved turns."""
 
 import importlib
 import math
@@ -12,18 +12,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-import jax
-
 from benchmarks.idle import gpu_watch
-from benchmarks.oracle import BFLOAT16_TOLERANCE
 from benchmarks.records import Record
-from benchmarks.workers import Line
+from rtcwm_jax.reference.tolerance import BFLOAT16_TOLERANCE
 
 # A peer or yardstick that is this many times slower than the best of its role takes no more turns.
-OUT_OF_THE_RACE = 1.12
+_FAR_BEHIND = 1.12
 DISTURBED = "other work ran on the GPU while this case was timed"
-# What a stopped worker has queued takes a tenth of a second or two, unless it waits for that worker.
-_DRAIN_SECONDS = 0.5
+# How long to wait for an idle GPU, before a case is timed and after.
+_IDLE_SECONDS_BEFORE, _IDLE_SECONDS_AFTER = 4, 0.5
 
 Role = Literal["ours", "peer", "yardstick"]
 Check = Callable[[Sequence[Any]], dict[str, float]]
@@ -35,22 +32,21 @@ class Pace:
 
     turn_seconds: float = 0.4
     turns: int = 5
-    tries_for_an_idle_gpu: int = 5
 
 
 class Program:
-    """Something to time. `call` starts the work, and `wait` returns when the device has finished it."""
+    """A program is what gets timed. `call` starts it, and `wait` returns when the device has finished."""
 
-    # Calls before the first turn, as a share of a turn's length.
+    # The warm-up lasts this share of a turn.
     warm_up = 0.1
 
     def __init__(self, call: Callable[[], Any]) -> None:
         self.call = call
-        # What is known besides time and error.
+        # These go into the record beside the time and the errors.
         self.facts: Record = {}
 
-    def prepare(self, clock: Callable[[], float]) -> None:
-        """Does the slow work of a first call, beside other cases, and holds no more memory afterwards."""
+    def prepare(self) -> None:
+        """Compiles, in parallel with other cases. It must hold no more memory afterwards than before."""
         self.wait(self.call())
 
     def queue(self, calls: int) -> Any:
@@ -60,7 +56,7 @@ class Program:
         return self.call()
 
     def wait(self, result: Any) -> None:
-        """Nothing to do where `call` has waited."""
+        """Blocks until `result` is ready. By default, `call` has already waited."""
 
     def values(self) -> Sequence[Any]:
         """Runs once and returns the arrays to check."""
@@ -68,12 +64,12 @@ class Program:
 
 
 def from_peer(module: str, build: Callable[[Any], Sequence[Program]]) -> Sequence[Program]:
-    """The programs that `build` makes with a module of `benchmarks`.
+    """Imports a module of `benchmarks.peers`, and returns the programs that `build` makes with it.
 
-    If it cannot be imported or they cannot be made, a forward and a training program fail for that reason.
+    If either step raises, it returns a forward and a training program that fail with that error.
     """
     try:
-        return build(importlib.import_module(f"benchmarks.{module}"))
+        return build(importlib.import_module(f"benchmarks.peers.{module}"))
     except Exception as error:
         failed: Future = Future()
         failed.set_exception(error)
@@ -93,7 +89,7 @@ class Contender:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Contenders timed together; the first is the call of ours that the case is about."""
+    """These contenders are timed in turns. The first is the call of ours that the case is about."""
 
     name: str
     contenders: Sequence[Contender]
@@ -113,7 +109,6 @@ class Case:
 class _Entry:
     contender: Contender
     label: str
-    line: Line
     record: Record = field(default_factory=dict)
     seconds: list[float] = field(default_factory=list)
     calls: int = 1
@@ -123,14 +118,10 @@ class _Entry:
         """Takes a step unless an earlier one failed."""
         if not self.runs:
             return
-        self.line.trying(self.label)
         self.runs = False
         with recording_failure(self.record, self.label):
             step(self, *arguments)
             self.runs = True
-        if not self.runs and not _device_answers():
-            self.line.give_up(self.record["failure"])
-        self.line.trying(None)
 
 
 @contextmanager
@@ -144,41 +135,27 @@ def recording_failure(record: Record, label: str) -> Iterator[None]:
         print(f"  FAILED {label}\n{where}  {record['failure'][:500]}", flush=True)
 
 
-def _device_answers() -> bool:
-    """After a bad memory access, every later call in the process fails."""
-    try:
-        return bool(jax.device_put(1) + 1)
-    except Exception:
-        return False
-
-
-def measure(case: Case, pace: Pace, line: Line) -> Record:
-    races = [
-        [
-            _Entry(contender, f"{comparison.name}: {contender.name}", line)
-            for contender in comparison.contenders
-        ]
+def measure(case: Case, pace: Pace, wait_for_the_machine: Callable[[], None]) -> Record:
+    """Compiles every contender, waits until no other case runs, checks all values, and then times."""
+    groups = [
+        [_Entry(contender, f"{comparison.name}: {contender.name}") for contender in comparison.contenders]
         for comparison in case.comparisons
     ]
-    entries = [entry for race in races for entry in race]
+    entries = [entry for group in groups for entry in group]
     for entry in entries:
-        if entry.label in line.barred:
-            entry.record["failure"], entry.runs = line.barred[entry.label], False
         entry.attempt(_prepare)
-    falls_idle, was_idle = gpu_watch(), False
-    for _ in range(pace.tries_for_an_idle_gpu):
-        line.take_the_machine()
-        if was_idle := falls_idle(_DRAIN_SECONDS):
-            break
+    falls_idle = gpu_watch()
+    wait_for_the_machine()
+    was_idle = falls_idle(_IDLE_SECONDS_BEFORE)
     start = time.perf_counter()
     print(f"{case.title}: {case.shape}", flush=True)
     for entry in entries:
         entry.attempt(_check)
-    comparisons = [_time(*pair, pace) for pair in zip(case.comparisons, races, strict=True)]
-    is_sound = was_idle and falls_idle(_DRAIN_SECONDS)
-    if not is_sound:
+    comparisons = [_time(*pair, pace) for pair in zip(case.comparisons, groups, strict=True)]
+    stayed_idle = was_idle and falls_idle(_IDLE_SECONDS_AFTER)
+    if not stayed_idle:
         print(f"  FAILED: {DISTURBED}", flush=True)
-    return ({} if is_sound else {"failure": DISTURBED}) | {
+    return ({} if stayed_idle else {"failure": DISTURBED}) | {
         "title": case.title,
         "shape": case.shape,
         "comparisons": comparisons,
@@ -189,7 +166,7 @@ def measure(case: Case, pace: Pace, line: Line) -> Record:
 
 
 def _prepare(entry: _Entry) -> None:
-    entry.contender.program.prepare(entry.line.clock)
+    entry.contender.program.prepare()
     entry.record |= entry.contender.program.facts
 
 
@@ -211,11 +188,11 @@ def _time(comparison: Comparison, entries: list[_Entry], pace: Pace) -> Record:
     """A power-limited card's clock depends on what ran just before, so each round has a new order."""
     for entry in entries:
         entry.attempt(_warm_up, pace)
-    order, racing = random.Random(0), entries
+    order, remaining = random.Random(0), entries
     for _ in range(int(min(comparison.most_turns, pace.turns))):
-        for entry in order.sample(racing, len(racing)):
+        for entry in order.sample(remaining, len(remaining)):
             entry.attempt(_take_a_turn)
-        racing = [entry for entry in racing if entry.runs and not _is_beaten(entry, entries)]
+        remaining = [entry for entry in remaining if entry.runs and not _is_beaten(entry, entries)]
     contenders = [_summarise(entry) for entry in entries]
     _print(comparison, contenders)
     return {
@@ -227,7 +204,7 @@ def _time(comparison: Comparison, entries: list[_Entry], pace: Pace) -> Record:
 
 
 def _seconds_a_call(program: Program, calls: int) -> tuple[float, float]:
-    """Until all are queued, and until all have finished."""
+    """Returns the time per call until all are launched, and until all have finished."""
     start = time.perf_counter()
     result = program.queue(calls)
     queued = time.perf_counter()
@@ -255,7 +232,7 @@ def _is_beaten(entry: _Entry, entries: list[_Entry]) -> bool:
     role = entry.contender.role
     rivals = [each for each in entries if each.contender.role == role and "failure" not in each.record]
     best = min((min(each.seconds) for each in rivals), default=math.inf)
-    return role != "ours" and min(entry.seconds) > OUT_OF_THE_RACE * best
+    return role != "ours" and min(entry.seconds) > _FAR_BEHIND * best
 
 
 def _summarise(entry: _Entry) -> Record:
@@ -267,7 +244,7 @@ def _summarise(entry: _Entry) -> Record:
 
 
 def _print(comparison: Comparison, contenders: list[Record]) -> None:
-    """Each time, and that time over the first contender's."""
+    """Prints each time, and its ratio to the first contender's."""
     print(f"  {comparison.name}")
     ours = contenders[0].get("ms")
     for each in contenders:

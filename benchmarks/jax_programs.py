@@ -1,5 +1,6 @@
-"""The JAX side of the harness: random data, programs and the check against the oracle."""
+"""Makes random inputs, programs from JAX functions, and checks against the float64 reference."""
 
+import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, BFloat16
 
 from benchmarks.harness import Check, Program
-from benchmarks.oracle import sample_attention
+from rtcwm_jax.reference.sampled import sample_attention
 
 # The results of queued calls may all be alive at once: never more than twice this, or than two calls'.
 _QUEUED_BYTES = 1 << 30
@@ -17,7 +18,7 @@ _QUEUED_BYTES = 1 << 30
 
 @partial(jax.jit, static_argnames="shape")
 def normal(seed: int, shape: tuple[int, ...], deviation: float = 1.0) -> BFloat16[Array, "..."]:
-    """Drawn in float32: a draw in bfloat16 has few distinct values, which could save the card power."""
+    """Draws in float32. A draw in bfloat16 has few distinct values, which could save the card power."""
     return (jax.random.normal(jax.random.key(seed), shape) * deviation).astype(jnp.bfloat16)
 
 
@@ -32,12 +33,12 @@ def with_backward(attend: Callable[..., Array]) -> Callable[..., tuple[Array, ..
 
 
 def attention_flops(pairs: int, dim: int, *, backward: bool) -> float:
-    """Two matmuls forward and five backward, over the allowed pairs of all heads."""
+    """Counts two matmuls forward and five backward, over the allowed pairs of all heads."""
     return (14.0 if backward else 4.0) * pairs * dim
 
 
-def oracle_check(*arrays: Array, **options: Any) -> Check:
-    """Against float64 attention on (q, k, v) or (q, k, v, dout); `options` are the oracle's."""
+def reference_check(*arrays: Array, **options: Any) -> Check:
+    """Returns a check against float64 attention on (q, k, v) or (q, k, v, dout)."""
     expected = sample_attention(*arrays, **options)
     # Compiles the comparison now, beside other cases' work.
     expected.errors([arrays[0], arrays[0], *arrays[1:3]][: len(expected.values)])
@@ -45,7 +46,7 @@ def oracle_check(*arrays: Array, **options: Any) -> Check:
 
 
 class JaxProgram(Program):
-    """`function(*arguments)` under `jit`.
+    """Runs `function(*arguments)` under `jit`.
 
     With `same_as` it runs that earlier program's executable. `arrange` turns results into what the check
     expects, untimed.
@@ -64,11 +65,11 @@ class JaxProgram(Program):
     def compile(self) -> jax.stages.Compiled:
         return jax.jit(self._function).lower(*self._arguments).compile()
 
-    def prepare(self, clock: Callable[[], float]) -> None:
-        start = clock()
+    def prepare(self) -> None:
+        start = time.perf_counter()
         self.executable: Any = self._same_as.executable if self._same_as else self.compile()
         if not self._same_as:
-            self.facts["compile_seconds"] = round(clock() - start, 2)
+            self.facts["compile_seconds"] = round(time.perf_counter() - start, 2)
         memory = self.executable.memory_analysis()
         self.facts["temporary_bytes"] = memory.temp_size_in_bytes
         self._depth = max(1, _QUEUED_BYTES // max(1, memory.output_size_in_bytes))
@@ -85,3 +86,24 @@ class JaxProgram(Program):
 
     def values(self) -> Sequence[Array]:
         return self._arrange(jax.tree.leaves(jax.block_until_ready(self.call())))
+
+
+class StreamProgram(JaxProgram):
+    """Runs `step(cache, ...) -> (y, cache)` with the cache donated. The first step's y is checked."""
+
+    def __init__(self, step: Callable, start: Callable[[], Any], *arguments: Any) -> None:
+        self._start, self._cache = start, start()
+        super().__init__(step, self._cache, *arguments)
+
+        def call() -> Array:
+            y, self._cache = self.executable(self._cache, *arguments)
+            return y
+
+        self.call = call
+
+    def compile(self) -> jax.stages.Compiled:
+        return jax.jit(self._function, donate_argnums=0).lower(*self._arguments).compile()
+
+    def values(self) -> Sequence[Array]:
+        self._cache = self._start()
+        return super().values()

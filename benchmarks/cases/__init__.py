@@ -1,39 +1,33 @@
-"""One module for each family of cases. A case is a function of (sizes, whether to time torch peers)."""
+"""Lists the cases. Each is a function that builds a `Case` from the sizes and whether to time torch peers."""
 
 from collections.abc import Callable
-from itertools import zip_longest
 
-from benchmarks.cases import backends, dense, layer, masks, patches, prefill, selection, spans, streaming, wan
+from benchmarks.cases import backends, dense, layers, masks, patches, selection, spans, streaming
 from benchmarks.harness import Case
 from benchmarks.sizes import Sizes
 
-# In the order of the report. In each family the most important come first.
+# The report shows the cases in this order.
 _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
     "main": {
-        "span": spans.real,
+        "span": spans.training,
         "streaming": streaming.step,
         "selection": selection.random_tiles,
-        "prefill": prefill.padded_batch,
+        "prefill": masks.prefill,
     },
     "dense": dense.CASES,
     "spans": {
         "span-slower-peers": spans.slower_peers,
         "capacity": spans.capacity,
         "self-forcing": spans.self_forcing,
-        "one-chunk": spans.one_chunk,
-        "few-heads": spans.few_heads,
-        "half-dim": spans.half_dim,
-        "long-caption": spans.long_caption,
         "two-captions": spans.two_captions,
     },
     "models": {
-        "wan-step": wan.layer_step,
-        "rolling-cache": wan.rolling_cache,
+        "wan-step": layers.wan_step,
+        "rolling-cache": streaming.rolling_cache,
         "jvp": spans.jvp,
-        "layer": layer.training_step,
+        "layer": layers.span_training_step,
     },
     "masks": {
-        "selection-in-span": masks.selection_in_span,
         "neighbourhood": masks.neighbourhood,
         "window": masks.window,
         "documents": masks.documents,
@@ -41,7 +35,6 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
     },
     "backends": {
         "ampere-span": backends.ampere_span,
-        "ampere-selection": backends.ampere_selection,
         "prefix-capacity": backends.prefix_capacity,
         "ampere-streaming": backends.ampere_streaming,
         "prefix-cache": backends.prefix_cache,
@@ -53,15 +46,12 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
 }
 CASES = {name: case for family in _FAMILIES.values() for name, case in family.items()}
 FAMILIES = {name: list(family) for name, family in _FAMILIES.items()}
-# One from each family in turn, so that a run that is cut short has the most important ones.
-*_FIRST, _LAST = FAMILIES.values()
-RUNNING_ORDER = [name for names in zip_longest(*_FIRST) for name in names if name] + _LAST
-# It needs the most memory, so it starts as the other large cases end.
-RUNNING_ORDER.sort(key=lambda name: name == "layer")
-# These hold arrays of the real span, several GB each, while they compile.
-LARGE = {
-    *("span", "span-slower-peers", "capacity", "long-caption", "two-captions", "jvp", "selection-in-span"),
-    *("ampere-span", "prefix-capacity", "xla-span", "streaming", "ampere-streaming", "prefix-cache"),
-    "layer",
-}
+# These get the full number of turns even with --quick.
 HEADLINES = ("span", "streaming")
+# These hold several GB of the GPU's memory while they wait to be timed.
+LARGE = {
+    *("span", "span-slower-peers", "capacity", "two-captions", "jvp", "layer", "streaming"),
+    *("ampere-span", "ampere-streaming", "prefix-capacity", "prefix-cache", "xla-span"),
+}
+# These take half a minute or more to compile. A batch waits for its slowest case, so they share one.
+SLOW_TO_COMPILE = {"span", "span-slower-peers", "selection", "prefill", "neighbourhood", "documents"}

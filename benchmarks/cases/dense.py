@@ -1,4 +1,4 @@
-"""Unmasked and causal attention at the shapes around the span, where a peer needs one call."""
+"""Times unmasked and causal attention, for which a peer needs one call."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -6,11 +6,11 @@ from functools import partial
 
 from jaxtyping import Array
 
-from benchmarks import libraries
 from benchmarks.harness import Case
-from benchmarks.oracle import full_visibility
-from benchmarks.race import Race, random_arrays
+from benchmarks.peers import libraries
+from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
+from rtcwm_jax.reference.visibility import full_visibility
 
 
 @dataclass(frozen=True)
@@ -37,64 +37,55 @@ class Shape:
 
 
 SHAPES = {
-    "unmasked": Shape("Unmasked", 1, 32000, 32000, 12, backward=True),
-    "causal": Shape("Causal", 2, 16384, 16384, 16, causal=True, backward=True),
-    "short-causal": Shape("Short causal", 16, 1024, 1024, 16, causal=True, backward=True),
-    "cross": Shape("Cross attention", 1, 32000, 512, 12, backward=True),
-    "chunk": Shape("Chunk", 1, 4680, 32760, 12),
-    "frame": Shape("Frame", 1, 1560, 32760, 12),
-    "chunk-few-heads": Shape("Chunk, 7 heads", 1, 5040, 36215, 7),
-    "proxy-chunk": Shape("Proxy chunk", 1, 330, 5975, 56),
-    "small-frame": Shape("Small frame", 1, 256, 32768, 16, 4),
-    "one-row": Shape("One row", 4, 1, 32768, 32, 8),
+    "unmasked": Shape("Unmasked, 32k tokens", 1, 32000, 32000, 12, backward=True),
+    "causal": Shape("Causal, 16k tokens", 2, 16384, 16384, 16, causal=True, backward=True),
+    "short-causal": Shape("Causal, 1024 tokens", 16, 1024, 1024, 16, causal=True, backward=True),
+    "cross": Shape("Cross attention, 512 keys", 1, 32000, 512, 12, backward=True),
+    "frame": Shape("Chunked prefill, 1560 queries x 32k keys", 1, 1560, 32760, 12),
+    "small-frame": Shape("Chunked prefill, 256 queries x 32k keys", 1, 256, 32768, 16, 4),
+    "one-row": Shape("Decode, batch 4, 32k keys", 4, 1, 32768, 32, 8),
 }
-# The same kinds at sizes that no tiling was chosen for.
+# These are further sizes of the same kinds. The README shows only those that we lose.
 SIBLINGS = {
     "unmasked-64": Shape("Unmasked, head dim 64", 1, 17920, 17920, 24, dim=64, backward=True),
-    "small-frame-64": Shape("Small frame, head dim 64", 1, 256, 32768, 32, 8, dim=64),
-    "causal-shared": Shape("Causal, shared kv heads", 4, 4096, 4096, 32, 8, causal=True),
-    "few-rows": Shape("Four rows", 1, 4, 100000, 64, 8),
-    "causal-few-kv-heads": Shape("Causal, 4 kv heads", 1, 12000, 12000, 32, 4, causal=True, backward=True),
-    "causal-long-shared": Shape(
-        "Long causal, shared kv heads", 1, 32768, 32768, 8, 2, causal=True, backward=True
+    "few-rows": Shape("Decode, 4 queries x 100k keys", 1, 4, 100000, 64, 8),
+    "causal-few-kv-heads": Shape(
+        "Causal GQA, 12k tokens", 1, 12000, 12000, 32, 4, causal=True, backward=True
     ),
-    "shortest-causal": Shape("Causal, 512 rows", 32, 512, 512, 16, causal=True),
+    "shortest-causal": Shape("Causal, 512 tokens", 32, 512, 512, 16, causal=True),
     "cross-short": Shape("Cross attention, 77 keys", 2, 16000, 77, 16),
-    "one-row-one-sample": Shape("One row of one sample", 1, 1, 65536, 32, 8),
+    "one-row-one-sample": Shape("Decode, batch 1, 64k keys", 1, 1, 65536, 32, 8),
 }
 
 
-def not_later(query: Array, key: Array) -> Array:
+def causal_rule(query: Array, key: Array) -> Array:
     return key <= query
 
 
 def _case(shape: Shape, sizes: Sizes, peers: bool) -> Case:
     shape = shape.at(sizes)
     axes = (shape.batch, shape.q_rows, shape.kv_rows, shape.heads, shape.kv_heads or shape.heads, shape.dim)
-    seen = full_visibility(shape.q_rows, shape.kv_rows, not_later if shape.causal else None)
-    race = Race(random_arrays(*axes, backward=shape.backward), [[seen]])
-    race.ours(None, is_causal=shape.causal)
+    seen = full_visibility(shape.q_rows, shape.kv_rows, causal_rule if shape.causal else None)
+    problem = Problem(random_arrays(*axes, backward=shape.backward), [[seen]])
+    problem.ours(None, is_causal=shape.causal)
     found = libraries.flash3(peers, shared_kv_heads=shape.kv_heads is not None)
-    for library in found + ([libraries.cudnn()] if peers else []):
-        attend = partial(library.attend, causal=shape.causal)
-        race.add(library.name(), "peer", library.both_passes(attend, race.arrays))
-    return race.case(shape.title, str(shape))
+    problem.add_libraries([*found, libraries.cudnn()] if peers else found, causal=shape.causal)
+    return problem.case(shape.title, str(shape))
 
 
 def overflow(sizes: Sizes, peers: bool) -> Case:
-    """The worst input for hopper's forward: each warpgroup has a row that outgrows its offset."""
+    """Times hopper's worst input: a row's maximum jumps in every work tile, so each is recomputed."""
     shape = SHAPES["unmasked"].at(sizes)
     axes = (shape.batch, shape.q_rows, shape.kv_rows, shape.heads, shape.heads, shape.dim)
     q, k, v = usual = random_arrays(*axes, backward=False)
     # The first keys are visited last. For every 64th query, their logits are 181 above the others'.
     q = q.at[..., 0].set(0).at[:, ::64, :, 0].set(32)
     k = k.at[..., 0].set(0).at[:, :64, :, 0].set(64)
-    race = Race([q, k, v], [[full_visibility(shape.q_rows, shape.kv_rows)]])
-    race.ours(None)
-    for library in libraries.flash3(peers):
-        race.add(library.name(), "peer", library.both_passes(library.attend, race.arrays))
-    race.add("rtcwm_jax on usual logits", "yardstick", race.in_jax(None, arrays=usual), checked=False)
-    return race.case("Unmasked, logits that leap by 181", f"{shape}, a leap in every 64th row")
+    problem = Problem([q, k, v], [[full_visibility(shape.q_rows, shape.kv_rows)]])
+    problem.ours(None)
+    problem.add_libraries(libraries.flash3(peers))
+    problem.add("rtcwm_jax on usual logits", "yardstick", problem.in_jax(None, arrays=usual), checked=False)
+    return problem.case("Unmasked, row maximum jumps by 181", f"{shape}, a jump for every 64th query")
 
 
 CASES: dict[str, Callable[[Sizes, bool], Case]] = {

@@ -1,4 +1,4 @@
-"""Run masks, forward and backward: the real span and other layouts, beside prefix calls."""
+"""Times the block masks of video training, forward and backward, beside prefix calls."""
 
 import itertools
 import math
@@ -12,24 +12,24 @@ import numpy as np
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks import libraries, prefix_calls
 from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
-from benchmarks.jax_programs import JaxProgram, normal, oracle_check
+from benchmarks.jax_programs import JaxProgram, normal, reference_check
 from benchmarks.layouts import Runs, Span, block_causal, capacity_for, training_span
-from benchmarks.oracle import run_visibility
-from benchmarks.race import Race, random_arrays
+from benchmarks.peers import libraries, prefix_calls
+from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
+from rtcwm_jax.reference.visibility import run_visibility
 
 
-class RunRace(Race):
-    """A race on a batch of run layouts."""
+class RunProblem(Problem):
+    """Each sample of this problem has its own layout of runs."""
 
-    def __init__(self, layouts: Sequence[Runs], heads: int, dim: int, *, backward: bool = True) -> None:
+    def __init__(self, layouts: Sequence[Runs], heads: int, dim: int) -> None:
         lengths = [layout.rows for layout in layouts]
         rows = lengths[0] if len(layouts) == 1 else capacity_for(max(lengths))
-        arrays = random_arrays(len(layouts), rows, rows, heads, heads, dim, backward=backward)
+        arrays = random_arrays(len(layouts), rows, rows, heads, heads, dim)
         super().__init__(arrays, [[run_visibility(each.lengths, each.allows, rows)] for each in layouts])
-        self.shape = f"{' and '.join(map(str, lengths))} rows, {heads} heads x {dim}"
+        self.shape = f"{' and '.join(map(str, lengths))} tokens, {heads} heads x {dim}"
         self._layouts = layouts
 
     def add_prefix_calls(self, found: Sequence[libraries.Library]) -> None:
@@ -41,36 +41,36 @@ class RunRace(Race):
         return [jnp.pad(x, ((0, 0), (0, capacity - x.shape[1]), (0, 0), (0, 0))) for x in self.arrays]
 
 
-def real(sizes: Sizes, peers: bool) -> Case:
+def training(sizes: Sizes, peers: bool) -> Case:
     span = training_span(sizes)
-    mask, race = span.mask(), RunRace([span], sizes.heads, sizes.dim)
-    race.ours(mask)
-    _, reproducible = race.in_jax(mask, partial(rj.attention, reproducible=True))
-    race.add("rtcwm_jax, reproducible", "ours", [None, reproducible])
+    mask, problem = span.mask(), RunProblem([span], sizes.heads, sizes.dim)
+    problem.ours(mask)
+    _, reproducible = problem.in_jax(mask, partial(rj.attention, reproducible=True))
+    problem.add("rtcwm_jax, reproducible", "ours", [None, reproducible])
     if jax.default_backend() != "gpu":
         for backend in ("prefix", "xla"):
-            race.ours(mask, f"rtcwm_jax, {backend} backend", backend=backend)
-    found, side = libraries.fastest_known(peers), round(math.sqrt(race.pairs / sizes.heads) / 128) * 128
-    race.add_prefix_calls(found)
-    race.add_unmasked(", no mask, as many pairs", side, found)
-    return race.case("Real span", race.shape)
+            problem.ours(mask, f"rtcwm_jax, {backend} backend", backend=backend)
+    found, side = libraries.fastest_known(peers), round(math.sqrt(problem.pairs / sizes.heads) / 128) * 128
+    problem.add_prefix_calls(found)
+    problem.add_unmasked(", no mask, as many pairs", side, found)
+    return problem.case("Training span", problem.shape)
 
 
 def capacity(sizes: Sizes, peers: bool) -> Case:
-    """Traced lengths in a buffer that fits any caption."""
+    """Times traced lengths, in a buffer that fits any caption."""
     span, rows = training_span(sizes), capacity_for(training_span(sizes, long_caption=True).rows)
-    race = RunRace([span], sizes.heads, sizes.dim)
-    arrays = race.padded(rows)
-    programs = race.in_jax(span.mask(rows), arrays=arrays)
-    race.add("rtcwm_jax", "ours", programs)
+    problem = RunProblem([span], sizes.heads, sizes.dim)
+    arrays = problem.padded(rows)
+    programs = problem.in_jax(span.mask(rows), arrays=arrays)
+    problem.add("rtcwm_jax", "ours", programs)
     new_captions = _NewCaptions(span, arrays[:3], same_as=programs[0])
-    race.add("rtcwm_jax, a new caption in each call", "ours", [new_captions], checked=False)
-    race.add_prefix_calls(libraries.fastest_known(peers))
-    return race.case("Real span in a capacity", f"{race.shape}, in {rows} rows")
+    problem.add("rtcwm_jax, a new caption in each call", "ours", [new_captions], checked=False)
+    problem.add_prefix_calls(libraries.fastest_known(peers))
+    return problem.case("Training span, padded, traced lengths", f"{problem.shape}, padded to {rows}")
 
 
 class _NewCaptions(JaxProgram):
-    """From a caption's length on the host to the output. The lengths are close, so the work is the same."""
+    """Builds the mask from a new caption length in each call. The lengths are close, so the work is equal."""
 
     def __init__(self, span: Span, arrays: Sequence[Array], same_as: Any) -> None:
         super().__init__(rj.attention, same_as=same_as)
@@ -79,11 +79,11 @@ class _NewCaptions(JaxProgram):
 
 
 def jvp(sizes: Sizes, _peers: bool) -> Case:
-    """The output and its tangent, for tangents of q, k and v. No fused peer has it."""
+    """Times the output and its tangent, for tangents of q, k and v. No fused peer can do this."""
     span = training_span(sizes)
     arrays = [normal(seed, (1, span.rows, sizes.heads, sizes.dim)) for seed in range(6)]
     primals, tangents, mask = arrays[:3], arrays[3:], span.mask()
-    check = oracle_check(*primals, tangents=tangents, visibility=run_visibility(span.lengths, span.allows))
+    check = reference_check(*primals, tangents=tangents, visibility=run_visibility(span.lengths, span.allows))
 
     def with_tangent(primals: list[Array], tangents: list[Array], mask: Any) -> tuple[Array, Array]:
         return jax.jvp(lambda *qkv: rj.attention(*qkv, mask), primals, tangents)
@@ -92,32 +92,32 @@ def jvp(sizes: Sizes, _peers: bool) -> Case:
         Contender("rtcwm_jax", "ours", JaxProgram(with_tangent, primals, tangents, mask), check),
         Contender("rtcwm_jax, forward alone", "yardstick", JaxProgram(rj.attention, *primals, mask), check),
     ]
-    shape = f"{span.rows} rows, {sizes.heads} heads x {sizes.dim}"
-    return Case("Span under jax.jvp", shape, [Comparison("output and tangent", contenders)])
+    shape = f"{span.rows} tokens, {sizes.heads} heads x {sizes.dim}"
+    return Case("Training span under jax.jvp", shape, [Comparison("output and tangent", contenders)])
 
 
 def slower_peers(sizes: Sizes, peers: bool) -> Case:
-    """The span beside the peers that FlashAttention-3 outruns, which are also slow to compile."""
+    """Times the span beside the peers that FlashAttention-3 outruns, which are also slow to compile."""
     span = training_span(sizes)
-    mask, race = span.mask(), RunRace([span], sizes.heads, sizes.dim)
-    race.ours(mask)
+    mask, problem = span.mask(), RunProblem([span], sizes.heads, sizes.dim)
+    problem.ours(mask)
 
     def in_flex(flex: Any, build: Callable[[Span], Any]) -> list[Program]:
-        return flex.programs(cache(partial(build, span)), race.arrays)
+        return flex.programs(cache(partial(build, span)), problem.arrays)
 
     if peers:
-        race.add_prefix_calls([libraries.cudnn()])
-        race.add("FlexAttention", "peer", from_peer("flex_peer", lambda flex: in_flex(flex, flex.span_mask)))
+        problem.add_prefix_calls([libraries.cudnn()])
+        problem.add("FlexAttention", "peer", from_peer("flex", lambda flex: in_flex(flex, flex.span_mask)))
         if sizes.originals:
-            original = from_peer("flex_peer", lambda flex: in_flex(flex, flex.original_span_mask))
-            race.add("the original's FlexAttention", "peer", original)
-    matmuls = [_matmuls(flops, sizes.matmul_side) for flops in race.flops]
-    race.add("bfloat16 matmuls, as many operations", "yardstick", matmuls, checked=False)
-    return race.case("Real span, without FlashAttention-3", race.shape)
+            original = from_peer("flex", lambda flex: in_flex(flex, flex.original_span_mask))
+            problem.add("the original's FlexAttention", "peer", original)
+    matmuls = [_matmuls(flops, sizes.matmul_side) for flops in problem.flops]
+    problem.add("bfloat16 matmuls, as many operations", "yardstick", matmuls, checked=False)
+    return problem.case("Training span, against FlexAttention and cuDNN", problem.shape)
 
 
 def _matmuls(flops: float, side: int) -> Program:
-    """A chain of products of about `side` cubed, long enough for the card to reach its power limit."""
+    """Returns a chain of matmuls of about `side` cubed, long enough for the card to reach its power limit."""
     count = max(1, round(flops / (2 * side**3)))
     rows = max(128, round(flops / (2 * side**2 * count) / 128) * 128)
 
@@ -129,44 +129,17 @@ def _matmuls(flops: float, side: int) -> Program:
     return JaxProgram(chain, normal(0, (rows, side)), normal(1, (side, side), side**-0.5))
 
 
-def _beside_prefix_calls(
-    title: str, layouts: Sequence[Runs], mask: Any, heads: int, dim: int, peers: bool
-) -> Case:
-    race = RunRace(layouts, heads, dim)
-    race.ours(mask)
-    race.add_prefix_calls(libraries.fastest_known(peers))
-    return race.case(title, race.shape)
-
-
-def long_caption(sizes: Sizes, peers: bool) -> Case:
-    span = training_span(sizes, long_caption=True)
-    return _beside_prefix_calls("Span, longest caption", [span], span.mask(), sizes.heads, sizes.dim, peers)
-
-
 def two_captions(sizes: Sizes, peers: bool) -> Case:
     short, long = training_span(sizes), training_span(sizes, long_caption=True)
-    mask = short.mask(capacity_for(long.rows), np.array([short.head_rows, long.head_rows], np.int32))
-    return _beside_prefix_calls("Span, two captions", [short, long], mask, sizes.heads, sizes.dim, peers)
-
-
-def one_chunk(sizes: Sizes, peers: bool) -> Case:
-    span = training_span(sizes, n_chunks=1)
-    return _beside_prefix_calls("Span, one chunk", [span], span.mask(), sizes.heads, sizes.dim, peers)
-
-
-def few_heads(sizes: Sizes, peers: bool) -> Case:
-    span, heads = training_span(sizes), sizes.heads_per_device
-    return _beside_prefix_calls(f"Span, {heads} heads", [span], span.mask(), heads, sizes.dim, peers)
-
-
-def half_dim(sizes: Sizes, peers: bool) -> Case:
-    span, dim = training_span(sizes), sizes.dim // 2
-    return _beside_prefix_calls(f"Span, head dim {dim}", [span], span.mask(), sizes.heads, dim, peers)
+    problem = RunProblem([short, long], sizes.heads, sizes.dim)
+    problem.ours(short.mask(capacity_for(long.rows), np.array([short.head_rows, long.head_rows], np.int32)))
+    problem.add_prefix_calls(libraries.fastest_known(peers))
+    return problem.case("Training span, ragged batch of 2", problem.shape)
 
 
 def self_forcing(sizes: Sizes, peers: bool) -> Case:
     runs = block_causal(sizes.self_forcing_blocks, sizes.self_forcing_block_rows)
-    mask = rj.run_mask(runs.lengths, runs.allows)
-    return _beside_prefix_calls(
-        "Self-Forcing layout", [runs], mask, sizes.self_forcing_heads, sizes.dim, peers
-    )
+    problem = RunProblem([runs], sizes.self_forcing_heads, sizes.dim)
+    problem.ours(rj.run_mask(runs.lengths, runs.allows))
+    problem.add_prefix_calls(libraries.fastest_known(peers))
+    return problem.case("Block-causal (Self-Forcing)", problem.shape)
