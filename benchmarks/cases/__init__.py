@@ -29,6 +29,7 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
     },
     "masks": {
         "neighbourhood": masks.neighbourhood,
+        "selection-in-span": selection.within_span,
         "window": masks.window,
         "documents": masks.documents,
         "from-function": masks.from_function,
@@ -52,6 +53,15 @@ HEADLINES = ("span", "streaming")
 LARGE = {
     *("span", "span-slower-peers", "capacity", "two-captions", "jvp", "layer", "streaming"),
     *("ampere-span", "ampere-streaming", "prefix-capacity", "prefix-cache", "xla-span"),
+    "selection-in-span",
 }
 # These take half a minute or more to compile. A batch waits for its slowest case, so they share one.
-SLOW_TO_COMPILE = {"span", "span-slower-peers", "selection", "prefill", "neighbourhood", "documents"}
+SLOW_TO_COMPILE = {
+    "span",
+    "span-slower-peers",
+    "selection",
+    "prefill",
+    "neighbourhood",
+    "documents",
+    "selection-in-span",
+}

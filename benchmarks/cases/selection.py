@@ -1,15 +1,19 @@
-"""Times block-sparse attention over random tiles for each head. The tables are built in every call."""
+"""Times block-sparse attention with its own tiles for each head. The tables are built in every call."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.tree_util import Partial
 from jaxtyping import Array
 
 import rtcwm_jax as rj
 from benchmarks.harness import Case, from_peer
 from benchmarks.jax_programs import JaxProgram
+from benchmarks.layouts import training_span
 from benchmarks.peers import libraries
 from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
@@ -63,3 +67,30 @@ def random_tiles(sizes: Sizes, peers: bool) -> Case:
         (sweep,) = other.comparisons(most_turns=1)
         comparisons.append(replace(sweep, name=f"{density:.0%} of tiles", density=density))
     return Case(TITLE, problem.shape, comparisons)
+
+
+def _in_runs(run: Array, allows: Array, query: Array, key: Array) -> Array:
+    return allows[run[query], run[key]]
+
+
+def within_span(sizes: Sizes, peers: bool) -> Case:
+    """Times a selection that `select_blocks` has made within the training span's mask."""
+    span = training_span(sizes)
+    mask, arrays = span.mask(), random_arrays(1, span.rows, span.rows, sizes.heads, sizes.heads, sizes.dim)
+    select = partial(rj.select_blocks, budget=HEADLINE_DENSITY, block_q=BLOCK_Q, block_kv=BLOCK_KV)
+    selection = jax.jit(select)(*arrays[:2], within=mask)
+    query_tile, key_tile = (np.arange(span.rows, dtype=np.int32) // block for block in (BLOCK_Q, BLOCK_KV))
+    in_span = Partial(_in_runs, np.repeat(np.arange(len(span.lengths)), span.lengths), span.allows)
+    problem = Problem(
+        arrays, [[Visibility(query_tile, key_tile, x, in_span) for x in np.asarray(selection.keep[0])]]
+    )
+    ours = problem.in_jax(selection, lambda q, k, v, kept: rj.attention(q, k, v, kept & mask))
+    problem.add("rtcwm_jax", "ours", ours)
+    if peers:
+        flex = from_peer("flex", lambda flex: flex.selection_programs(selection, arrays, within=span))
+        problem.add("FlexAttention", "peer", flex)
+    shape = (
+        f"{span.rows} tokens, {sizes.heads} heads x {sizes.dim}, {HEADLINE_DENSITY:.0%} of the span's "
+        f"{BLOCK_Q}x{BLOCK_KV} tiles, chosen before, tables built in each call"
+    )
+    return problem.case("Block-sparse within the training span", shape)

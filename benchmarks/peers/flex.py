@@ -38,13 +38,16 @@ def _lists(tiles: Tiles) -> tuple[Tensor, Tensor]:
     return tiles.sum(-1, dtype=torch.int32), columns.to(torch.int32, memory_format=torch.contiguous_format)
 
 
-def span_mask(span: Span) -> BlockMask:
+def _span_tiles(span: Span, block_q: int, block_kv: int) -> tuple[Tiles, Tiles, Rule]:
     """Builds the span's cheapest mask for Flex: exact partial and full tiles, and one `and` of run bits."""
     bounds = np.cumsum([0, *span.lengths])
-    starts = np.arange(0, span.rows, TILE)[:, None]
-    touches = ((starts < bounds[1:]) & (bounds[:-1] < starts + TILE)).astype(int)
-    full = touches @ ~span.allows @ touches.T == 0
-    partial = (touches @ span.allows @ touches.T > 0) & ~full
+
+    def touches(block: int) -> np.ndarray:
+        starts = np.arange(0, span.rows, block)[:, None]
+        return ((starts < bounds[1:]) & (bounds[:-1] < starts + block)).astype(int)
+
+    full = touches(block_q) @ ~span.allows @ touches(block_kv).T == 0
+    partial = (touches(block_q) @ span.allows @ touches(block_kv).T > 0) & ~full
     run_bits = 1 << np.arange(len(span.lengths))
     seen, own = (
         torch.tensor(
@@ -56,9 +59,13 @@ def span_mask(span: Span) -> BlockMask:
     def allowed(_sample: Tensor, _head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (seen[query] & own[key]) != 0
 
-    lists = [x for tiles in (partial, full) for x in _lists(torch.from_numpy(tiles)[None, None].to(DEVICE))]
+    return *(torch.from_numpy(tiles)[None, None].to(DEVICE) for tiles in (partial, full)), allowed
+
+
+def span_mask(span: Span) -> BlockMask:
+    partial, full, rule = _span_tiles(span, TILE, TILE)
     return BlockMask.from_kv_blocks(
-        *lists, BLOCK_SIZE=TILE, mask_mod=allowed, seq_lengths=(span.rows, span.rows)
+        *_lists(partial), *_lists(full), BLOCK_SIZE=TILE, mask_mod=rule, seq_lengths=(span.rows, span.rows)
     )
 
 
@@ -98,18 +105,23 @@ def programs(mask: Callable[[], BlockMask], arrays: Sequence[Array]) -> list[Pro
     return [TorchProgram(attend, trainable(inputs), cotangents, _rows_first) for cotangents in ([], [dout])]
 
 
-def selection_programs(selection: rj.BlockSelection, arrays: Sequence[Array]) -> list[Program]:
+def selection_programs(
+    selection: rj.BlockSelection, arrays: Sequence[Array], within: Span | None = None
+) -> list[Program]:
     """These programs build the tile lists in every call, and their transpose only for a backward."""
     keep, blocks = to_torch(selection.keep), (selection.block_q, selection.block_kv)
     nothing = [_lists(torch.zeros_like(tiles)) for tiles in (keep, keep.mT)]
+    partial, full, rule = _span_tiles(within, *blocks) if within else (None, None, noop_mask)
 
     def lists(by_key: bool) -> list[Tensor]:
-        return [*nothing[by_key], *_lists(keep.mT if by_key else keep)]
+        if within is None:
+            return [*nothing[by_key], *_lists(keep.mT if by_key else keep)]
+        return [x for kind in (partial, full) for x in _lists((keep & kind).mT if by_key else keep & kind)]
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         by_key = lists(True) if q.requires_grad else [None] * 4
         rows = (selection.seq_q, selection.seq_kv)
-        return _flex(q, k, v, block_mask=BlockMask(rows, *lists(False), *by_key, blocks, noop_mask))
+        return _flex(q, k, v, block_mask=BlockMask(rows, *lists(False), *by_key, blocks, rule))
 
     q, k, v, *dout = heads_first(arrays)
     forward = TorchProgram(attend, [q, k, v], arrange=_rows_first)
