@@ -11,6 +11,7 @@ import pytest
 
 from rtcwm_jax import devices
 from rtcwm_jax.backends import ampere, registry
+from tests.helpers.devices import GPU_KERNELS
 
 jax.config.update("jax_num_cpu_devices", 8)
 if jax.__version_info__ < (0, 11):  # later ones lack this code generator, which takes half the time
@@ -33,12 +34,6 @@ def _count_traces_afresh():
     chex.clear_trace_counter()
 
 
-# A GPU that has TMA also runs the instructions of an A100, as "ampere_sm80".
-GPU_KERNELS = {
-    "hopper": [devices.HOPPER],
-    "ampere": range(devices.AMPERE, 100),
-    "ampere_sm80": range(devices.HOPPER, devices.SMALL_BLACKWELL),
-}
 _TABLE_BACKENDS = ["xla", "splash", *GPU_KERNELS]
 
 

@@ -6,7 +6,7 @@ import pytest
 import rtcwm_jax as rj
 from rtcwm_jax import __main__ as demo
 from rtcwm_jax.reference.visibility import span_visibility
-from tests.oracle import TOY, TOY_SPAN
+from tests.helpers.attention import TOY, TOY_SPAN
 
 
 def test_the_demo_runs_the_real_span():

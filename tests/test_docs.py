@@ -1,13 +1,12 @@
 """The code in the README and the manual runs, prints what they show, and their links lead somewhere."""
 
 import re
-from pathlib import Path
 
 import pytest
 
 import rtcwm_jax as rj
+from tests.helpers.paths import ROOT
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 # A block of text straight after the code is what it prints.
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.DOTALL)

@@ -5,11 +5,11 @@ import shutil
 import subprocess
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.helpers.paths import ROOT, TORCH_FILES
+
 ENTRY_POINTS = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]["entry-points"]
 
 UNTOUCHED = """
@@ -52,7 +52,7 @@ def test_another_project_is_left_alone(tmp_path, files, arguments):
 
 @pytest.mark.slow
 def test_the_suite_keeps_its_flags_when_it_is_named_as_a_package(tmp_path):
-    dumps = ROOT / "tests/torch_files/dumps"
+    dumps = TORCH_FILES / "dumps"
     chosen = "right-xla-bfloat16"
     printed = run_pytest(tmp_path, "--pyargs", "parity", "--fixtures", dumps, "--parity-full", "-k", chosen)
     assert "1 passed" in printed and "mask_dims.py  prefill  xla" in printed

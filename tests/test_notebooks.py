@@ -1,11 +1,11 @@
 """The notebooks are saved with their pictures, and still run. They assert their own claims."""
 
 import json
-from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.helpers.paths import ROOT
+
 each_notebook = pytest.mark.parametrize("name", ["mask_layouts", "block_sparse", "train_and_stream"])
 
 

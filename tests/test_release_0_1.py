@@ -1,7 +1,6 @@
 """What was written for version 0.1 still works. The files in release_0_1/ are from it: never edit them."""
 
 import hashlib
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +8,8 @@ import pytest
 import parity
 import rtcwm_jax as rj
 from parity.fixture_format import read_cases
+from tests.helpers.paths import RELEASE_0_1
 
-RELEASE = Path(__file__).parent / "release_0_1"
 EXPORTS = {
     *(
         "DUV",
@@ -35,7 +34,7 @@ def test_its_names_are_still_exported():
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["readme", "flax", "images", "masks", "streaming"])
 def test_the_examples_of_its_manual_run_unchanged(page):
-    code = (RELEASE / f"{page}.txt").read_text("utf-8")
+    code = (RELEASE_0_1 / f"{page}.txt").read_text("utf-8")
     assert "assert " in code
     exec(compile(code, page, "exec"), {})
 
@@ -49,11 +48,11 @@ def spelled_out(tree):
 
 
 def test_its_fixture_opens_whole():
-    tree = parity.load(RELEASE / "fixtures/prefill.pt")
+    tree = parity.load(RELEASE_0_1 / "fixtures/prefill.pt")
     # What version 0.1 read from the file.
     digest = "1bddb9e232a9a26c8a30a4d15fbf6b9a6929192469cdd91b9010a32163c1b571"
     assert hashlib.sha256(repr(spelled_out(tree)).encode()).hexdigest() == digest
-    cases = read_cases(RELEASE / "fixtures")
+    cases = read_cases(RELEASE_0_1 / "fixtures")
     assert [case.name for case in cases] == [f"prefill/{name}" for name in tree["cases"]]
     for case, stored in zip(cases, tree["cases"].values(), strict=True):
         assert spelled_out({name: case.fields[name] for name in stored}) == spelled_out(stored)

@@ -1,0 +1,172 @@
+"""`select_blocks`, and the two calls that keep the originals' conventions."""
+
+import math
+from fractions import Fraction
+
+import chex
+import jax
+import numpy as np
+import pytest
+
+import rtcwm_jax as rj
+from tests.helpers.attention import assert_accurate, both_passes, dense_causal, dense_runs, random_inputs
+
+
+def chosen_one_by_one(q, k, budget, block_q, block_kv, pins, touched=True):
+    q, k = np.float64(q), np.float64(k).repeat(q.shape[2] // k.shape[2], 2)
+    q_rows, kv_rows = q.shape[1], k.shape[1]
+    keep = np.zeros((len(q), q.shape[2], -(-q_rows // block_q), -(-kv_rows // block_kv)), bool) | pins
+    for sample, head, tile in np.ndindex(keep.shape[:3]):
+        queries = np.arange(q_rows)[tile * block_q :][:block_q]
+        met = queries + kv_rows - q_rows
+        row = keep[sample, head, tile]
+        row[met[met >= 0] // block_kv] = True
+        candidates = np.broadcast_to(touched, keep.shape[2:])[tile] & ~row
+        mean = q[sample, queries, head].mean(0)
+        scores = {
+            j: mean @ k[sample, j * block_kv :, head][:block_kv].mean(0) for j in np.flatnonzero(candidates)
+        }
+        row[sorted(scores, key=lambda j: -scores[j])[: math.ceil(Fraction(budget) * len(scores))]] = True
+    return keep & touched
+
+
+@pytest.mark.parametrize(
+    ("q_rows", "kv_rows", "budget"),
+    [(101, 101, "0.3"), (30, 107, "0.5"), (90, 41, "0"), (44, 44, "1"), (1, 808, "0.07")],
+)
+def test_selection_matches_a_plain_loop(q_rows, kv_rows, budget):
+    q, k, *_ = random_inputs(q_rows, kv_rows, batch=2, heads=4, kv_heads=2, dim=8)
+    pins = (np.arange(-(-kv_rows // 8)) == 1) & (q_rows > 1)
+    selection = rj.select_blocks(q, k, budget=float(budget), block_q=16, block_kv=8, pins=pins)
+    assert (selection.block_q, selection.block_kv, selection.seq_q, selection.seq_kv) == (
+        16,
+        8,
+        q_rows,
+        kv_rows,
+    )
+    np.testing.assert_array_equal(selection.keep, chosen_one_by_one(q, k, budget, 16, 8, pins))
+
+
+def test_selecting_within_a_mask_ignores_padding_and_untouched_tiles():
+    q, k, *_ = random_inputs(101, batch=2, heads=2, kv_heads=1, dim=8, dtype=np.float32)
+    lengths, pins = np.array([[50, 51], [20, 41]]), np.arange(13) % 6 == 0
+    within = rj.masks.documents(lengths, capacity=101) & rj.masks.window(101, None, 10)
+    spoiled = (
+        np.where((np.arange(101) < lengths.sum(1)[:, None])[..., None, None], x, np.nan) for x in (q, k)
+    )
+    keep = np.array(
+        rj.select_blocks(*spoiled, budget=0.5, block_q=16, block_kv=8, pins=pins, within=within).keep
+    )
+    for sample, (first, second) in enumerate(lengths):
+        real = first + second
+        pairs = dense_runs([first, second], [first, second], np.eye(2)) & dense_causal(real, real, 10)
+        touched = np.logical_or.reduceat(
+            np.logical_or.reduceat(pairs, range(0, real, 16)), range(0, real, 8), 1
+        )
+        tiles = np.s_[sample, None, :, : touched.shape[0], : touched.shape[1]]
+        own = q[sample, None, :real], k[sample, None, :real]
+        np.testing.assert_array_equal(
+            keep[tiles], chosen_one_by_one(*own, "0.5", 16, 8, pins[: touched.shape[1]], touched)
+        )
+        keep[tiles] = False
+    assert not keep.any()
+
+
+def test_keys_that_an_array_hides_have_no_say_in_a_selection():
+    q, k, *_ = random_inputs(64, dim=8, dtype=np.float32)
+    seen = np.arange(64) % 3 > 0
+    first, second = (
+        rj.select_blocks(
+            q, np.where(seen[:, None, None], k, x), block_q=8, block_kv=8, within=seen[None, None, None]
+        ).keep
+        for x in (np.nan, 100 * k)
+    )
+    np.testing.assert_array_equal(first, second)
+
+
+def test_ties_go_to_the_earlier_tile():
+    x = np.zeros((1, 6, 1, 8), np.float32)
+    keep = rj.select_blocks(x, x, budget=0.4, block_q=1, block_kv=1).keep
+    np.testing.assert_array_equal(keep[0, 0, 4], [1, 1, 0, 0, 1, 0])
+
+
+def test_selecting_inside_a_training_step_compiles_once(table_backend):
+    @jax.jit
+    @chex.assert_max_traces(n=1)
+    def step(q, k, v, dout):
+        def attend(q, k, v):
+            selection = rj.select_blocks(q, k)
+            heads_first = (x.swapaxes(1, 2) for x in (q, k, v))
+            out = rj.compat.attend(*heads_first, selection, 0.25, enable_gqa=True, backend=table_backend)
+            return out.swapaxes(1, 2), selection.to_dense()
+
+        out, pull_back, allowed = jax.vjp(attend, q, k, v, has_aux=True)
+        return (out, *pull_back(dout)), allowed
+
+    for seed in range(2):
+        inputs = random_inputs(200, 400, kv_heads=1, seed=seed)
+        results, allowed = step(*inputs)
+        assert not allowed.all()
+        assert_accurate(results, *inputs, np.asarray(allowed), 0.25, table_backend)
+
+
+@pytest.mark.parametrize(
+    ("shape", "as_4d"),
+    [
+        ((8, 8), (8, 1, 1, 8)),
+        ((8, 8, 8), (8, 1, 8, 8)),
+        ((8, 4, 8, 8), (8, 4, 8, 8)),
+        ((1, 1, 8, 1), (1, 1, 8, 1)),
+    ],
+)
+def test_prefill_masks_start_with_the_batch_even_when_all_sizes_agree(table_backend, shape, as_4d):
+    inputs = random_inputs(8, batch=8, heads=4, kv_heads=1)
+    mask = np.random.default_rng(0).random(shape) < 0.6
+    out = rj.compat.attn_prefill(*inputs[:3], mask, is_causal=True, backend=table_backend)
+    assert_accurate([out], *inputs, mask.reshape(as_4d) & dense_causal(8, 8), backend=table_backend)
+
+
+@pytest.mark.parametrize("hidden", [-np.inf, np.nan, -10000])
+def test_a_traced_additive_keep_spoils_its_own_sample_alone(table_backend, hidden):
+    inputs = random_inputs(8, batch=2)
+    keep = np.array([[0, 3], [0, hidden]]).reshape(2, 1, 1, 2)
+
+    def run(keep):
+        return both_passes(*inputs, rj.BlockSelection(keep, 8, 4, 8, 8), backend=table_backend)
+
+    results = jax.jit(run)(keep)
+    assert all(np.isnan(np.float32(x[1])).all() for x in results)
+    allowed = np.broadcast_to(np.arange(8) >= 4, (1, 1, 8, 8))
+    assert_accurate([x[:1] for x in results], *(x[:1] for x in inputs), allowed, backend=table_backend)
+
+
+Q, K, *_ = random_inputs(8, heads=4, kv_heads=2)
+ALL = rj.BlockSelection(np.ones((1, 1, 1, 1)), 128, 64, 8, 8)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda: rj.select_blocks(Q, K, budget=30), ValueError, "budget must be .* 0 to 1, got 30"),
+        (lambda: rj.select_blocks(Q, K, pins=-np.inf), ValueError, "pins .*additive mask"),
+        (lambda: rj.select_blocks(Q, K, within=rj.masks.causal(9)), ValueError, "within is for 9 x 9 rows"),
+        (lambda: rj.select_blocks(Q, K, pins="a"), TypeError, "pins must hold booleans or real numbers"),
+        (lambda: rj.select_blocks(Q, K, pins=np.ones(2)), ValueError, r"pins must broadcast .*got \(2,\)"),
+        (
+            lambda: rj.compat.attend(Q.swapaxes(1, 2), *[K.swapaxes(1, 2)] * 2, ALL),
+            ValueError,
+            "4 heads .* 2; pass enable_gqa",
+        ),
+        (lambda: rj.compat.attend(Q, Q, Q, ALL), ValueError, "for 8 x 8 rows, but q has 4"),
+        (lambda: rj.compat.attend(Q, Q, Q, None), TypeError, "selection must be a BlockSelection"),
+        (lambda: rj.compat.attn_prefill(Q, K, K, np.ones((1, 8))), TypeError, "0/1 and additive"),
+        (
+            lambda: rj.compat.attn_prefill(Q, K, K, np.ones(8, bool)),
+            ValueError,
+            r"mask must be \[batch, kv\]",
+        ),
+    ],
+)
+def test_bad_arguments_are_named(call, error, message):
+    with pytest.raises(error, match=message):
+        call()

@@ -1,0 +1,71 @@
+"""The hard cases on an H100, with the tile scheduler set up to reach each path of the Hopper kernels."""
+
+import jax
+import numpy as np
+import pytest
+
+import rtcwm_jax as rj
+from pallas_kernels.hopper import scheduler
+from rtcwm_jax import devices
+from tests.helpers import cases, hard_cases
+
+needs_hopper = pytest.mark.skipif(devices.gpu_generation() != devices.HOPPER, reason="needs an H100 or H200")
+
+
+@needs_hopper
+@pytest.mark.parametrize(("more_queries", "sms"), [(False, 1), (True, 1), (True, scheduler.NUM_SMS)])
+def test_long_rows_whole_and_in_three_warpgroups(more_queries, sms, monkeypatch):
+    """One core takes rows whole. More split them, in parts too short to keep an offset under `grad`."""
+    monkeypatch.setattr(scheduler, "NUM_SMS", sms)
+    jax.clear_caches()
+    for make in hard_cases.LONG_ROWS:
+        case = hard_cases.with_more_queries(make()) if more_queries else make()
+        hard_cases.check_forward(case, "hopper")
+        case.check("hopper")
+    jax.clear_caches()
+
+
+@needs_hopper
+@pytest.mark.parametrize("reproducible", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        hard_cases.more_tiles_than_cores,
+        hard_cases.few_keys,
+        hard_cases.leaps_in_some_heads,
+        cases.selection_64x64,
+        cases.span,
+    ],
+)
+def test_blocks_that_take_job_after_job(make, reproducible, monkeypatch):
+    monkeypatch.setattr(scheduler, "NUM_SMS", 2)
+    jax.clear_caches()
+    hard_cases.check_forward(make(), "hopper")
+    make().check("hopper", reproducible=reproducible)
+    jax.clear_caches()
+
+
+@needs_hopper
+@pytest.mark.parametrize("keys", [20, 77, 170, 300])
+def test_each_length_of_step_for_few_keys(keys):
+    hard_cases.check_forward(hard_cases.captions(keys), "hopper")
+    hard_cases.captions(keys).check("hopper")
+
+
+@needs_hopper
+@pytest.mark.parametrize(
+    ("reproducible", "sms"), [(False, 2), (False, scheduler.NUM_SMS), (True, scheduler.NUM_SMS)]
+)
+def test_groups_of_heads_whole_and_in_parts(reproducible, sms, monkeypatch):
+    monkeypatch.setattr(scheduler, "NUM_SMS", sms)
+    jax.clear_caches()
+    hard_cases.causal_rows_in_heads_that_overfill_l2().check("hopper", reproducible=reproducible)
+    jax.clear_caches()
+
+
+@needs_hopper
+@pytest.mark.parametrize("make", [hard_cases.logits_that_fall, hard_cases.few_queries_with_few_real_keys])
+def test_split_and_retried_rows_give_the_same_bits_200_times(make):
+    case = make()
+    first, *others = (rj.attention(*case.inputs[:3], case.mask, backend="hopper") for _ in range(200))
+    assert all(np.array_equal(first, other) for other in others)
