@@ -2,5 +2,5 @@ import pytest
 
 
 def pytest_addoption(pluginmanager: pytest.PytestPluginManager) -> None:
-    # Does nothing where `pytest_rtcwm_jax` has loaded it already.
+    # This does nothing where `pytest_rtcwm_jax` has loaded the plugin already.
     pluginmanager.import_plugin("parity.plugin")

@@ -1,4 +1,4 @@
-"""Which checks an attention case gets, and which of them are too slow to run unasked."""
+"""Which checks an attention case gets, and which checks are refused or too slow to run unasked."""
 
 import itertools
 from fnmatch import fnmatchcase
@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 import jax
 import numpy as np
 
+from parity import replay, wan
 from parity.fixture_format import Case
 from parity.replay import Check, shape_of
 from rtcwm_jax.backends.registry import BACKENDS
@@ -60,8 +61,15 @@ def checks(cases: list[Case]) -> list[Check]:
     return sorted(every, key=lambda check: (check.backend, check.dtype, check.padded))
 
 
-def is_slow(check: Check, committed: bool) -> bool:
+def refusal(check: Check | wan.LayerCheck) -> str | None:
+    """Returns why the backend cannot run this check here, if it cannot."""
+    return wan.refusal(check) if isinstance(check, wan.LayerCheck) else replay.refusal(check)
+
+
+def is_slow(check: Check | wan.LayerCheck, committed: bool) -> bool:
     """A user's own dump is slow only if it is large and would be interpreted."""
+    if isinstance(check, wan.LayerCheck):
+        return committed and not check.is_quick
     platform = jax.default_backend()
     if committed:
         return not any(fnmatchcase(str(check), quick) for quick in _QUICK_ANYWHERE + _QUICK_ON[platform])

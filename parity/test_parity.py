@@ -14,7 +14,7 @@ import rtcwm_jax as rj
 from parity import accuracy, plan, wan
 from parity.fixture_format import COMMITTED, KINDS, SPAN_LENGTHS, Case, read_cases
 from parity.plugin import PROPERTY
-from parity.replay import Check, refusal, replay, span_mask
+from parity.replay import Check, replay, span_mask
 
 ATTENTION_KINDS = ("span", "block_sparse", "prefill")
 IMAGE_TOLERANCE = 1e-6
@@ -68,34 +68,20 @@ def test_runs_and_tiles(tiles: Case, row: Row) -> None:
     assert full[tiles["full"] != 0].all()
 
 
-def _skip_unless_due(figures: dict[str, Any], reason: str | None, slow: bool, config: pytest.Config) -> None:
-    if reason:
-        assert figures["row"][2] != "xla", reason
-        figures["refusal"] = reason
-        pytest.skip(reason)
-    if slow and not config.getoption("parity_full"):
-        figures["slow"] = True
-        pytest.skip("slow on this machine; --parity-full runs it")
-
-
 def _hold_to_tolerance(figures: dict[str, Any], errors: dict[str, tuple[float, float]]) -> None:
     figures["error"] = max(error for error, _ in errors.values())
     figures["share"] = max(error / tolerance for error, tolerance in errors.values())
     assert figures["share"] <= 1, f"(error, tolerance), relative to the largest value: {errors}"
 
 
-def test_wan_layer(layer: wan.LayerCheck, row: Row, pytestconfig: pytest.Config) -> None:
+def test_wan_layer(layer: wan.LayerCheck, row: Row) -> None:
     figures = row(layer.case, layer.backend, layer.dtype)
-    slow = pytestconfig.getoption("parity_fixtures") is None and not layer.is_quick
-    _skip_unless_due(figures, wan.refusal(layer), slow, pytestconfig)
     _hold_to_tolerance(figures, wan.errors(layer))
 
 
-def test_attention(check: Check, row: Row, pytestconfig: pytest.Config) -> None:
+def test_attention(check: Check, row: Row) -> None:
     case = check.case
     figures = row(case, check.backend, check.dtype)
-    slow = plan.is_slow(check, committed=pytestconfig.getoption("parity_fixtures") is None)
-    _skip_unless_due(figures, refusal(check), slow, pytestconfig)
     results = replay(check)
     _hold_to_tolerance(figures, accuracy.errors(check, results))
     assert results["out"].dtype == check.dtype

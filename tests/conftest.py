@@ -34,12 +34,14 @@ def _count_traces_afresh():
     chex.clear_trace_counter()
 
 
-_TABLE_BACKENDS = ["xla", "splash", *GPU_KERNELS]
+_TABLE_BACKENDS = [
+    "xla",
+    "splash",
+    *(pytest.param(name, marks=pytest.mark.accelerator(name)) for name in GPU_KERNELS),
+]
 
 
-def _runnable(name, monkeypatch):
-    if name in GPU_KERNELS and devices.gpu_generation() not in GPU_KERNELS[name]:
-        pytest.skip(f"needs an NVIDIA GPU that runs {name}")
+def _registered(name, monkeypatch):
     monkeypatch.setitem(registry.BACKENDS, "ampere_sm80", ampere.Ampere(as_gpu=(8, 0)))
     return name
 
@@ -47,22 +49,39 @@ def _runnable(name, monkeypatch):
 @pytest.fixture(params=["prefix", *_TABLE_BACKENDS])
 def backend(request, monkeypatch):
     """Each backend that runs on this machine."""
-    return _runnable(request.param, monkeypatch)
+    return _registered(request.param, monkeypatch)
 
 
 @pytest.fixture(params=_TABLE_BACKENDS)
 def table_backend(request, monkeypatch):
     """Each backend that takes every mask."""
-    return _runnable(request.param, monkeypatch)
+    return _registered(request.param, monkeypatch)
 
 
 def pytest_addoption(parser):
-    parser.addoption("--no-skips", action="store_true", help="fail a test that would be skipped")
+    parser.addoption("--no-skips", action="store_true", help="fail a test that would be left out or skipped")
+
+
+def _has_accelerator(kernels=None):
+    return devices.gpu_generation() in GPU_KERNELS[kernels] if kernels else jax.default_backend() != "cpu"
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leaves out what `skipif` or `accelerator` says cannot run here, unless that must fail the run."""
+    runnable, left_out = [], []
+    for item in items:
+        if not all(_has_accelerator(*mark.args) for mark in item.iter_markers("accelerator")):
+            item.add_marker(pytest.mark.skipif(True, reason="needs an accelerator that this machine lacks"))
+        cannot_run = any(mark.args and mark.args[0] is True for mark in item.iter_markers("skipif"))
+        (left_out if cannot_run else runnable).append(item)
+    if not config.getoption("--no-skips"):
+        config.hook.pytest_deselected(items=left_out)
+        items[:] = runnable
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--no-skips"):
+    if report.skipped and not hasattr(report, "wasxfail") and item.config.getoption("--no-skips"):
         report.outcome, report.longrepr = "failed", f"skipped under --no-skips: {report.longrepr}"
     return report

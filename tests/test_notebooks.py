@@ -1,6 +1,7 @@
 """The notebooks are saved with their pictures, and still run. They assert their own claims."""
 
 import json
+from importlib.util import find_spec
 
 import pytest
 
@@ -23,9 +24,10 @@ def test_it_is_saved_with_its_pictures_in_under_a_megabyte(name):
 
 
 @pytest.mark.notebooks
+@pytest.mark.skipif(not find_spec("nbclient"), reason="needs the `notebooks` extra")
 @each_notebook
 def test_it_runs_and_draws_the_same_number_of_pictures(name, monkeypatch):
-    nbclient = pytest.importorskip("nbclient", reason="needs the `notebooks` extra")
+    import nbclient
     import nbformat
 
     monkeypatch.setenv("PYTHONPATH", str(ROOT))

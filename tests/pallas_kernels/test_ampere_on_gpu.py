@@ -5,18 +5,15 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from rtcwm_jax import devices
 from rtcwm_jax.backends import ampere, registry
 from rtcwm_jax.reference.visibility import full_visibility, span_visibility
 from tests.helpers import cases
 from tests.helpers.attention import REAL_SPAN, both_passes
 from tests.helpers.real_size import assert_right, largest_differences, random_arrays
 
-pytestmark = pytest.mark.skipif(
-    (devices.gpu_generation() or 0) < devices.AMPERE, reason="needs an NVIDIA GPU from Ampere on"
-)
+pytestmark = pytest.mark.accelerator("ampere")
 large = pytest.mark.xdist_group("large")  # one process, so that they do not need the memory all at once
-needs_h100 = pytest.mark.skipif(devices.gpu_generation() != devices.HOPPER, reason="needs an H100 or H200")
+needs_h100 = pytest.mark.accelerator("hopper")
 
 
 @pytest.fixture

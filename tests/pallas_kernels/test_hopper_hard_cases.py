@@ -6,13 +6,11 @@ import pytest
 
 import rtcwm_jax as rj
 from pallas_kernels.hopper import scheduler
-from rtcwm_jax import devices
 from tests.helpers import cases, hard_cases
 
-needs_hopper = pytest.mark.skipif(devices.gpu_generation() != devices.HOPPER, reason="needs an H100 or H200")
+pytestmark = pytest.mark.accelerator("hopper")
 
 
-@needs_hopper
 @pytest.mark.parametrize(("more_queries", "sms"), [(False, 1), (True, 1), (True, scheduler.NUM_SMS)])
 def test_long_rows_whole_and_in_three_warpgroups(more_queries, sms, monkeypatch):
     """One core takes rows whole. More split them, in parts too short to keep an offset under `grad`."""
@@ -25,7 +23,6 @@ def test_long_rows_whole_and_in_three_warpgroups(more_queries, sms, monkeypatch)
     jax.clear_caches()
 
 
-@needs_hopper
 @pytest.mark.parametrize("reproducible", [False, True])
 @pytest.mark.parametrize(
     "make",
@@ -45,14 +42,12 @@ def test_blocks_that_take_job_after_job(make, reproducible, monkeypatch):
     jax.clear_caches()
 
 
-@needs_hopper
 @pytest.mark.parametrize("keys", [20, 77, 170, 300])
 def test_each_length_of_step_for_few_keys(keys):
     hard_cases.check_forward(hard_cases.captions(keys), "hopper")
     hard_cases.captions(keys).check("hopper")
 
 
-@needs_hopper
 @pytest.mark.parametrize(
     ("reproducible", "sms"), [(False, 2), (False, scheduler.NUM_SMS), (True, scheduler.NUM_SMS)]
 )
@@ -63,7 +58,6 @@ def test_groups_of_heads_whole_and_in_parts(reproducible, sms, monkeypatch):
     jax.clear_caches()
 
 
-@needs_hopper
 @pytest.mark.parametrize("make", [hard_cases.logits_that_fall, hard_cases.few_queries_with_few_real_keys])
 def test_split_and_retried_rows_give_the_same_bits_200_times(make):
     case = make()

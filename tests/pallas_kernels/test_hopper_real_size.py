@@ -7,13 +7,12 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from rtcwm_jax import devices
 from rtcwm_jax.reference.visibility import full_visibility, span_visibility
 from tests.helpers.attention import REAL_SPAN, both_passes
 from tests.helpers.real_size import assert_right, largest_differences, random_arrays
 
 pytestmark = [
-    pytest.mark.skipif(devices.gpu_generation() != devices.HOPPER, reason="needs an H100 or H200"),
+    pytest.mark.accelerator("hopper"),
     pytest.mark.xdist_group("large"),  # one process, so that they do not need the memory all at once
 ]
 

@@ -36,8 +36,9 @@ def run_suite(launcher, *options):
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="hopper may run here")
 def test_the_table_says_why_a_backend_did_not_run():
     chosen = "test_rule or (hopper and 6_from_0_opening)"
-    status, _, printed = run_suite(["-m", "pytest"], "--parity-full", "-k", chosen)
+    status, _, printed = run_suite(["-m", "pytest"], "--parity-full", "-n", "1", "-k", chosen)
     assert status == 0 and re.search(r"hopper did not run: .*(H100|needs jax)", printed)
+    assert "skipped" not in printed
 
 
 def test_rule_off_by_one_chunk_turns_the_suite_red():

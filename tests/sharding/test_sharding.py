@@ -222,7 +222,7 @@ def test_the_hopper_kernels_lower_on_a_mesh(name):
     assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") >= 2
 
 
-@pytest.mark.skipif(jax.default_backend() == "cpu", reason="needs an accelerator")
+@pytest.mark.accelerator
 def test_rows_split_over_this_machines_accelerators(backend):
     devices = jax.device_count()
     sharding = NamedSharding(jax.make_mesh((devices,), ("rows",)), P(None, "rows"))
