@@ -17,7 +17,7 @@ MAX_SCORES = 2**28  # The baseline is dense.
 
 
 def _rows(case: Case) -> np.ndarray:
-    """The query rows that the recorded `out` holds."""
+    """Returns the query rows that the recorded `out` holds."""
     batch, length, heads, _ = shape_of(case, "q")
     rows = np.arange(length) if case["rows"] is None else case["rows"]
     if rows.ndim != 1 or rows.dtype.kind not in "iu" or not ((rows >= 0) & (rows < length)).all():
@@ -45,7 +45,7 @@ def _tolerance(check: Check, name: str, largest: float) -> float:
 
 
 def errors(check: Check, results: Arrays) -> dict[str, tuple[float, float]]:
-    """The largest error of each recorded result and its tolerance, both relative to the largest value."""
+    """Returns each recorded result's largest error and its tolerance, relative to the largest value."""
     case, rows, found = check.case, _rows(check.case), {}
     for name in NAMES:
         if (recorded := case[name]) is None:

@@ -80,13 +80,13 @@ class Case:
         return noise(**value) if name in _TENSORS and isinstance(value, Mapping) else value
 
     def shape(self, name: str) -> tuple[int, ...]:
-        """A tensor's shape, without making the tensor."""
+        """Returns a tensor's shape without making the tensor."""
         value = self.fields[name]
         return tuple(value["shape"]) if isinstance(value, Mapping) else value.shape
 
 
 def noise(seed: str, shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """An input too large to store: bytes from SHAKE-128, which no library's new version can change."""
+    """Makes an input too large to store from SHAKE-128, which no library's new version can change."""
     stream = np.frombuffer(hashlib.shake_128(seed.encode()).digest(math.prod(shape)), np.uint8).reshape(shape)
     if dtype == "uint8":
         return stream
@@ -132,7 +132,7 @@ def _read_file(content: Any, stem: str) -> list[Case]:
 
 @cache
 def read_cases(folder: Path) -> list[Case]:
-    """Every case in the files under `folder`."""
+    """Reads every case in the files under `folder`."""
     cases = []
     for path in tensor_files(folder):
         content = load(path)

@@ -11,7 +11,7 @@ from parity.fixture_format import Case
 from parity.replay import Check, shape_of
 from rtcwm_jax.backends.registry import BACKENDS
 
-LARGE_ROWS = 2048  # above this, interpreting splash is slow
+LARGE_ROWS = 2048  # Above this, interpreting splash is slow.
 
 # A check costs its compilation, which the small spans share when they have a capacity.
 _QUICK_ANYWHERE = (
@@ -41,7 +41,7 @@ _QUICK_ON = {
 
 
 def _dtypes(case: Case) -> list[str]:
-    """float32, and the first 16-bit dtype that holds the inputs exactly."""
+    """Returns float32, and the first 16-bit dtype that holds the inputs exactly."""
     stored = [x for name in ("q", "k", "v", "dout") if isinstance(x := case.fields[name], np.ndarray)]
     with np.errstate(over="ignore"):
         for dtype in ("bfloat16", "float16"):

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 
 SUITE = Path(__file__).resolve().parent
-PROPERTY = "rtcwm_parity"  # results travel in test reports, which xdist carries from its workers
+PROPERTY = "rtcwm_parity"  # Results travel in test reports, which xdist carries from its workers.
 # Each check that is left out, as (backend, dtype, refusal). The refusal is empty if the check is only slow.
 LEFT_OUT = pytest.StashKey[list[tuple[str, str, str]]]()
 HEADINGS = ("original", "kind", "backend", "dtype", "checks", "worst error", "of tolerance", "result")

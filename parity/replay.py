@@ -31,19 +31,19 @@ class Check(NamedTuple):
 
 
 def rows_first(case: Case, array: np.ndarray) -> np.ndarray:
-    """To [batch, rows, heads, dim] from the case's own layout, and back."""
+    """Transposes to [batch, rows, heads, dim] from the case's own layout, and back."""
     return array.swapaxes(1, 2) if case.kind == "block_sparse" else array
 
 
 def shape_of(case: Case, name: str) -> tuple[int, ...]:
-    """[batch, rows, heads, dim] of an input."""
+    """Returns an input's shape as [batch, rows, heads, dim]."""
     if len(case.shape(name)) != 4:
         raise ValueError(f"{case.name}: {name} must have four axes, got shape {case.shape(name)}")
     return rows_first(case, np.broadcast_to(0, case.shape(name))).shape
 
 
 def inputs(case: Case, dtype: str) -> list[np.ndarray]:
-    """q, k, v, and dout if there is one."""
+    """Returns q, k, v, and dout if there is one."""
     return [case[name].astype(dtype) for name in ("q", "k", "v", "dout") if case.fields[name] is not None]
 
 
@@ -58,7 +58,7 @@ def span_mask(case: Case, build: Callable[..., Any] = rj.df_mask, **options: Any
 
 
 def _mask(case: Case, capacity: int | None = None) -> Any:
-    """The mask in the form that `rj.attention` takes."""
+    """Returns the mask in the form that `rj.attention` takes."""
     if case.kind == "span":
         return span_mask(case, capacity=capacity)
     if case.kind == "block_sparse":
@@ -68,7 +68,7 @@ def _mask(case: Case, capacity: int | None = None) -> Any:
 
 
 def visible(case: Case, rows: np.ndarray) -> Bool[np.ndarray, "batch heads rows kv_rows"]:
-    """The keys that each of `rows` sees, without the library's masks."""
+    """Returns the keys that each of `rows` sees, without the library's masks."""
     if case.kind == "span":
         return span_mask(case, span_visibility).sees(rows)[None, None]
     q_rows, keys = shape_of(case, "q")[1], np.arange(shape_of(case, "k")[1])
@@ -89,7 +89,7 @@ def _options(check: Check) -> dict[str, Any]:
 
 
 def refusal(check: Check) -> str | None:
-    """Why the backend cannot run this check here, if it cannot."""
+    """Returns why the backend cannot run this check here, if it cannot."""
     capacity = _capacity(check)
 
     def operand(name: str) -> Any:
@@ -124,7 +124,7 @@ def _run(arrays: list[Any], mask: Any, kind: str, **options: Any) -> dict[str, A
 
 
 def replay(check: Check) -> Arrays:
-    """out, and dq, dk and dv if the case has a dout."""
+    """Returns out, and dq, dk and dv if the case has a dout."""
     case, capacity = check.case, _capacity(check)
     arrays, rows = inputs(case, check.dtype), case.shape("q")[1]
     mask = case["mask"] if case.kind == "prefill" else _mask(case, capacity)

@@ -12,7 +12,7 @@ from rtcwm_jax.checkpoints.files import load, tensor_files
 
 
 def _real_place(path: Path) -> Path:
-    """One spelling from any working directory. A linked file keeps its name: its target's may be a hash."""
+    """Resolves the folder alone. A linked file keeps its name, since its target's may be a hash."""
     return Path(os.path.realpath(path.parent), path.name)
 
 

@@ -42,7 +42,7 @@ class LayerCheck(NamedTuple):
 
 
 def checks(cases: list[Case]) -> list[LayerCheck]:
-    """Each backend in the finest dtype that it takes, and on `xla` a stream's other forms."""
+    """Lists each backend in the finest dtype that it takes, and on `xla` a stream's other forms."""
     found = []
     for case in cases:
         run, has_bound = case["run"], case["bfloat16_errors"] is not None
@@ -75,7 +75,7 @@ def _stream(case: Case, layer: rj.nn.WanAttention, x: Any, clean: Any) -> Any:
         x, clean = inputs
         positions = rj.nn.frame_positions(x.shape[1] // frame_rows, grid)
         out, kv = layer.step(x, cache, positions)
-        if clean is not None:  # the clean pass's numbers, with their cotangents sent to the first pass
+        if clean is not None:  # The values are the clean pass's, and their cotangents go to the first pass.
             stop = jax.lax.stop_gradient
             kv = jax.tree.map(
                 lambda a, b: stop(b) + (a - stop(a)), kv, layer.step(clean, cache, positions)[1]
@@ -113,7 +113,7 @@ def _output(check: LayerCheck, layer: rj.nn.WanAttention, x: Any, clean: Any) ->
 
 
 def refusal(check: LayerCheck) -> str | None:
-    """Why the backend cannot run this check here, if it cannot."""
+    """Returns why the backend cannot run this check here, if it cannot."""
     (batch, rows, features), heads = check.case.shape("x"), check.case["heads"]
     x: Any = jax.ShapeDtypeStruct((batch, rows, heads, features // heads), check.dtype)
     try:
@@ -124,7 +124,7 @@ def refusal(check: LayerCheck) -> str | None:
 
 
 def _replay(check: LayerCheck) -> dict[str, tuple[Any, Any]]:
-    """Our result and the recorded one, by the recording's names."""
+    """Returns our result and the recorded one, by the recording's names."""
     case = check.case
     graph, weights = nnx.split(_layer(check, case["weights"]))
     inputs = jax.tree.map(lambda x: x.astype(check.dtype), [case[name] for name in ("x", "clean", "dout")])
@@ -151,7 +151,7 @@ def _replay(check: LayerCheck) -> dict[str, tuple[Any, Any]]:
 
 
 def errors(check: LayerCheck) -> dict[str, tuple[float, float]]:
-    """The largest error of each result and its tolerance, both relative to the largest value.
+    """Returns each result's largest error and its tolerance, relative to the largest value.
 
     In bfloat16 the baseline is the original layer, whose errors were recorded.
     """

@@ -47,7 +47,7 @@ def demonstrate(span: tuple[int, int, int, int], geometry: rj.Geometry, heads: i
         results = jax.block_until_ready(step(q, k, v, cotangent, mask))
         durations.append(time.perf_counter() - start)
     seconds = statistics.median(durations)
-    # Two matmuls forward and five backward, of 2 * DIM operations for each allowed pair.
+    # Two matmuls run forward and five backward, each with 2 * DIM operations for an allowed pair.
     teraflops = 14 * pairs * heads * DIM / seconds / 1e12
     _say("speed", f"{seconds * 1e3:.1f} ms forward with backward, {teraflops:.3g} TFLOP/s")
 

@@ -3,7 +3,7 @@
 import gc
 import os
 
-os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # several test processes share one GPU
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several test processes share one GPU.
 
 import chex
 import jax
@@ -14,9 +14,9 @@ from rtcwm_jax.backends import ampere, registry
 from tests.helpers.devices import GPU_KERNELS
 
 jax.config.update("jax_num_cpu_devices", 8)
-if jax.__version_info__ < (0, 11):  # later ones lack this code generator, which takes half the time
+if jax.__version_info__ < (0, 11):  # Later versions lack this code generator, which takes half the time.
     os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_use_fusion_emitters=false"
-gc.set_threshold(50_000)  # tracing makes many small objects, and few of them are garbage
+gc.set_threshold(50_000)  # Tracing makes many small objects, and few of them are garbage.
 
 
 @pytest.fixture(autouse=True)
@@ -48,13 +48,13 @@ def _registered(name, monkeypatch):
 
 @pytest.fixture(params=["prefix", *_TABLE_BACKENDS])
 def backend(request, monkeypatch):
-    """Each backend that runs on this machine."""
+    """Names each backend that runs on this machine."""
     return _registered(request.param, monkeypatch)
 
 
 @pytest.fixture(params=_TABLE_BACKENDS)
 def table_backend(request, monkeypatch):
-    """Each backend that takes every mask."""
+    """Names each backend that takes every mask."""
     return _registered(request.param, monkeypatch)
 
 

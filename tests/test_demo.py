@@ -24,7 +24,7 @@ def test_the_demo_prints_backend_speed_and_error(capsys):
     assert lines["check"].startswith("OK")
 
 
-def test_the_demo_fails_when_the_library_and_the_oracle_disagree(capsys, monkeypatch):
+def test_the_demo_fails_when_the_library_and_the_reference_disagree(capsys, monkeypatch):
     other_rule = span_visibility(*TOY_SPAN, static_sees_first=False, geometry=TOY)
     monkeypatch.setattr(demo, "span_visibility", lambda *_, **__: other_rule)
     assert not demo.demonstrate(TOY_SPAN, TOY, heads=1, calls=1)

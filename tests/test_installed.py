@@ -24,7 +24,7 @@ OWN_PARITY = "import parity\n\ndef test_it_is_theirs():\n    assert parity.EVEN 
 
 
 def run_pytest(folder, *arguments):
-    """With this checkout's entry points, whatever is installed."""
+    """Runs pytest with this checkout's entry points, whatever is installed."""
     plugins = [f"-p{module}" for module in ENTRY_POINTS["pytest11"].values()]
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     command = [sys.executable, "-m", "pytest", "-q", "-pno:cacheprovider", *plugins, *map(str, arguments)]

@@ -49,7 +49,7 @@ def spelled_out(tree):
 
 def test_its_fixture_opens_whole():
     tree = parity.load(RELEASE_0_1 / "fixtures/prefill.pt")
-    # What version 0.1 read from the file.
+    # This is what version 0.1 read from the file.
     digest = "1bddb9e232a9a26c8a30a4d15fbf6b9a6929192469cdd91b9010a32163c1b571"
     assert hashlib.sha256(repr(spelled_out(tree)).encode()).hexdigest() == digest
     cases = read_cases(RELEASE_0_1 / "fixtures")

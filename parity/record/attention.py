@@ -14,7 +14,7 @@ from parity.fixture_format import GRADIENTS, SPAN_LENGTHS, noise
 
 Cases = Iterator[tuple[str, dict[str, Any]]]
 
-CHUNKS = ((6, 0), (1, 0), (3, 2), (1, 4), (0, 0), (9, 0))  # n_chunks, first_chunk
+CHUNKS = ((6, 0), (1, 0), (3, 2), (1, 4), (0, 0), (9, 0))  # Each pair is (n_chunks, first_chunk).
 REAL = {"head_rows": 3655, "duv_rows": 1980, "audio_rows": 340}
 TOY = {"head_rows": 37, "duv_rows": 60, "audio_rows": 5, "geometry": {"frame_rows": 10}}
 
@@ -111,7 +111,8 @@ def block_sparse() -> Cases:
     flex = importlib.import_module("modules.attention.sparse.flex")
     # Past 8 shapes torch stops compiling, and the original turns dense.
     torch.compiler.reset()
-    settings = {  # batch, heads, kv heads, heads of keep, q rows, kv rows, block_q, block_kv, scale
+    # Each is (batch, heads, kv heads, heads of keep, q rows, kv rows, block_q, block_kv, scale).
+    settings = {
         "ragged_grouped_128x64": (1, 4, 2, 4, 300, 330, 128, 64, None),
         "shared_by_heads_128x128": (2, 2, 2, 1, 256, 384, 128, 128, None),
         "own_scale_64x64": (1, 2, 2, 2, 200, 200, 64, 64, 0.2),
@@ -149,7 +150,7 @@ def prefill() -> Cases:
     def first_keys(*counts: int, keys: int = 8) -> torch.Tensor:
         return torch.arange(keys) < torch.tensor(counts)[:, None]
 
-    # The shapes and masks of the original's four tests.
+    # These are the shapes and masks of the original's four tests.
     yield "mask_2d", case(1, 8, 1, first_keys(4))
     yield "mask_3d", case(1, 8, 1, first_keys(5, 6, *[8] * 6)[None])
     yield "mask_4d", case(1, 8, 1, first_keys(*[4] * 8)[None, None])

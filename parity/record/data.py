@@ -33,7 +33,7 @@ def constants() -> Cases:
 
 
 def _filled(shape: tuple[int, ...], last: float = 1.0, dtype: torch.dtype = torch.bfloat16) -> torch.Tensor:
-    """Ones but for the very last element, in a few kilobytes: with all strides 1, the rows overlap."""
+    """Returns ones but for the last element. All strides are 1, so it takes only a few kilobytes."""
     storage = torch.ones(sum(shape) - len(shape) + 1, dtype=dtype)
     storage[-1] = last
     return storage.as_strided(shape, [1] * len(shape))
@@ -57,7 +57,7 @@ def _bf16_variants(shape: tuple[int, ...]) -> Tensors:
 
 def _int64_variants(good: torch.Tensor) -> Tensors:
     differing = good.clone()
-    differing[..., -1] += 2**32  # the same number once narrowed to int32
+    differing[..., -1] += 2**32  # This is the same number once narrowed to int32.
     return {
         "int32": good.int(),
         "float64": good.double(),
@@ -118,7 +118,7 @@ def verdicts() -> Cases:
         try:
             getattr(_schema(), validator)(*arguments)
             accepted = True
-        except (ValueError, AttributeError):  # the second is its answer to a list
+        except (ValueError, AttributeError):  # It raises AttributeError for a list.
             accepted = False
         yield (
             f"{validator.split('_')[1]}_{name}",

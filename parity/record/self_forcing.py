@@ -32,7 +32,7 @@ SETTINGS: dict[str, dict[str, Any]] = {
 
 
 def _import(checkout: Path) -> Any:
-    """The model's file alone: its packages would load a text encoder and a VAE, and need a GPU."""
+    """Imports the model's file alone, as its packages need a text encoder, a VAE and a GPU."""
     for name in ("wan", "wan.modules"):
         sys.modules[name] = ModuleType(name)
         sys.modules[name].__path__ = [str(checkout.resolve().joinpath(*name.split(".")))]
@@ -42,8 +42,8 @@ def _import(checkout: Path) -> Any:
     )
     sys.modules["diffusers.configuration_utils"] = sys.modules["diffusers.models.modeling_utils"] = saving
     source: Any = importlib.import_module("wan.modules.causal_model")
-    source.flex_attention = flex_attention  # not compiled for a GPU
-    own = source.attention  # by default it rounds to bfloat16
+    source.flex_attention = flex_attention  # This one is not compiled for a GPU.
+    own = source.attention  # By default it rounds to bfloat16.
     source.attention = lambda q, k, v: own(q, k, v, dtype=q.dtype)
     return source
 
@@ -59,7 +59,7 @@ def _mask(model: Any, case: dict[str, Any]) -> Any:
 
 
 def _rollout(layer: Any, case: dict[str, Any], x: torch.Tensor) -> torch.Tensor:
-    """With `clean`, as in training: a pass with gradients, and one on the result that overwrites its keys."""
+    """With `clean`, a pass with gradients is followed by one that overwrites its keys, as in training."""
     shape = (len(x), case.get("window", 21) * FRAME_ROWS, case["heads"], FEATURES // case["heads"])
     cache = {name: torch.zeros(shape, dtype=x.dtype) for name in "kv"}
     cache |= {name: torch.zeros(1, dtype=torch.long) for name in ("global_end_index", "local_end_index")}

@@ -21,7 +21,7 @@ from tests.helpers.attention import (
 )
 from tests.helpers.devices import shaped
 
-# Room for three video chunks, so the last has slid out of the first's sight.
+# Three video chunks fit, so the last cannot see the first.
 PAIRS, CAPACITY = rj.Geometry(frame_rows=9, chunk_frames=2, span_chunks=2), 71
 
 
@@ -33,7 +33,7 @@ def with_nan_past(rows, *arrays):
 
 
 class Careless(unmasked.InXla):
-    """NaN in every row of the results and gradients that cuDNN need not write."""
+    """Puts NaN in every row of the results and gradients that cuDNN need not write."""
 
     def forward(self):
         out, lse = super().forward()
@@ -68,13 +68,14 @@ def test_one_compilation_serves_every_span_in_a_capacity(monkeypatch):
         assert_accurate(results, *inputs, allowed)
         assert not any(np.asarray(x)[~allowed.any(3)[:, 0]].any() for x in results)
 
-    results = span_in_capacity(inputs, np.int32([samples[0], (60, 6, 4, 3, 0, 1)]))  # the second is too long
+    # The second sample is too long.
+    results = span_in_capacity(inputs, np.int32([samples[0], (60, 6, 4, 3, 0, 1)]))
     assert all(jnp.isnan(x[1]).all() for x in results)
     assert_accurate([x[:1] for x in results], *(x[:1] for x in inputs), allowed[:1])
 
 
-def test_a_few_traced_runs_with_blind_rows_in_each_size_of_buffer(monkeypatch):
-    monkeypatch.setattr(prefix, "_SMALLEST_ROOM", 2)  # so there are buffers of 2, 8 and 32 queries
+def test_a_few_traced_runs_with_fully_masked_rows_in_each_size_of_buffer(monkeypatch):
+    monkeypatch.setattr(prefix, "_SMALLEST_ROOM", 2)  # This gives buffers of 2, 8 and 32 queries.
     inputs = random_inputs(32, 31, batch=2, dim=20)
     kv_lengths, allows = [[3, 0, 9], [10, 11, 10]], [[[0, 1, 0], [1, 0, 1]], [[0, 1, 1], [1, 0, 0]]]
     for q_lengths in ([[5, 12], [32, 0]], [[1, 2], [2, 1]], [[0, 3], [8, 0]], [[0, 9], [1, 1]]):
@@ -84,7 +85,7 @@ def test_a_few_traced_runs_with_blind_rows_in_each_size_of_buffer(monkeypatch):
         assert_accurate(both_passes(*inputs, mask, backend="prefix"), *inputs, allowed)
 
 
-def test_static_runs_with_blind_rows_and_wide_heads():
+def test_static_runs_with_fully_masked_rows_and_wide_heads():
     lengths, allows = [7, 0, 1, 12, 4], np.tri(5, k=-1, dtype=bool)
     inputs = random_inputs(24, dim=200)
     results = both_passes(*inputs, rj.run_mask(lengths, allows), backend="prefix")
@@ -118,7 +119,7 @@ def test_causal_aligns_the_last_query_with_the_last_key(q_rows):
 def test_it_splits_queries_to_bound_memory(monkeypatch, is_causal):
     monkeypatch.setattr(unmasked, "_MAX_SCORES", 2**14)
     inputs = random_inputs(999, 1001, heads=1, dim=8, dtype=np.float32)
-    inputs = jax.device_put(inputs, jax.devices("cpu")[0])  # a GPU adds 32 MiB of workspace
+    inputs = jax.device_put(inputs, jax.devices("cpu")[0])  # A GPU adds 32 MiB of workspace.
     compiled = both_passes.lower(*inputs, backend="prefix", is_causal=is_causal).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 1001 * 999 * 4 // 2
     assert_accurate(compiled(*inputs), *jax.device_get(inputs), dense_causal(999, 1001) | (not is_causal))

@@ -21,7 +21,7 @@ from tests.helpers.attention import REAL_SPAN, TOY, assert_accurate, both_passes
 
 
 def shapes(rows, heads=2, kv_heads=None, dim=128, dtype=jnp.bfloat16):
-    """q, k, v and a cotangent."""
+    """Returns the shapes of q, k, v and a cotangent."""
     q, k = (jax.ShapeDtypeStruct((1, rows, count, dim), dtype) for count in (heads, kv_heads or heads))
     return q, k, k, q
 
@@ -81,7 +81,7 @@ def little_memory(monkeypatch):
     monkeypatch.setattr(plan, "_GROUP_BYTES", 0)
 
 
-def test_traced_spans_are_exact_in_groups_of_heads_and_rounds_of_patterns(little_memory):
+def test_traced_spans_are_exact_in_groups_of_heads_and_rounds_of_partial_masks(little_memory):
     inputs = random_inputs(431, batch=2, heads=4, kv_heads=2, dim=8, dtype=np.float32)
 
     def mask(*head_rows):
@@ -92,12 +92,12 @@ def test_traced_spans_are_exact_in_groups_of_heads_and_rounds_of_patterns(little
     chosen = plan_for(*inputs, mask(37, 3))
     assert chosen.kv_heads_at_once == 1 and chosen.max_unpacked < mask(37, 3).tiles(*chosen.tile)[1][0].sum()
     allowed = np.stack([dense_span(37, 60, 5, 6, capacity=431), dense_span(3, 60, 5, 2, capacity=431)])
-    sound = both_passes(*inputs, mask(37, 3), backend="splash")
-    assert_accurate(sound, *inputs, allowed[:, None])
+    valid = both_passes(*inputs, mask(37, 3), backend="splash")
+    assert_accurate(valid, *inputs, allowed[:, None])
 
-    for spoilt, wanted in zip(both_passes(*inputs, mask(37, 400), backend="splash"), sound, strict=True):
-        np.testing.assert_array_equal(spoilt[0], wanted[0])
-        assert np.isnan(spoilt[1]).all()
+    for invalid, wanted in zip(both_passes(*inputs, mask(37, 400), backend="splash"), valid, strict=True):
+        np.testing.assert_array_equal(invalid[0], wanted[0])
+        assert np.isnan(invalid[1]).all()
 
 
 def test_a_selection_finer_than_any_tile_is_exact_with_tables_for_one_head_at_a_time(little_memory):
@@ -172,4 +172,4 @@ def test_auto_builds_nothing_for_a_tpu_when_it_compiles_for_another_platform(mon
 def test_a_static_span_has_constant_tables_of_under_15_megabytes():
     program = lowered_for("tpu", *shapes(36215), rj.df_mask(*REAL_SPAN), backend="splash")
     assert "stablehlo.sort" not in program
-    assert len(program) < 2 * 2 * 15e6  # two passes, and two hex digits a byte
+    assert len(program) < 2 * 2 * 15e6  # There are two passes, and a byte takes two hex digits.

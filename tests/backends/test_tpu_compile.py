@@ -22,7 +22,7 @@ MOST_TEMPORARIES = 3e9
 
 
 def generations(*quick):
-    """All of them; those not named are slow."""
+    """Parametrizes over every TPU generation. Those not named are slow."""
     params = [
         pytest.param(topology, id=name, marks=() if name in quick else pytest.mark.slow)
         for name, topology in GENERATIONS.items()

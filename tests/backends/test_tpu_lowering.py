@@ -13,7 +13,7 @@ from rtcwm_jax.backends import splash
 from tests.helpers import kinds
 
 FRAME = 1008
-# Bytes of scalar memory in a core, as `pltpu.get_tpu_info` gives them.
+# A TensorCore has this many bytes of scalar memory, according to `pltpu.get_tpu_info`.
 SCALAR_MEMORY = dict.fromkeys(["TPU v4", "TPU v5 lite", "TPU v5", "TPU v6 lite", "TPU7x"], 2**20)
 KINDS = [*kinds.static_masks(FRAME), *kinds.sample_masks(FRAME), *kinds.caches(FRAME)]
 
@@ -37,13 +37,13 @@ def both_passes_of(kind, x, n):
 
 
 def padded_bytes(heads, rows, columns):
-    """Of a table of int32 in scalar memory."""
+    """Returns the bytes that a table of int32 takes in scalar memory."""
     return 4 * heads * (rows + -rows % 8) * (columns + -columns % 128)
 
 
 @pytest.fixture
 def seen(monkeypatch):
-    """The calls that splash plans for, and the bytes of each kernel's tables."""
+    """Records the calls that splash plans for, and the bytes of each kernel's tables."""
     calls, table_bytes = [], []
     plan_for, mask_info = splash.plan_for, kernels._mask_info
 
@@ -73,7 +73,7 @@ def test_both_passes_lower_and_their_tables_fit_every_generation(kind, seen):
         jax.ShapeDtypeStruct((1, kinds.FRAMES * FRAME, 56, 128), jnp.bfloat16),
         jax.ShapeDtypeStruct((1,), jnp.int32),
     )
-    with compiling_for("TPU v5 lite"), jax.enable_x64(True):  # which must not reach the kernels
+    with compiling_for("TPU v5 lite"), jax.enable_x64(True):  # x64 must not reach the kernels.
         program = (
             jax.jit(functools.partial(both_passes_of, kind))
             .trace(x, n)
@@ -85,4 +85,4 @@ def test_both_passes_lower_and_their_tables_fit_every_generation(kind, seen):
     (*_, call), table_bytes = seen
     assert len(table_bytes) == 3 and max(table_bytes) <= most_table_bytes(call, "TPU v5 lite")
     for generation, room in SCALAR_MEMORY.items():
-        assert most_table_bytes(call, generation) <= room * 3 // 4, generation  # the kernels need the rest
+        assert most_table_bytes(call, generation) <= room * 3 // 4, generation  # The kernels need the rest.

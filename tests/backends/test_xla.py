@@ -13,7 +13,7 @@ from tests.helpers.attention import assert_accurate, both_passes, random_inputs
 
 @pytest.fixture
 def passes_as_on_a_gpu(monkeypatch):
-    """`both_passes` with small tiles and wide steps, and with a cache of compiled programs of its own."""
+    """Returns `both_passes` with small tiles, wide steps and its own cache of compiled programs."""
     monkeypatch.setattr(xla, "_GPUS", ("cpu", "cuda", "rocm", "tpu"))
     monkeypatch.setattr(xla, "_GPU_BLOCK", 64)
     return jax.jit(
@@ -33,7 +33,8 @@ def test_wide_steps_are_accurate(passes_as_on_a_gpu, make):
 
 
 def test_wide_steps_take_a_large_batch_in_parts(passes_as_on_a_gpu, monkeypatch):
-    monkeypatch.setattr(walk, "_WIDE_SCORES", 3 * 2 * 16 * 16 * 2)  # room for three samples, which makes two
+    # Three samples fit, so a step takes two of the four.
+    monkeypatch.setattr(walk, "_WIDE_SCORES", 3 * 2 * 16 * 16 * 2)
     inputs = random_inputs(32, 100, batch=4, heads=4, kv_heads=2, dim=8, dtype=np.float32)
     mask = rj.BlockSelection(np.random.default_rng(0).random((4, 4, 2, 7)) < 0.5, 16, 16, 32, 100)
     assert_accurate(passes_as_on_a_gpu(*inputs, mask), *inputs, np.asarray(mask.to_dense()))

@@ -49,7 +49,7 @@ def checkpoint():
 
 
 def described(tree):
-    """The tree in a form where == compares types and bits."""
+    """Returns the tree in a form where == compares types and bits."""
     if isinstance(tree, np.ndarray):
         return tree.dtype, tree.shape, tree.tobytes()
     if isinstance(tree, dict):
@@ -135,7 +135,7 @@ def test_unknown_class_is_refused_by_name(name, refused):
         parity.load(TORCH_FILES / name)
 
 
-def test_unusual_but_sound_values_come_back():
+def test_unusual_but_valid_values_come_back():
     classes = [float, int, str, dict, set, range, OrderedDict, np.ndarray, np.float32, (bool,), {list: 1}]
     expected = {
         "strings": [np.str_(""), np.bytes_(b""), np.array(["", "a"])],

@@ -37,7 +37,7 @@ def load(tmp_path_factory):
 
 
 def archive(opcodes, compression=zipfile.ZIP_STORED, **extra):
-    """A torch archive around a pickle written by hand, with STORAGE under the key "0"."""
+    """Builds a torch archive around a raw pickle, with STORAGE under the key "0"."""
     entries = {"data.pkl": b"\x80\x02" + opcodes + b".", "data/0": STORAGE.tobytes(), **extra}
     with zipfile.ZipFile(buffer := io.BytesIO(), "w", compression) as target:
         for entry, content in entries.items():

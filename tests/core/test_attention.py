@@ -33,7 +33,7 @@ from tests.helpers.devices import GPU_KERNELS
 def test_each_kind_of_call_is_accurate_or_refused(backend, make, request):
     case = make()
     if backend == "prefix" and gpu_generation() and make in (cases.peaked_rows, cases.offset_channels):
-        case.check(backend, reproducible=True)  # the way round it
+        case.check(backend, reproducible=True)  # This is the workaround.
         reason = "cuDNN's backward starts from the rounded output; see docs/backends.md"
         request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=True))
     if backend == "prefix" and not case.has_prefix_form:
@@ -57,12 +57,13 @@ def test_reproducible_gradients_repeat_bit_for_bit(table_backend, make):
     first = both_passes(*case.inputs, case.mask, **options)
     assert_accurate(first, *case.inputs, case.allowed, options.get("scale"), table_backend)
     for _ in range(3):
-        jnp.full((2**18,), jnp.nan).block_until_ready()  # leaves NaN in memory that the next call may get
+        # This leaves NaN in memory that the next call may get.
+        jnp.full((2**18,), jnp.nan).block_until_ready()
         chex.assert_trees_all_equal(first, both_passes(*case.inputs, case.mask, **options))
 
 
 def poisoned(inputs, q_rows, kv_rows):
-    """NaN in each sample's padding."""
+    """Puts NaN in each sample's padding."""
     spoiled = [x.copy() for x in inputs]
     for x, rows in zip(spoiled, (q_rows, kv_rows, kv_rows, q_rows), strict=True):
         for sample, real in enumerate(rows):
@@ -99,7 +100,7 @@ def test_random_runs_in_one_capacity_with_nan_padding(table_backend, is_causal):
 
 @functools.cache
 def span_in_capacity(backend):
-    """A jitted call that may be traced only once, with the lengths as its arguments."""
+    """Returns a jitted call that may be traced only once, with the lengths as its arguments."""
 
     @jax.jit
     @chex.assert_max_traces(n=1)
@@ -121,7 +122,7 @@ def test_one_compilation_serves_every_caption(table_backend):
 
 
 @pytest.mark.parametrize(
-    "unsound",
+    "invalid",
     [
         (136, 60, 5, 6, 0),
         (-1, 60, 5, 6, 0),
@@ -132,9 +133,9 @@ def test_one_compilation_serves_every_caption(table_backend):
         (2**31 - 1, 60, 2**31 - 1, 0, 0),
     ],
 )
-def test_an_unsound_traced_layout_gives_nan_for_that_sample_alone(table_backend, unsound):
+def test_an_invalid_traced_layout_gives_nan_for_that_sample_alone(table_backend, invalid):
     inputs = random_inputs(500, batch=2, heads=1)
-    results = span_in_capacity(table_backend)(inputs, (*TOY_SPAN, 0), unsound)
+    results = span_in_capacity(table_backend)(inputs, (*TOY_SPAN, 0), invalid)
     assert all(jnp.isnan(x[1]).all() for x in results)
     allowed = dense_span(*TOY_SPAN, capacity=500)
     assert_accurate([x[:1] for x in results], *(x[:1] for x in inputs), allowed, backend=table_backend)
@@ -194,11 +195,11 @@ def test_an_all_true_mask_gives_the_bits_of_no_mask(table_backend):
         )
 
 
-def test_lse_merges_parts_into_the_whole_with_gradients(table_backend):
+def test_lse_merges_splits_into_the_whole_with_gradients(table_backend):
     q, k, v, dout = random_inputs(40, 256, batch=2)
-    q[..., 0], k[..., 0] = 16, 20  # logits near 40
-    first_part = np.array([100, 0])  # the second sample's first part is empty
-    seen = (np.arange(256) < first_part[:, None])[:, None, None]
+    q[..., 0], k[..., 0] = 16, 20  # The logits are near 40.
+    first_split = np.array([100, 0])  # The second sample's first split is empty.
+    seen = (np.arange(256) < first_split[:, None])[:, None, None]
     dlse = np.random.default_rng(0).standard_normal(q.shape[:3]).astype(np.float32)
 
     @jax.jit
@@ -208,8 +209,8 @@ def test_lse_merges_parts_into_the_whole_with_gradients(table_backend):
         weights = jax.nn.softmax(lses, axis=0)[..., None]
         return ((outs.astype(jnp.float32) * weights).sum(0), jax.nn.logsumexp(lses, axis=0)), lses
 
-    (out, lse), pull_back, parts = jax.vjp(merged, q, k, v, has_aux=True)
-    assert parts.dtype == np.float32 and (parts[0, 1] == -np.inf).all()
+    (out, lse), pull_back, lses = jax.vjp(merged, q, k, v, has_aux=True)
+    assert lses.dtype == np.float32 and (lses[0, 1] == -np.inf).all()
     *wanted, wanted_lse = exact(q, k, v, dout, dlse=dlse)
     np.testing.assert_allclose(lse, wanted_lse, rtol=1e-5)
     results = out, *pull_back((dout.astype(np.float32), dlse))

@@ -1,4 +1,4 @@
-"""Forward mode and second derivatives, against differences of the float64 oracle."""
+"""Forward mode and second derivatives, against differences of the float64 reference."""
 
 import functools
 
@@ -15,6 +15,7 @@ from rtcwm_jax.backends.interface import Backend
 from rtcwm_jax.backends.xla import XLA
 from rtcwm_jax.core.primitive import arrays_of
 from rtcwm_jax.reference.dense import exact
+from rtcwm_jax.reference.tolerance import FLOAT32_TOLERANCE
 from tests.helpers.attention import TOY, dense_span, random_inputs
 
 MASK = rj.df_mask([3, 20], 12, 0, 1, geometry=TOY, capacity=90)
@@ -26,7 +27,7 @@ POINT = tuple(POINT)
 
 
 def slopes(point=POINT, direction=DIRECTION, dout=DOUT, allowed=ALLOWED, scale=8**-0.5, dscale=0.0):
-    """The derivatives of (out, dq, dk, dv, lse) along `direction`."""
+    """Returns the derivatives of (out, dq, dk, dv, lse) along `direction`."""
 
     def at(step):
         moved = (x.astype(float) + step * dx.astype(float) for x, dx in zip(point, direction, strict=True))
@@ -35,7 +36,7 @@ def slopes(point=POINT, direction=DIRECTION, dout=DOUT, allowed=ALLOWED, scale=8
     return [(above - below) / 2e-6 for above, below in zip(at(1e-6), at(-1e-6), strict=True)]
 
 
-def assert_close(got, wanted, share=1e-5):
+def assert_close(got, wanted, share=FLOAT32_TOLERANCE):
     for x, y in zip(jax.tree.leaves(got), jax.tree.leaves(wanted), strict=True):
         np.testing.assert_allclose(np.asarray(x, float), y, rtol=0, atol=share * np.abs(y).max())
 
@@ -84,12 +85,12 @@ class Fused(Backend):
 @pytest.fixture
 def fused(monkeypatch):
     monkeypatch.setitem(registry.BACKENDS, "fused", Fused())
-    with jax.default_device(jax.devices("cpu")[0]):  # where the loops stay as they are written
+    with jax.default_device(jax.devices("cpu")[0]):  # On a CPU the loops stay as they are written.
         yield functools.partial(rj.attention, mask=MASK, backend="fused")
 
 
 def run_and_list_passes(function, *arguments):
-    """The result, and each pass that the compiled program runs. A pass is one loop around others."""
+    """Returns the result, and each pass that the compiled program runs. A pass is one loop around others."""
     compiled = jax.jit(function).lower(*arguments).compile()
     names = (
         line.split('op_name="')[1].split('"')[0]

@@ -1,4 +1,4 @@
-"""Long rows and odd shapes, on every backend that takes any mask."""
+"""Long KV sequences and odd shapes, on every backend that takes any mask."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from tests.helpers import cases, hard_cases
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("make", hard_cases.LONG_ROWS + hard_cases.ODD_SHAPES)
+@pytest.mark.parametrize("make", hard_cases.LONG_KV + hard_cases.ODD_SHAPES)
 def test_values_and_gradients(make, table_backend):
     case = make()
     hard_cases.check_forward(case, table_backend)
@@ -15,7 +15,7 @@ def test_values_and_gradients(make, table_backend):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "make", [cases.two_captions_causal, cases.peaked_rows, cases.offset_channels, hard_cases.hidden_ends]
+    "make", [cases.two_captions_causal, cases.peaked_rows, cases.offset_channels, hard_cases.masked_ends]
 )
 def test_tangents(make, table_backend):
     hard_cases.check_tangent(make(), table_backend)

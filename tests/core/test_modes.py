@@ -37,15 +37,15 @@ def test_rows_with_no_key_trip_no_alarm_even_without_jit(backend):
 
 def test_the_lse_of_a_row_with_no_key_is_still_minus_infinity_under_debug_infs():
     @jax.jit
-    def blind_rows(q):
+    def fully_masked_rows(q):
         return jnp.isneginf(rj.attention(q, q, q, PADDED, return_lse=True)[1][0, :, 0])
 
     with jax.debug_infs(True):
-        np.testing.assert_array_equal(blind_rows(random_inputs(44, dim=8)[0]), ~ALLOWED.any(1))
+        np.testing.assert_array_equal(fully_masked_rows(random_inputs(44, dim=8)[0]), ~ALLOWED.any(1))
 
 
 def with_logits_near(size, dtype):
-    """Whole numbers, so that the logits are exact."""
+    """The inputs are whole numbers, so that the logits are exact."""
     _, _, v, dout = random_inputs(200, dtype=dtype)
     q, k = np.random.default_rng(0).integers(-2, 3, (2, *v.shape)).astype(dtype)
     q[..., 0], k[..., 0] = 8 * size, 1
@@ -70,7 +70,7 @@ def test_gradients_are_right_up_to_logits_of_4096_and_never_wrong_beyond(table_b
         inputs = [x.astype(jnp.bfloat16) for x in inputs]
         results, wanted = both_passes(*inputs, backend=table_backend), exact(*inputs)
         assert not must_be_finite or all(np.isfinite(x).all() for x in results)
-        for index in (0, 3):  # out and dv
+        for index in (0, 3):  # These are out and dv.
             error = np.abs(np.asarray(results[index], float) - wanted[index])
             assert not (error > 2**-6 * np.abs(wanted[index]).max()).any()
 

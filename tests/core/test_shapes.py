@@ -77,7 +77,7 @@ def test_every_call_takes_an_empty_batch():
 def test_a_new_scale_compiles_nothing(as_scale, caplog):
     q, k, v, dout = random_inputs(11, dim=8, dtype=np.float32)
     scales = [as_scale(value) for value in (0.11, -0.4, 0.22, 0.0, -0.3)]
-    for scale in scales[: 1 if jax.default_backend() == "cpu" else 2]:  # a GPU has a program for each sign
+    for scale in scales[: 1 if jax.default_backend() == "cpu" else 2]:  # A GPU has a program for each sign.
         rj.attention(q, k, v, scale=scale, backend="xla")
     with jax.log_compiles(True):
         outs = [rj.attention(q, k, v, scale=scale, backend="xla") for scale in scales]

@@ -59,7 +59,7 @@ def test_scan_and_checkpoint_over_a_batch_of_selections(table_backend):
 def test_a_traced_scale_has_its_gradient(scale):
     q, k, v, dout = random_inputs(30, dtype=np.float32)
     above, below = (exact(q, k, v, dout, scale=scale + step)[0] for step in (1e-6, -1e-6))
-    slope = (above - below) / 2e-6  # as the cotangent, it makes the gradient a sum of squares
+    slope = (above - below) / 2e-6  # As the cotangent, it makes the gradient a sum of squares.
     np.testing.assert_allclose(
         scale_gradient(jnp.float32(scale), q, k, v, slope), (slope**2).sum(), rtol=1e-5
     )

@@ -11,7 +11,7 @@ from rtcwm_jax.reference.dense import NAMES, exact
 from rtcwm_jax.reference.tolerance import FLOAT32_TOLERANCE, baseline_errors, max_error, tolerance
 from rtcwm_jax.reference.visibility import span_visibility
 
-# Head 37, six proxy chunks of 10, audio 5, six video chunks of 50: 402 rows.
+# The toy span has 402 rows: a head of 37, six proxy chunks of 10, audio of 5 and six video chunks of 50.
 TOY = rj.Geometry(frame_rows=10, chunk_frames=5)
 TOY_SPAN = (37, 60, 5, 6)
 REAL_SPAN = (3655, 1980, 340, 6)
@@ -20,21 +20,21 @@ REAL_SPAN = (3655, 1980, 340, 6)
 def random_inputs(
     q_rows, kv_rows=None, *, batch=1, heads=2, kv_heads=None, dim=64, dtype=jnp.bfloat16, seed=0
 ):
-    """NumPy q, k, v and a cotangent."""
+    """Returns NumPy q, k, v and a cotangent."""
     rng = np.random.default_rng(seed)
     q_shape, kv_shape = (batch, q_rows, heads, dim), (batch, kv_rows or q_rows, kv_heads or heads, dim)
     return tuple(rng.standard_normal(shape).astype(dtype) for shape in (q_shape, kv_shape, kv_shape, q_shape))
 
 
 def dense_runs(q_lengths, kv_lengths, allows, q_rows=None, kv_rows=None):
-    """One sample's run mask, pair by pair."""
+    """Returns one sample's run mask, pair by pair."""
     dense = np.repeat(np.repeat(np.asarray(allows, bool), q_lengths, 0), kv_lengths, 1)
     rows = (q_rows or dense.shape[0], kv_rows or dense.shape[1])
     return np.pad(dense, [(0, wanted - given) for wanted, given in zip(rows, dense.shape, strict=True)])
 
 
 def dense_span(head, duv, audio, n_chunks, first_chunk=0, sees_first=True, geometry=TOY, capacity=None):
-    """One sample's span mask."""
+    """Returns one sample's span mask."""
     options = {"first_chunk": first_chunk, "static_sees_first": sees_first, "geometry": geometry}
     seen = span_visibility(head, duv, audio, n_chunks, capacity=capacity, **options)
     return seen.sees(np.arange(len(seen.query_group)))
@@ -70,6 +70,6 @@ def assert_accurate(results, q, k, v, dout, allowed=True, scale=None, backend=No
 
 @functools.partial(jax.jit, static_argnames=("backend", "scale", "is_causal", "reproducible", "sharding"))
 def both_passes(q, k, v, dout, mask=None, **options):
-    """(out, dq, dk, dv) through the public call."""
+    """Computes (out, dq, dk, dv) through the public call."""
     out, pull_back = jax.vjp(lambda *qkv: rj.attention(*qkv, mask, **options), q, k, v)
     return out, *pull_back(dout)

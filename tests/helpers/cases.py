@@ -57,7 +57,7 @@ def no_mask_in_float16():
     return Case(random_inputs(300, 21, batch=2, dim=80, dtype=jnp.float16), None, True, {}, True)
 
 
-def causal_with_blind_rows():
+def causal_with_fully_masked_rows():
     options = {"is_causal": True, "scale": -0.3}
     return Case(random_inputs(330, 131), None, dense_causal(330, 131), options, True)
 
@@ -84,7 +84,7 @@ def offset_channels():
 
 def _selection(block_q, block_kv, heads, dim):
     keep = np.random.default_rng(1).random((1, heads, -(-300 // block_q), -(-333 // block_kv))) < 0.5
-    keep[:, :, 1] = False  # a tile of queries that sees nothing
+    keep[:, :, 1] = False  # This query block sees nothing.
     allowed = keep.repeat(block_q, 2).repeat(block_kv, 3)[:, :, :300, :333]
     mask = rj.BlockSelection(keep.astype(np.int8) * 2, block_q, block_kv, 300, 333)
     return Case(random_inputs(300, 333, heads=4, kv_heads=2, dim=dim), mask, allowed, {"scale": 0.125})
@@ -109,7 +109,7 @@ def selection_50x7():
 def boolean_per_head_causal():
     allowed = np.random.default_rng(2).random((2, 2, 150, 270)) < 0.7
     allowed[0, :, 3] = False
-    allowed[1, 0, :, :128] = False  # these rows' first tile is empty
+    allowed[1, 0, :, :128] = False  # These rows' first tile is empty.
     allowed[1, 1] = True
     inputs = random_inputs(150, 270, batch=2, kv_heads=1, dim=128)
     return Case(inputs, allowed, allowed & dense_causal(150, 270), {"is_causal": True})
@@ -145,7 +145,7 @@ CASES = [
     sliding_span,
     two_captions_causal,
     no_mask_in_float16,
-    causal_with_blind_rows,
+    causal_with_fully_masked_rows,
     many_tiny_runs,
     peaked_rows,
     offset_channels,

@@ -7,19 +7,19 @@ from rtcwm_jax.reference.tolerance import FLOAT32_TOLERANCE
 
 
 def attend(q, k, v, allowed=True):
-    """One sample's [rows, heads, dim]. `allowed` is [q rows, kv rows]."""
+    """Attends within one sample of [rows, heads, dim]. `allowed` is [q rows, kv rows]."""
     return exact(*(np.asarray(x)[None] for x in (q, k, v)), None, allowed)[0][0]
 
 
 def rotate(x, positions, pairs, interleaved):
-    """[..., rows, heads, dim] at [..., rows, axes], as complex numbers."""
+    """Applies RoPE to [..., rows, heads, dim] at positions [..., rows, axes], as complex numbers."""
     x, positions, count = np.array(x, np.float64), np.asarray(positions, np.float64), sum(pairs)
     angles = [positions[..., axis, None] * 10_000.0 ** (-np.arange(n) / n) for axis, n in enumerate(pairs)]
     real, imaginary = np.s_[0 : 2 * count : 2], np.s_[1 : 2 * count : 2]
     if not interleaved:
         real, imaginary = np.s_[:count], np.s_[count : 2 * count]
-    turned = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * np.concatenate(angles, -1))[..., None, :]
-    x[..., real], x[..., imaginary] = turned.real, turned.imag
+    rotated = (x[..., real] + 1j * x[..., imaginary]) * np.exp(1j * np.concatenate(angles, -1))[..., None, :]
+    x[..., real], x[..., imaginary] = rotated.real, rotated.imag
     return x
 
 
@@ -28,12 +28,12 @@ def rms_norm(x, gain, epsilon):
 
 
 def frames_seen(first, end, window, sink):
-    """The frames that the chunk [first, end) sees."""
+    """Returns the frames that the chunk [first, end) sees."""
     return [f for f in range(end) if f >= first or f < sink or f >= end - (window - sink)]
 
 
 def assert_close(got, wanted, share=FLOAT32_TOLERANCE):
-    """Within a share of the largest value: the contract's tolerance for float32."""
+    """Allows an error of `share` times the largest value, by default float32's tolerance."""
     np.testing.assert_allclose(got, wanted, rtol=0, atol=share * np.abs(wanted).max(), equal_nan=False)
 
 
@@ -55,7 +55,7 @@ class Wan:
         return np.float64(x) @ self.weights[f"{name}.weight"].T + self.weights[f"{name}.bias"]
 
     def project(self, x, times):
-        """q, k and v of frames at these times."""
+        """Returns q, k and v of frames at these times."""
         q, k = (rms_norm(self.linear(n, x), self.weights[f"norm_{n}.weight"], 1e-6) for n in "qk")
         q, k, v = (array.reshape(len(x), self.heads, -1) for array in (q, k, self.linear("v", x)))
         positions = [(time, *cell) for time in times for cell in np.ndindex(self.grid)]
@@ -64,7 +64,7 @@ class Wan:
         return rotate(q, positions, pairs, True), rotate(k, positions, pairs, True), v
 
     def __call__(self, x, times, context, context_times, allowed=True):
-        """The output for `x`, which attends to `context`."""
+        """Returns the output for `x`, which attends to `context`."""
         out = attend(self.project(x, times)[0], *self.project(context, context_times)[1:], allowed)
         return self.linear("o", out.reshape(len(x), -1))
 
@@ -74,7 +74,7 @@ def h3_time(frame):
 
 
 def h3_positions(text_rows, picture, proxy, audio_steps, video, video_frames, proxy_frames=30):
-    """The released model's (t, y, x) for the head, the proxy, the audio and the video. Grids may be None."""
+    """Returns the released model's (t, y, x) for the head, proxy, audio and video. Grids may be None."""
 
     def cells(grid):
         (h, w), root = grid, np.sqrt(np.prod(grid))
@@ -104,18 +104,18 @@ class H3:
             for name, shape in (shapes | {"q_norm": dim, "k_norm": dim}).items()
         }
 
-    def turn(self, x, positions):
+    def rotate(self, x, positions):
         return rotate(x, positions, self.pairs, False)
 
     def __call__(self, x, positions, past=(), allowed=True):
-        """The output and (k, v) of rows that see the (k, v) of `past`, and each other where `allowed`."""
+        """Returns the output and (k, v) of rows that see all of `past`, and each other where `allowed`."""
         q, k, v = (
             (np.float64(x) @ self.weights["qkv_proj.weight"].T)
             .reshape(len(x), 3, self.heads, -1)
             .swapaxes(0, 1)
         )
         q, k = (
-            self.turn(rms_norm(array, self.weights[f"{name}_norm.weight"], 1e-5), positions)
+            self.rotate(rms_norm(array, self.weights[f"{name}_norm.weight"], 1e-5), positions)
             for name, array in (("q", q), ("k", k))
         )
         out = attend(q, *map(np.concatenate, zip(*past, (k, v), strict=True)), allowed)

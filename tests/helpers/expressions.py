@@ -13,8 +13,8 @@ Q, KV = np.ogrid[:ROWS, :ROWS]
 
 class Spelled(NamedTuple):
     mask: Any
-    pairs: Any  # broadcasts to [batch, heads, rows, rows]; what it says of padding does not count
-    real: Any = ROWS  # the rows before the padding, for all samples or each
+    pairs: Any  # It broadcasts to [batch, heads, rows, rows], and is ignored in the padding.
+    real: Any = ROWS  # This counts the rows before the padding, for all samples or for each.
 
     @property
     def dense(self):
@@ -87,7 +87,7 @@ def padded_documents(rng):
 
 def segments(rng):
     stretch = np.stack([np.repeat(np.arange(6), _cut(rng, ROWS - 6, 6) + 1) for _ in range(BATCH)])
-    ids = stretch % 2 * 2**32  # an id that comes back is a new document, and all 64 bits count
+    ids = stretch % 2 * 2**32  # An id that comes back is a new document, and all 64 bits count.
     return Spelled(rj.masks.documents(segment_ids=ids), (stretch[:, :, None] == stretch[:, None])[:, None])
 
 
@@ -155,7 +155,7 @@ TRACED = [
 
 
 def expression(rng, kinds):
-    """One mask of each of `kinds`, under random operators."""
+    """Combines one mask of each of `kinds` under random operators."""
     if len(kinds) == 1:
         result = kinds[0](rng)
     else:

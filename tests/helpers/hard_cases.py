@@ -1,4 +1,4 @@
-"""Calls with long rows or odd shapes, at which a kernel's shortcuts and splits could go wrong."""
+"""Calls with long KV sequences or odd shapes, at which a kernel's shortcuts and splits could go wrong."""
 
 import functools
 
@@ -11,11 +11,11 @@ from rtcwm_jax.reference.tolerance import baseline, max_error, tolerance
 from tests.helpers.attention import assert_accurate, dense_causal, dense_runs, random_inputs
 from tests.helpers.cases import Case
 
-KEYS = 1300  # ten steps of 128 and a ragged one
+KEYS = 1300  # That is ten KV blocks of 128 and a ragged one.
 
 
 def _with_logits(added, allowed=True, dtype=jnp.bfloat16, value_size=1.0):
-    """Random inputs in which each key adds its own amount to the logits of two rows in three."""
+    """Returns random inputs in which each key adds its own amount to the logits of two rows in three."""
     q, k, v, dout = random_inputs(70, KEYS, heads=1, dtype=np.float32)
     # The size is in the queries, since keys with a large common offset are outside the accuracy bound.
     q[..., 0], k[0, :, 0, 0] = np.where(np.arange(70) % 3, 8 * 256, 0)[:, None], added / 256
@@ -39,37 +39,37 @@ def ends_far_below_the_rest():
     return _with_logits(np.where(abs(np.arange(KEYS) - 400) < 200, 0, -300))
 
 
-def a_leap_near_the_end_of_float32():
+def max_jumps_near_the_end_of_float32():
     """The weights of the first keys are about 2^127 times the others'."""
     return _with_logits(np.where(np.arange(KEYS) < 2, 89.5, 0))
 
 
-def large_values_after_a_leap():
-    """The totals stay finite at the old offset, but the weighted values do not."""
+def large_values_after_the_max_jumps():
+    """Under the frozen row maximum the row sums stay finite, but the weighted values do not."""
     return _with_logits(np.where(np.arange(KEYS) < 128, 50, 0), value_size=2.0**60)
 
 
-def hidden_ends():
+def masked_ends():
     allowed = np.ones((70, KEYS), bool)
     allowed[::2, :256] = allowed[1::4, 1000:] = allowed[5] = False
     return _with_logits(np.full(KEYS, -200), allowed)
 
 
-def one_key_dominates_each_long_row():
+def one_key_dominates_a_long_kv():
     _, k, v, dout = random_inputs(70, KEYS, heads=1, dtype=np.float32)
     inputs = 1.5 * k[:, : 70 * 18 : 18], 1.5 * k, v, dout
     return Case(tuple(x.astype(jnp.bfloat16) for x in inputs), None, True, {})
 
 
-def leaps_in_some_heads():
-    """Hopper's forward retries the first two heads and the last, while others wait their turn."""
+def max_jumps_in_some_heads():
+    """Hopper's forward recomputes the first two heads and the last, while other work tiles wait."""
     q, k, v, dout = random_inputs(70, 500, heads=5, dtype=np.float32)
     q[..., 0], k[..., 0] = 8 * 256, np.outer(np.arange(500) < 100, [1, 1, 0, 0, 1])
     return Case(tuple(x.astype(jnp.bfloat16) for x in (q, k, v, dout)), None, True, {})
 
 
 def few_queries_with_few_real_keys():
-    """The keys are split for the capacity, so most parts are empty."""
+    """Split-KV is planned for the capacity, so most splits are empty."""
     lengths = [0, 130, 2100]
     mask = rj.run_mask([3], [[True]], kv_lengths=np.array(lengths)[:, None], kv_capacity=2100)
     allowed = np.stack([dense_runs([3], [length], [[True]], kv_rows=2100) for length in lengths])
@@ -91,7 +91,7 @@ def few_keys():
 
 
 def captions(capacity=77):
-    """Few keys, of which each sample has its own number."""
+    """There are few keys, and each sample has its own number of them."""
     lengths, rows = [capacity, capacity // 3], 4 * capacity + 5
     mask = rj.run_mask([rows], [[True]], kv_lengths=np.array(lengths)[:, None], kv_capacity=capacity)
     allowed = np.stack([dense_runs([rows], [length], [[True]], kv_rows=capacity) for length in lengths])
@@ -99,7 +99,7 @@ def captions(capacity=77):
 
 
 def causal_rows_in_heads_that_overfill_l2():
-    """Hopper's backward takes each kv head's query heads in two groups."""
+    """Hopper's backward takes each kv head's query heads in two sets."""
     inputs = random_inputs(700, heads=72, kv_heads=2, dim=72)
     return Case(inputs, None, dense_causal(700, 700), {"is_causal": True})
 
@@ -119,23 +119,23 @@ def long_causal_documents_at_head_dim_64():
     return Case(inputs, mask, allowed[:, None] & dense_causal(1100, 1100), {"is_causal": True})
 
 
-def more_tiles_than_cores():
-    """Most tiles of keys are padding, which no query visits."""
+def more_work_tiles_than_sms():
+    """Most KV blocks are padding, which no query visits."""
     lengths = np.array([[70, 200], [3, 0], [500, 130]])
     allowed = np.stack([dense_runs(each, each, np.eye(2, dtype=bool), 1100, 1100) for each in lengths])
     inputs = random_inputs(1100, batch=3, heads=6, dim=128)
     return Case(inputs, rj.masks.documents(lengths, capacity=1100), allowed[:, None], {})
 
 
-LONG_ROWS = [
+LONG_KV = [
     logits_that_climb,
     logits_that_fall,
     logits_that_fall_in_float16,
     ends_far_below_the_rest,
-    a_leap_near_the_end_of_float32,
-    large_values_after_a_leap,
-    hidden_ends,
-    one_key_dominates_each_long_row,
+    max_jumps_near_the_end_of_float32,
+    large_values_after_the_max_jumps,
+    masked_ends,
+    one_key_dominates_a_long_kv,
 ]
 ODD_SHAPES = [
     few_queries_with_few_real_keys,
@@ -148,7 +148,7 @@ ODD_SHAPES = [
 
 
 def with_more_queries(case):
-    """One of `LONG_ROWS` with its queries four times over, which gives hopper's forward a third warpgroup."""
+    """Repeats the queries of a `LONG_KV` case four times, which gives hopper's forward a third warpgroup."""
     q, k, v, dout = case.inputs
     q, dout = (np.tile(x, (1, 4, 1, 1)) for x in (q, dout))
     if case.mask is None:
@@ -158,13 +158,13 @@ def with_more_queries(case):
 
 
 def check_forward(case, backend):
-    """A forward pass that keeps nothing may be another kernel than the one under `grad`."""
+    """A forward pass that saves no residuals may be another kernel than the one under `grad`."""
     out = rj.attention(*case.inputs[:3], case.mask, backend=backend, **case.options)
     assert_accurate([out], *case.inputs, case.allowed, backend=backend)
 
 
 def check_tangent(case, backend):
-    """Within twice the error of `jax.nn` in the same dtype, as the gradients are."""
+    """Holds the tangent to the gradients' tolerance: twice the error of `jax.nn` in the same dtype."""
     q, k, v, dq = case.inputs
     point, direction = (q, k, v), (dq, v[:, ::-1], np.roll(v, 1, axis=3))
     allowed = np.broadcast_to(case.allowed, (q.shape[0], q.shape[2], q.shape[1], k.shape[1]))

@@ -10,7 +10,7 @@ FRAMES = 36
 
 
 def static_masks(frame):
-    """Those that are the same for every sample, each as a function that makes it."""
+    """Returns a function for each mask that is the same for every sample."""
     rows, geometry = FRAMES * frame, rj.Geometry(frame_rows=frame)
     span = 3 * frame, 3 * frame, 0, 6
 
@@ -33,7 +33,7 @@ def static_masks(frame):
 
 
 def sample_masks(frame):
-    """Functions from int32 [batch], each at most `frame`, to a mask that differs by sample."""
+    """Returns functions from int32 [batch], each at most `frame`, to a mask that differs by sample."""
     rows, geometry = FRAMES * frame, rj.Geometry(frame_rows=frame)
 
     def lengths(n):
@@ -63,7 +63,7 @@ def sample_masks(frame):
 
 
 def caches(frame):
-    """Functions from one chunk of keys, of 5 frames, to a cache that holds it."""
+    """Returns functions from one chunk of keys, of 5 frames, to a cache that holds it."""
 
     def kv_cache(k):
         cache = rj.KVCache.create(k, k, proxy_chunk_rows=frame, geometry=rj.Geometry(frame_rows=frame))

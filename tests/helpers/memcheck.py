@@ -6,6 +6,7 @@ import numpy as np
 
 from rtcwm_jax.backends import ampere, registry
 from rtcwm_jax.reference.dense import exact
+from rtcwm_jax.reference.tolerance import BFLOAT16_TOLERANCE
 from tests.helpers import cases, hard_cases
 from tests.helpers.attention import both_passes
 
@@ -24,5 +25,6 @@ if __name__ == "__main__":
         for reproducible in (False, True):
             options = case.options | {"backend": arguments.backend, "reproducible": reproducible}
             for got, want in zip(both_passes(*case.inputs, case.mask, **options), wanted, strict=False):
-                assert np.linalg.norm(np.asarray(got, np.float64) - want) < 0.01 * np.linalg.norm(want)
+                error = np.linalg.norm(np.asarray(got, np.float64) - want)
+                assert error < BFLOAT16_TOLERANCE * np.linalg.norm(want)
             print(name, options, "ran", flush=True)

@@ -11,7 +11,7 @@ TILES = [(16, 32), (8, 64), (80, 160), (64, 48), (192, 192), (32, 7), (128, 64)]
 
 
 def as_tiles(dense, block_q, block_kv, **padding):
-    """[..., q, kv] -> [..., q tiles, kv tiles, block_q, block_kv]"""
+    """Reshapes [..., q, kv] to [..., q blocks, kv blocks, block_q, block_kv]."""
     dense = np.pad(
         dense, [(0, 0), (0, 0), (0, -dense.shape[2] % block_q), (0, -dense.shape[3] % block_kv)], **padding
     )
@@ -19,7 +19,7 @@ def as_tiles(dense, block_q, block_kv, **padding):
 
 
 def drawn(tiles):
-    """The pairs that a kernel would see, padding included."""
+    """Returns the pairs that a kernel would see, padding included."""
     mask_index, partial_masks = (
         np.asarray(tiles.mask_index),
         bits.unpack(np.asarray(tiles.partial_masks), tiles.block_kv),

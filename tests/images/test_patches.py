@@ -12,11 +12,11 @@ import rtcwm_jax as rj
 from rtcwm_jax.images import patches, resize
 from rtcwm_jax.images.exact_blend import blend
 
-pytestmark = pytest.mark.optimised  # the bits must survive what the optimiser does
+pytestmark = pytest.mark.optimised  # The bits must survive what the optimiser does.
 
 
 def fma(a, b, c):
-    """Rounded once: the float64 sum is made odd when inexact, so the cast cannot round it a second time."""
+    """Rounds once: the float64 sum is made odd when inexact, so the cast cannot round it a second time."""
     product, c = a.astype(np.float64) * b, np.asarray(c, np.float64)
     total = product + c
     error = np.minimum(product, c) - (total - np.maximum(product, c))
@@ -72,7 +72,7 @@ def test_every_byte_is_divided_exactly():
 
 
 def png_rows(image):
-    """Rows as a PNG decoder leaves them, each after a filter byte."""
+    """Returns rows as a PNG decoder leaves them, each after a filter byte."""
     return np.pad(image.reshape(len(image), -1), [(0, 0), (1, 0)])[:, 1:].reshape(image.shape)[..., :3]
 
 
@@ -106,7 +106,7 @@ def test_an_image_uploaded_in_pieces_is_whole(monkeypatch, expected):
 
 
 def aligned(image):
-    """A copy at a multiple of 64, which JAX reads where it lies."""
+    """Returns a copy at a multiple of 64, which JAX reads where it lies."""
     memory = np.zeros(image.size + 64, np.uint8)
     copy = memory[-memory.ctypes.data % 64 :][: image.size].reshape(image.shape)
     copy[:] = image
@@ -130,7 +130,7 @@ def test_a_decoder_may_reuse_its_frame_buffer_at_once():
 def test_a_pil_image_gives_the_patches_of_its_colours(mode):
     colours = np.uint8(
         [[[204, 102, 51], [102, 102, 204], [102, 153, 102]]] * 2
-    )  # all in PIL's default palette
+    )  # These are all in PIL's default palette.
     image = Image.fromarray(colours).convert({"PA": "P", "RGBa": "RGBA"}.get(mode, mode)).convert(mode)
     if mode == "P":
         image.info["transparency"] = bytes([128] * 256)
@@ -182,7 +182,7 @@ def test_with_64_bit_types_and_strict_promotion(expected):
 def test_blend_rounds_once_with_and_without_contraction():
     random = np.random.default_rng(0)
     a, w, c = (random.random((3, 1 << 16)) * 2.0 ** -random.integers(0, 30, (3, 1 << 16))).astype(np.float32)
-    # Sums a hair from a tie, where rounding twice goes wrong: (1 + x)(1 - x) is just below 1.
+    # These sums are close to a tie, where rounding twice goes wrong: (1 + x)(1 - x) is just below 1.
     hair = np.arange(1, 257) * 2.0**-23
     a[:256], w[:256], c[:256] = (1 + hair) * 2.0**-24, 1 - hair, 1 + hair
     assert (np.float32(a.astype(np.float64) * w + c) != fma(a, w, c)).sum() > 50

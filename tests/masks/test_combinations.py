@@ -77,7 +77,7 @@ def test_traced_documents_hide_later_keys_and_those_past_the_end(is_causal):
 
 
 @pytest.mark.slow
-def test_an_unsound_operand_spoils_its_own_sample_alone():
+def test_an_invalid_operand_spoils_its_own_sample_alone():
     inputs = random_inputs(8, batch=2, dim=8, dtype=np.float32)
 
     @jax.jit

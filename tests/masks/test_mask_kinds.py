@@ -29,7 +29,7 @@ def band(left):
 
 
 def near(grid, reach, tile=(1, 1, 1)):
-    """A rule: on each axis, the key's tile is within `reach` of the query's."""
+    """Returns the rule that on each axis the key's tile is within `reach` of the query's."""
 
     def rule(b, h, q, kv):
         axes = zip(jnp.unravel_index(q, grid), jnp.unravel_index(kv, grid), reach, tile, strict=False)
@@ -148,14 +148,15 @@ def test_a_rule_indexes_arrays_once_and_only_inside_them(convert):
         return table[q] == table[kv]
 
     made = []
-    jax.eval_shape(lambda: made.append(masks.from_function(rule, ROWS, kv_rows=300)))  # as in a jitted model
+    # A jitted model builds its mask like this.
+    jax.eval_shape(lambda: made.append(masks.from_function(rule, ROWS, kv_rows=300)))
     assert max(map(np.prod, asked)) < ROWS * 300 / 2
     asked.clear()
     assert_exact(made[0], (colours[:, None] == colours[:300])[None, None], (80, 160))
     assert not asked
 
 
-def test_a_rule_stores_equal_patterns_once_and_says_if_fine_tiles_pay():
+def test_a_rule_stores_equal_partial_masks_once_and_says_if_fine_tiles_pay():
     strided, scattered = (
         masks.from_function(rule, 1024)
         for rule in (
@@ -163,7 +164,8 @@ def test_a_rule_stores_equal_patterns_once_and_says_if_fine_tiles_pay():
             lambda b, h, q, kv: (q // 128 + kv // 64) % 3 == 0,
         )
     )
-    assert layout_of(strided).tile_map(64, 192).partial_masks.shape[1] == 4  # blank, filled, whole and ragged
+    # The four are the empty one, the full one, a whole tile's and a ragged tile's.
+    assert layout_of(strided).tile_map(64, 192).partial_masks.shape[1] == 4
     assert (strided._blocks, scattered._blocks) == (None, (128, 64))
 
 
@@ -282,7 +284,7 @@ def test_a_thousand_traced_documents_take_little_memory(build):
 
 
 def test_masks_of_many_runs_have_one_structure_whatever_they_allow():
-    """So they stack, share a compilation, and take each other's leaves, as from a checkpoint."""
+    """They can therefore stack, share a compilation, and take each other's leaves, as from a checkpoint."""
     own = np.eye(20, dtype=bool)
     forms = np.stack([own, own[::-1], own & (np.arange(20) == 3), np.indices(own.shape).sum(0) % 2 == 0])
     each = [rj.run_mask([2] * 20, allows, capacity=40) for allows in forms]

@@ -93,7 +93,7 @@ def test_a_batch_of_run_masks_maps_over_its_samples():
     np.testing.assert_array_equal(jax.lax.map(lambda mask: mask.to_dense()[0], masks), masks.to_dense())
 
 
-def test_an_unsound_traced_layout_shows_as_seeing_nothing():
+def test_an_invalid_traced_layout_shows_as_seeing_nothing():
     mask = jax.jit(lambda heads: rj.df_mask(heads, 0, 0, 0, capacity=4))(np.array([4, 5]))
     for flags in (mask.to_dense(), mask.tiles()[0]):
         assert flags[0].all() and not flags[1].any()

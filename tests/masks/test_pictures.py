@@ -22,7 +22,7 @@ ALLOWS = [[1, 0, 1], [0, 1, 0]]
 
 
 def drawn(figure, word):
-    """Which cells have a colour whose name in the legend starts with `word`."""
+    """Returns which cells have a colour whose name in the legend starts with `word`."""
     (ax,) = figure.axes
     colours = [
         patch.get_facecolor() for patch in ax.get_legend().get_patches() if patch.get_label().startswith(word)
@@ -110,7 +110,7 @@ def test_labels_name_the_runs_of_a_combination_and_stay_text():
     (ax,) = rj.plot_mask(mask).axes
     assert names(ax.xaxis) == names(ax.yaxis) == [*labels, "padding"]
     assert f"{465 / 1600:.1%} of pairs" in ax.get_title()
-    assert "<b>" not in mask._repr_html_()  # drawing the first label as mathematics would raise
+    assert "<b>" not in mask._repr_html_()  # Drawing the first label as mathematics would raise.
 
 
 def test_many_runs_and_boolean_arrays_take_few_bytes_an_entry():
@@ -148,7 +148,7 @@ def test_bad_arguments_are_named(options, message):
         rj.plot_mask(REAL, **options)
 
 
-def test_traced_and_unsound_masks_are_refused():
+def test_traced_and_invalid_masks_are_refused():
     with pytest.raises(ValueError, match="must be concrete"):
         jax.eval_shape(rj.plot_mask, rj.run_mask([3], [[1]], capacity=4))
     with pytest.raises(ValueError, match="fit in 4 rows"):

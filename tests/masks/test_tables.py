@@ -99,7 +99,8 @@ def test_blocks_larger_than_tiles_that_they_do_not_line_up_with():
     dense = keep.repeat(24, 2).repeat(48, 3)[:, :, :301, :500]
     mask = rj.BlockSelection(keep, 24, 48, 301, 500)
     tiles = tile_map(mask, 16, 32)
-    assert tiles.partial_masks.shape[1] < tiles.mask_index[0].size // 10  # far from a pattern for each tile
+    # Many tiles share each partial mask.
+    assert tiles.partial_masks.shape[1] < tiles.mask_index[0].size // 10
     check(mask, dense, 16, 32)
 
 

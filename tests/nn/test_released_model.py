@@ -58,7 +58,7 @@ def test_captions_of_any_length_get_their_positions_from_one_compilation(picture
         parts, *first_chunks = jax.device_get(positions(np.array(head_rows)))
         for sample, rows in enumerate(head_rows):
             text = rows - 4 * bool(picture)
-            head, proxy, sound, video = dense.h3_positions(
+            head, proxy, audio_positions, video = dense.h3_positions(
                 text, picture, (1, 1), 2 * bool(picture), (1, 2), 10
             )
             got = (
@@ -67,13 +67,13 @@ def test_captions_of_any_length_get_their_positions_from_one_compilation(picture
                 *(x[0] for x in first_chunks),
             )
             for ours, theirs in zip(
-                got, (head, proxy[:15], sound, video, proxy[:5], video[:10]), strict=True
+                got, (head, proxy[:15], audio_positions, video, proxy[:5], video[:10]), strict=True
             ):
                 np.testing.assert_allclose(ours, theirs - [text, 0, 0], rtol=1e-7, atol=1e-12)
 
 
 def the_original_s_sampler(sample):
-    """Each chunk's output. Every window has the same positions, and history is turned back as it is read."""
+    """Returns each chunk's output. Windows share their positions, and history is rotated back when read."""
     head_rows = HEAD_ROWS[sample]
     *conditions, video = dense.h3_positions(head_rows - 4, PICTURE, (1, 1), 2, (1, 2), 30)
     video, in_proxy = video.reshape(6, CHUNK_ROWS, 3), np.arange(6 * PROXY_ROWS) + head_rows
@@ -83,7 +83,7 @@ def the_original_s_sampler(sample):
         for layer, past in zip(STACK, pasts, strict=True):
             y, pair = layer(x, positions, past, allowed)
             x, pairs = x + y, [*pairs, np.array(pair)]
-        return x, np.array(pairs)  # [layer, k or v, rows, heads, dim]
+        return x, np.array(pairs)  # The pairs are [layer, k or v, rows, heads, dim].
 
     def run_window(first, n_chunks):
         x = (
@@ -104,7 +104,7 @@ def the_original_s_sampler(sample):
         past = [np.delete(held, in_proxy[(chunk - first + 1) * PROXY_ROWS :], 2)]
         for earlier in range(first, chunk):
             back = [[-(first - max(earlier - 5, 0)) * 85 / 3, 0, 0]]
-            past.append(np.stack([STACK[0].turn(history[earlier][:, 0], back), history[earlier][:, 1]], 1))
+            past.append(np.stack([STACK[0].rotate(history[earlier][:, 0], back), history[earlier][:, 1]], 1))
         y, pairs = run(chunks(VIDEO[sample], chunk, 1), video[chunk - first], zip(*past, strict=True))
         outputs, history = [*outputs, y], [*history, pairs]
     return np.concatenate(outputs)

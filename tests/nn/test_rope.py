@@ -15,7 +15,7 @@ PAIRS = (4, 2, 3)
 
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("start", [(0, 1), (1_000_000, -1_000_000), (2**31 - 1, -(2**31))])
-def test_any_start_turns_as_float64_angles_do(interleaved, start):
+def test_any_start_rotates_as_float64_angles_do(interleaved, start):
     got = rj.nn.Rope(PAIRS, interleaved=interleaved)(X, POSITIONS, start=start)
     moved = POSITIONS + np.array(start)[:, None, None] * [1.0, 0, 0]
     dense.assert_close(got, dense.rotate(X, moved, PAIRS, interleaved), 2e-6)
@@ -23,7 +23,7 @@ def test_any_start_turns_as_float64_angles_do(interleaved, start):
 
 
 @pytest.mark.parametrize(("time", "dtype"), [(1_000_000.5, np.float32), (2**30 + 1, np.int32)])
-def test_large_positions_turn_exactly_too(time, dtype):
+def test_large_positions_rotate_exactly_too(time, dtype):
     positions = np.broadcast_to(np.array([time, 3, -7], dtype), POSITIONS.shape)
     dense.assert_close(rj.nn.Rope(PAIRS)(X, positions), dense.rotate(X, positions, PAIRS, False), 2e-6)
 

@@ -16,6 +16,7 @@ from jax.sharding import PartitionSpec as P
 import parity
 import rtcwm_jax as rj
 from rtcwm_jax.core.primitive import attention_p
+from rtcwm_jax.reference.tolerance import FLOAT32_TOLERANCE
 from tests.helpers.paths import RELEASE_0_1, TORCH_FILES
 
 GEOMETRY = rj.Geometry(frame_rows=4, chunk_frames=2)
@@ -46,8 +47,8 @@ def full_precision_projections():
         yield
 
 
-def assert_close(got, want, share=1e-5):
-    """Within a share of the largest value: the contract's tolerance for float32."""
+def assert_close(got, want, share=FLOAT32_TOLERANCE):
+    """Allows an error of `share` times the largest value, by default float32's tolerance."""
     for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
         np.testing.assert_allclose(a, b, rtol=0, atol=share * np.abs(b).max(), equal_nan=False)
 
@@ -173,7 +174,7 @@ def test_nan_in_padding_rows_positions_and_cotangents_reaches_nothing():
 
 
 def stream(layer, cache, span, proxies, videos):
-    """The outputs of these proxy and video chunks, by one scan."""
+    """Returns the outputs of these proxy and video chunks, by one scan."""
 
     def advance(cache, chunk):
         proxy_out, pair = layer.step(chunk[0], cache, span.chunk_positions(rj.DUV), role=rj.DUV)
@@ -186,7 +187,7 @@ def stream(layer, cache, span, proxies, videos):
 
 @nnx.jit
 def last_chunks(layer, first_chunks):
-    """The last proxy and video chunk of each full window that starts at one of `first_chunks`."""
+    """Returns the last proxy and video chunk of each full window that starts at one of `first_chunks`."""
 
     def run(first):
         duv, video = (
@@ -198,7 +199,7 @@ def last_chunks(layer, first_chunks):
         parts = span.unpack(layer(span.x, span.mask, span.positions))
         return parts.duv.reshape(2, WINDOW, 2, -1), parts.video.reshape(2, WINDOW, 8, -1)
 
-    def by_chunk(x):  # the first window's chunks after 0, then each later window's last
+    def by_chunk(x):  # This takes the first window's chunks after 0, then each later window's last.
         return jnp.concatenate([x[0, :, 1:].swapaxes(0, 1), x[1:, :, -1]])
 
     return tuple(map(by_chunk, jax.lax.map(run, first_chunks)))
@@ -206,7 +207,7 @@ def last_chunks(layer, first_chunks):
 
 @nnx.jit
 def streamed(layer, skipped=0):
-    """Chunks 1 to 19, as if `skipped` chunks had gone by after chunk 0."""
+    """Streams chunks 1 to 19, as if `skipped` chunks had gone by after chunk 0."""
     span = window(0, 1, proxies=1)
     _, cache = layer.prefill(span.x, span.mask, span.positions)
     later = {
@@ -228,7 +229,7 @@ def test_each_streamed_chunk_is_the_last_of_its_window(windows):
 
 @pytest.mark.parametrize("skipped", [10_000, 2**31 - 30])
 def test_a_window_gives_the_same_output_however_late_it_comes(windows, skipped):
-    full = slice(WINDOW - 1, None)  # the windows that hold nothing from before the jump
+    full = slice(WINDOW - 1, None)  # These windows hold nothing from before the jump.
     assert_close([x[full] for x in streamed(new_layer(), skipped)], [x[full] for x in windows])
 
 
@@ -282,15 +283,16 @@ def test_saving_the_named_residual_spares_remat_a_second_attention():
     graph, weights = nnx.split(nnx.eval_shape(stacked_layers))
 
     def forward_passes(jaxpr):
-        jobs = (x.params["tree"].unflatten(x.invars) for x in jaxpr.eqns if x.primitive is attention_p)
-        return sum(job.order == 0 for job in jobs) + sum(map(forward_passes, subjaxprs(jaxpr)))
+        calls = (x.params["tree"].unflatten(x.invars) for x in jaxpr.eqns if x.primitive is attention_p)
+        return sum(call.order == 0 for call in calls) + sum(map(forward_passes, subjaxprs(jaxpr)))
 
     def attention_passes(policy):
         def loss(weights):
             remat = functools.partial(nnx.remat, policy=policy)
             return through_stack(nnx.merge(graph, weights, copy=True), window(0, 1), remat).sum()
 
-        return forward_passes(jax.make_jaxpr(jax.grad(loss))(weights).jaxpr)  # of every platform's branch
+        # This counts every platform's branch.
+        return forward_passes(jax.make_jaxpr(jax.grad(loss))(weights).jaxpr)
 
     saved = attention_passes(jax.checkpoint_policies.save_only_these_names("rtcwm_attention"))
     assert attention_passes(None) == 2 * saved > 0

@@ -68,7 +68,7 @@ def test_a_window_with_a_sink_is_exact_however_late_it_comes(skipped):
     )
     for first in range(3, 21, 3):
         y, cache = commit(cache, VIDEO[first : first + 3])
-        if first >= 9 or not skipped:  # the window holds nothing from before the jump
+        if first >= 9 or not skipped:  # The window holds nothing from before the jump.
             seen = np.array(dense.frames_seen(first, first + 3, 12, 3))
             times = seen + skipped * (seen >= 3)
             dense.assert_close(y, WAN(rows(VIDEO[first : first + 3]), times[-3:], rows(VIDEO[seen]), times))
@@ -122,7 +122,7 @@ def test_rolling_forcing_denoises_five_chunks_beside_a_sink_that_follows_them():
 def test_magi_gives_each_of_four_noisy_chunks_its_own_range():
     q, k, v = np.random.default_rng(0).standard_normal((3, 1, 10 * 6 * ROWS, 6, 8), np.float32)
     k, v, chunk_rows = k[:, :, :2], v[:, :, :2], 6 * ROWS
-    ranges = np.array([2, 3, 4, 5], np.int32)  # the oldest is in its last quarter
+    ranges = np.array([2, 3, 4, 5], np.int32)  # The oldest is in its last quarter.
 
     @jax.jit
     def advance(cache, ranges, q, k, v):
@@ -136,7 +136,7 @@ def test_magi_gives_each_of_four_noisy_chunks_its_own_range():
 
     cache = rj.RollingCache.create(1, 2, 8, jnp.float32, frame_rows=ROWS, window=24)
     for done in range(7):
-        ranges = np.roll(ranges, done == 5)  # then the oldest reaches back through the whole cache
+        ranges = np.roll(ranges, done == 5)  # Then the oldest reaches back through the whole cache.
         out, cache = advance(
             cache, ranges, *(x[:, done * chunk_rows :][:, : 4 * chunk_rows] for x in (q, k, v))
         )

@@ -88,7 +88,7 @@ def test_the_real_size_compiles_within_each_chips_limits(monkeypatch, capfd, sm,
     )
     spills = [int(count) for count in re.findall(r"stack frame, (\d+) bytes spill stores", said)]
     assert max(spills) <= SPILLED_BYTES, said
-    assert temporaries < gib  # so no array is padded or joined in a copy
+    assert temporaries < gib  # No array is padded or joined in a copy.
 
 
 def test_the_reproducible_passes_fit_the_smallest_shared_memory():

@@ -17,14 +17,14 @@ pytestmark = marks
     [
         ((8, 0), cases.span, True),
         ((8, 0), cases.two_captions_causal, False),
-        ((8, 9), cases.causal_with_blind_rows, True),
+        ((8, 9), cases.causal_with_fully_masked_rows, True),
         ((8, 9), cases.no_mask_in_float16, False),
     ],
 )
 def test_each_tiling_is_right(monkeypatch, gpu, make, reproducible):
     name = "ampere_sm{}{}".format(*gpu)
     monkeypatch.setitem(registry.BACKENDS, name, ampere.Ampere(as_gpu=gpu))
-    with interpreted(detect_races=reproducible):  # otherwise blocks add to one dq, which looks like a race
+    with interpreted(detect_races=reproducible):  # Otherwise CTAs add to one dq, which looks like a race.
         make().check(name, reproducible=reproducible)
 
 

@@ -12,13 +12,14 @@ from tests.helpers.attention import REAL_SPAN, both_passes
 from tests.helpers.real_size import assert_right, largest_differences, random_arrays
 
 pytestmark = pytest.mark.accelerator("ampere")
-large = pytest.mark.xdist_group("large")  # one process, so that they do not need the memory all at once
+# They share one process, so that they do not need the memory all at once.
+large = pytest.mark.xdist_group("large")
 needs_h100 = pytest.mark.accelerator("hopper")
 
 
 @pytest.fixture
 def named(monkeypatch):
-    """The name of a backend that runs another chip's kernels, or for None this one's."""
+    """Names a backend that runs another chip's kernels, or for None this one's."""
 
     def register(gpu):
         if gpu is None:
@@ -47,14 +48,15 @@ def test_the_tiling_for_little_shared_memory(named, gpu, make, reproducible):
 def test_200_calls_neither_hang_nor_drift(named, gpu):
     capacity, backend = 36300, named(gpu)
     mask = rj.df_mask(*REAL_SPAN, capacity=capacity)
-    inputs = random_arrays((1, capacity, 4, 128))  # four heads fill the card several times over
+    inputs = random_arrays((1, capacity, 4, 128))  # Four heads fill the card several times over.
     spoiled = [x.at[:, 36215:].set(jnp.nan) for x in inputs]
     first = both_passes(*spoiled, mask, backend=backend)
     assert_right(first, inputs, span_visibility(*REAL_SPAN, capacity=capacity))
     repeats = [largest_differences(first, both_passes(*spoiled, mask, backend=backend)) for _ in range(200)]
     out, dq, dk, dv = np.max(repeats, axis=0)
     assert out == dk == dv == 0
-    assert dq <= float(jnp.finfo(jnp.bfloat16).eps * abs(first[1]).max())  # its order of summation varies
+    # Only dq's order of summation varies.
+    assert dq <= float(jnp.finfo(jnp.bfloat16).eps * abs(first[1]).max())
 
 
 @large

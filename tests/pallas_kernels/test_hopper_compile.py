@@ -67,7 +67,7 @@ def test_masked_prefill_at_head_dim_64(compile_cleanly):
 
 
 @pytest.mark.parametrize(("batch", "sums_gib"), [(1, 1), (2, 0)])
-def test_groups_of_heads_take_a_gib_at_most(compile_cleanly, batch, sums_gib):
+def test_gqa_head_sets_take_a_gib_at_most(compile_cleanly, batch, sums_gib):
     q, kv = shaped(batch, 32768, 32, 128), shaped(batch, 32768, 4, 128)
     causal = functools.partial(both_passes, is_causal=True)
     taken = compile_cleanly(causal, q, kv, kv, q, None, kernels=3, spilled_bytes=32)
@@ -94,7 +94,7 @@ def test_a_scanned_step_of_distillation_runs_each_kernel_once(compile_cleanly):
         out, slope = jax.jvp(functools.partial(network, weights=weights), (x,), (x,))
         return (out * jax.lax.stop_gradient(slope)).sum()
 
-    # Forward, tangent, backward, and the rounding of dq.
+    # The kernels are the forward, the tangent, the backward and the rounding of dq.
     compile_cleanly(jax.grad(loss), shaped(4, 128, 128), shaped(1, 8192, 8, 128), kernels=4, spilled_bytes=64)
 
 

@@ -12,11 +12,11 @@ pytestmark = pytest.mark.accelerator("hopper")
 
 
 @pytest.mark.parametrize(("more_queries", "sms"), [(False, 1), (True, 1), (True, scheduler.NUM_SMS)])
-def test_long_rows_whole_and_in_three_warpgroups(more_queries, sms, monkeypatch):
-    """One core takes rows whole. More split them, in parts too short to keep an offset under `grad`."""
+def test_long_kv_unsplit_and_in_three_warpgroups(more_queries, sms, monkeypatch):
+    """One SM takes all the keys. More use split-KV, in splits too short to freeze the max under `grad`."""
     monkeypatch.setattr(scheduler, "NUM_SMS", sms)
     jax.clear_caches()
-    for make in hard_cases.LONG_ROWS:
+    for make in hard_cases.LONG_KV:
         case = hard_cases.with_more_queries(make()) if more_queries else make()
         hard_cases.check_forward(case, "hopper")
         case.check("hopper")
@@ -27,14 +27,14 @@ def test_long_rows_whole_and_in_three_warpgroups(more_queries, sms, monkeypatch)
 @pytest.mark.parametrize(
     "make",
     [
-        hard_cases.more_tiles_than_cores,
+        hard_cases.more_work_tiles_than_sms,
         hard_cases.few_keys,
-        hard_cases.leaps_in_some_heads,
+        hard_cases.max_jumps_in_some_heads,
         cases.selection_64x64,
         cases.span,
     ],
 )
-def test_blocks_that_take_job_after_job(make, reproducible, monkeypatch):
+def test_persistent_ctas_take_many_work_tiles(make, reproducible, monkeypatch):
     monkeypatch.setattr(scheduler, "NUM_SMS", 2)
     jax.clear_caches()
     hard_cases.check_forward(make(), "hopper")
@@ -51,7 +51,7 @@ def test_each_length_of_step_for_few_keys(keys):
 @pytest.mark.parametrize(
     ("reproducible", "sms"), [(False, 2), (False, scheduler.NUM_SMS), (True, scheduler.NUM_SMS)]
 )
-def test_groups_of_heads_whole_and_in_parts(reproducible, sms, monkeypatch):
+def test_gqa_head_sets_unsplit_and_split(reproducible, sms, monkeypatch):
     monkeypatch.setattr(scheduler, "NUM_SMS", sms)
     jax.clear_caches()
     hard_cases.causal_rows_in_heads_that_overfill_l2().check("hopper", reproducible=reproducible)
@@ -59,7 +59,7 @@ def test_groups_of_heads_whole_and_in_parts(reproducible, sms, monkeypatch):
 
 
 @pytest.mark.parametrize("make", [hard_cases.logits_that_fall, hard_cases.few_queries_with_few_real_keys])
-def test_split_and_retried_rows_give_the_same_bits_200_times(make):
+def test_split_kv_and_a_recompute_give_the_same_bits_200_times(make):
     case = make()
     first, *others = (rj.attention(*case.inputs[:3], case.mask, backend="hopper") for _ in range(200))
     assert all(np.array_equal(first, other) for other in others)

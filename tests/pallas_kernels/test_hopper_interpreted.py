@@ -32,30 +32,30 @@ def test_separate_passes_are_right_and_free_of_races(make):
         cases.two_captions_causal,
         cases.selection_128x64,
         cases.no_mask_in_float16,
-        cases.causal_with_blind_rows,
+        cases.causal_with_fully_masked_rows,
     ],
 )
 def test_the_fused_backward_is_right(make):
-    with interpreted(detect_races=False):  # blocks add to one dq, which it would take for a race
+    with interpreted(detect_races=False):  # CTAs add to one dq, which looks like a race.
         make().check("hopper")
 
 
-def test_the_fused_backward_is_free_of_races_within_a_block():
+def test_the_fused_backward_is_free_of_races_within_a_cta():
     inputs = random_inputs(500, 128, kv_heads=1, dim=128)
     with interpreted(detect_races=True):
         cases.Case(inputs, None, True, {}).check("hopper")
 
 
 @pytest.mark.parametrize("more_queries", [False, True])
-def test_a_retry_and_a_merge_are_right_and_free_of_races(more_queries):
+def test_a_recompute_and_a_split_kv_merge_are_right_and_free_of_races(more_queries):
     case = hard_cases.logits_that_fall()
     with interpreted(detect_races=True):
         hard_cases.check_forward(hard_cases.with_more_queries(case) if more_queries else case, "hopper")
 
 
-def test_a_retry_loses_no_later_job():
+def test_a_recompute_loses_no_later_work_tile():
     with interpreted(detect_races=True):
-        hard_cases.check_forward(hard_cases.leaps_in_some_heads(), "hopper")
+        hard_cases.check_forward(hard_cases.max_jumps_in_some_heads(), "hopper")
 
 
 @pytest.mark.parametrize(
@@ -67,10 +67,10 @@ def test_few_queries(make):
 
 
 @pytest.mark.parametrize(
-    "make", [hard_cases.one_key_dominates_each_long_row, hard_cases.a_leap_near_the_end_of_float32]
+    "make", [hard_cases.one_key_dominates_a_long_kv, hard_cases.max_jumps_near_the_end_of_float32]
 )
-def test_the_offset_catches_up_with_a_dominant_key(make, monkeypatch):
-    monkeypatch.setattr(scheduler, "NUM_SMS", 1)  # so that the row is not split
+def test_the_frozen_max_catches_up_with_a_dominant_key(make, monkeypatch):
+    monkeypatch.setattr(scheduler, "NUM_SMS", 1)  # With one SM there is no split-KV.
     with interpreted(detect_races=False):
         make().check("hopper")
 
@@ -80,8 +80,8 @@ def test_steps_as_short_as_few_keys():
         hard_cases.check_forward(hard_cases.captions(), "hopper")
 
 
-def test_groups_of_query_heads_add_up(monkeypatch):
-    monkeypatch.setattr(scheduler, "_L2_BUDGET", 600_000)  # two heads' worth
+def test_gqa_head_sets_add_up(monkeypatch):
+    monkeypatch.setattr(scheduler, "_L2_BUDGET", 600_000)  # Two heads fit in this.
     inputs = random_inputs(130, heads=8, kv_heads=2, dim=128)
     with interpreted(detect_races=False):
         cases.Case(inputs, None, dense_causal(130, 130), {"is_causal": True}).check("hopper")

@@ -1,4 +1,4 @@
-"""The real span on an H100: 56 heads x 128, sampled against a float64 oracle."""
+"""The real span on an H100: 56 heads x 128, sampled against a float64 reference."""
 
 import chex
 import jax
@@ -13,7 +13,8 @@ from tests.helpers.real_size import assert_right, largest_differences, random_ar
 
 pytestmark = [
     pytest.mark.accelerator("hopper"),
-    pytest.mark.xdist_group("large"),  # one process, so that they do not need the memory all at once
+    # They share one process, so that they do not need the memory all at once.
+    pytest.mark.xdist_group("large"),
 ]
 
 
@@ -26,9 +27,8 @@ def test_200_calls_neither_hang_nor_drift():
         [largest_differences(first, both_passes(*inputs, mask)) for _ in range(200)], axis=0
     )
     assert out == dk == dv == 0
-    assert dq <= float(
-        jnp.finfo(jnp.bfloat16).eps * abs(first[1]).max()
-    )  # only its order of summation varies
+    # Only dq's order of summation varies.
+    assert dq <= float(jnp.finfo(jnp.bfloat16).eps * abs(first[1]).max())
 
 
 def test_reproducible_gradients_are_the_same_bits_100_times():

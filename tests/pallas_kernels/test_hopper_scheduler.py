@@ -1,4 +1,4 @@
-"""The order in which the Hopper kernels take their work."""
+"""The order in which the Hopper kernels' tile scheduler hands out work tiles."""
 
 import heapq
 import itertools
@@ -33,7 +33,7 @@ def test_causal_blocks_in_few_heads_keep_the_sms_busy_to_the_end(shape):
     ends = [0] * NUM_SMS
     for _, _, rank, _ in coords(TileScheduler.of(*shape, 100 << 20).with_balanced_tail()):
         heapq.heapreplace(ends, ends[0] + shape[2] - rank)
-    assert max(ends) < 1.12 * np.mean(ends)  # head by head it is 1.24 to 1.51
+    assert max(ends) < 1.12 * np.mean(ends)  # Head by head it is 1.24 to 1.51.
 
 
 @pytest.mark.parametrize(

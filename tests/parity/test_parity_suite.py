@@ -26,7 +26,7 @@ sys.exit(pytest.main(sys.argv[1:]))
 
 
 def run_suite(launcher, *options):
-    """The exit status, the table as {(kind, backend, dtype): (checks, result)}, and all that was printed."""
+    """Returns the exit status, the table as {(kind, backend, dtype): (checks, result)}, and the output."""
     command = [sys.executable, *launcher, "parity/", *options, "-q", "--tb=no", "-p", "no:cacheprovider"]
     done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     rows = (re.split(r"  +", line) for line in done.stdout.splitlines() if re.match(r"\w+\.py  ", line))

@@ -1,4 +1,4 @@
-"""The oracle, in the form that reaches the real size."""
+"""The float64 reference, in the form that reaches the real size."""
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ ROWS, CAPACITY = 402, 410
 
 @pytest.fixture(scope="module")
 def grouped():
-    """Two samples, two query heads a kv head, another caption for each query head, and dense gradients."""
+    """Gives the reference and dense results for two samples, with GQA and a caption for each query head."""
 
     def visibility(sample, head):
         return span_visibility(SPAN[0] - 4 * sample - head, *SPAN[1:], geometry=TOY, capacity=CAPACITY)
@@ -41,7 +41,7 @@ def grouped():
     return sample_attention(*poisoned, visibility=visibility, scale=0.7), results
 
 
-def test_the_oracle_equals_dense_attention_whatever_padding_holds(grouped):
+def test_the_reference_equals_dense_attention_whatever_padding_holds(grouped):
     expected, results = grouped
     errors = expected.errors(results)
     assert list(errors) == ["out", "dq", "dk", "dv"]
@@ -50,7 +50,7 @@ def test_the_oracle_equals_dense_attention_whatever_padding_holds(grouped):
 
 @pytest.mark.parametrize("fault", [0.0, np.nan])
 @pytest.mark.parametrize("index", range(4))
-def test_the_oracle_sees_one_wrong_row_at_the_edge_of_a_run(grouped, index, fault):
+def test_the_reference_sees_one_wrong_row_at_the_edge_of_a_run(grouped, index, fault):
     expected, results = grouped
     faulty = [np.array(result) for result in results]
     first_proxy_row = SPAN[0] - 4
@@ -59,7 +59,7 @@ def test_the_oracle_sees_one_wrong_row_at_the_edge_of_a_run(grouped, index, faul
     assert wrong == [position == index for position in range(4)]
 
 
-def test_the_oracle_refuses_some_gradients_without_the_others(grouped):
+def test_the_reference_refuses_some_gradients_without_the_others(grouped):
     expected, results = grouped
     with pytest.raises(ValueError, match="arrays must be out alone or"):
         expected.errors(results[:3])

@@ -36,14 +36,14 @@ def inputs_of(heads=4, kv_heads=None, batch=2, rows=ROWS, seed=0):
 
 
 def spans(batch=2):
-    """A different caption for each sample, and the same pair by pair."""
+    """Returns a mask with a different caption for each sample, and its dense form."""
     head_rows = np.arange(batch) + 3
     dense = [dense_span(head, 6, 1, 3, geometry=SMALL, capacity=ROWS) for head in head_rows]
     return rj.df_mask(head_rows, 6, 1, 3, geometry=SMALL, capacity=ROWS), np.stack(dense)[:, None]
 
 
 def run(function, *arguments, **options):
-    """The results, and how many collectives of each kind made them."""
+    """Returns the results, and how many collectives of each kind made them."""
     compiled = function.lower(*arguments, **options).compile()
     return compiled(*arguments), Counter(name for name, _ in collectives(compiled))
 
@@ -65,7 +65,7 @@ def assert_split(results, sharding):
         slow(["a", "b", "c"], EXPLICIT, "auto", id="mixed-auto"),
     ],
 )
-def test_results_are_one_devices_and_only_a_row_split_communicates(spec, types, name):
+def test_results_are_one_devices_and_only_ulysses_communicates(spec, types, name):
     sharding, inputs = on(*spec, types=types), inputs_of(heads=16, kv_heads=8, batch=8)
     mask, allowed = (None, True) if name == "prefix" else spans(8)
     results, found = run(
@@ -191,7 +191,7 @@ def test_a_cache_stays_split_by_heads_while_the_chunks_rows_are_exchanged(name):
     k, v = (np.concatenate(parts, 1) for parts in zip(static[1:], proxy[1:], video[1:], own, strict=True))
     hidden = (np.arange(21) >= np.array([[7], [2]])) & (np.arange(21) < 7)
     assert_accurate((out,), q, k, v, q, ~hidden[:, None, None])
-    assert found == {"all-to-all": 4}  # q, k, v and the output
+    assert found == {"all-to-all": 4}  # There is one each for q, k, v and the output.
 
 
 @pytest.mark.parametrize("name", ["xla", "splash", "prefix", slow("auto")])
@@ -223,7 +223,7 @@ def test_the_hopper_kernels_lower_on_a_mesh(name):
 
 
 @pytest.mark.accelerator
-def test_rows_split_over_this_machines_accelerators(backend):
+def test_ulysses_over_this_machines_accelerators(backend):
     devices = jax.device_count()
     sharding = NamedSharding(jax.make_mesh((devices,), ("rows",)), P(None, "rows"))
     inputs = random_inputs(192 * devices, heads=4)

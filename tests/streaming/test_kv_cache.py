@@ -33,7 +33,7 @@ def static_pair(lengths, seed):
 
 
 def poisoned(cache):
-    """NaN in every ring, as in reused memory."""
+    """Puts NaN in every ring buffer, as in reused memory."""
     ring_rows = (WINDOW * PROXY, (WINDOW - 1) * TOY.chunk_rows)
     return jax.tree.map(lambda x: x * np.nan if x.ndim == 4 and x.shape[1] in ring_rows else x, cache)
 
@@ -44,7 +44,7 @@ def toy_cache():
 
 
 def window_of(chunk, static, captions, proxies, videos):
-    """(k, v, what the last proxy sees, what the last video sees) in the span that ends at `chunk`."""
+    """Returns (k, v, what the last proxy sees, what the last video sees) in the span ending at `chunk`."""
     first, count = max(chunk + 1 - WINDOW, 0), min(chunk + 1, WINDOW)
     capacity = STATIC_ROOM + WINDOW * (PROXY + TOY.chunk_rows)
     k, v = (np.zeros((2, capacity, 1, 64), jnp.bfloat16) for _ in "kv")
@@ -103,7 +103,7 @@ def test_gradients_reach_the_cache_and_skip_its_padding(backend):
 
     @jax.jit
     def both_passes(q, pieces):
-        @jax.checkpoint  # a replay must not push again
+        @jax.checkpoint  # A replay must not push again.
         def attend(q, pieces):
             static, proxy, history, own = pieces
             cache = rj.KVCache.create(*static, proxy_chunk_rows=PROXY, static_rows=CAPTIONS, geometry=TOY)
@@ -116,13 +116,14 @@ def test_gradients_reach_the_cache_and_skip_its_padding(backend):
 
     k, v = (np.concatenate(x, 1) for x in zip(*pieces, strict=True))
     allowed = ~np.isnan(k[:, None, None, :, 0, 0])
-    allowed[..., STATIC_ROOM + 2 * PROXY : STATIC_ROOM + 3 * PROXY] = False  # pushed ahead of its video
+    # This proxy is pushed ahead of its video.
+    allowed[..., STATIC_ROOM + 2 * PROXY : STATIC_ROOM + 3 * PROXY] = False
     k, v = (np.where(np.isnan(x), x.dtype.type(0), x) for x in (k, v))
     assert_accurate(both_passes(q, pieces), q, k, v, dout, allowed)
 
 
 def numbered(numbers, rows):
-    """Zero keys, and values that are one in the channel of their chunk's number."""
+    """Returns zero keys, and values that are one in the channel of their chunk's number."""
     v = np.eye(32, dtype=np.float32)[np.repeat(numbers, rows)][None, :, None]
     return np.zeros_like(v), v
 

@@ -16,7 +16,7 @@ ROWS = 3
 
 
 def frames(count, seed=0):
-    """q, k and v as [3, batch, frames, rows, heads, dim]."""
+    """Returns q, k and v as [3, batch, frames, rows, heads, dim]."""
     return np.random.default_rng(seed).standard_normal((3, 2, count, ROWS, 2, 8), np.float32)
 
 
@@ -25,7 +25,7 @@ def flat(x):
 
 
 def poisoned(cache):
-    """NaN wherever nothing is written, as in reused memory."""
+    """Puts NaN wherever nothing is written, as in reused memory."""
     return jax.tree.map(lambda x: x * np.nan if x.ndim == 4 else x, cache)
 
 
@@ -48,7 +48,7 @@ def test_streams_of_different_ages_share_one_compilation_and_their_buffers(windo
         return {x.unsafe_buffer_pointer() for x in jax.tree.leaves(cache) if x.ndim == 4 and x.size}
 
     stream, cache, born = frames(100 * new), poisoned(empty(window, sink)), np.zeros(2, int)
-    stream[2, 1, 6 * new] = np.nan  # the stream that ends here leaves NaN behind
+    stream[2, 1, 6 * new] = np.nan  # The stream that ends here leaves NaN behind.
     buffers = addresses(cache)
     for step in range(100):
         restart = np.array([step == 50, step in (1, 7)])
@@ -68,7 +68,7 @@ def test_streams_of_different_ages_share_one_compilation_and_their_buffers(windo
 def test_both_passes_on_every_backend_with_frames_that_cut_tiles(backend, rule):
     rows, window, sink, pushed, new = 70, 6, 1, 8, 2
     q, k, v, dout = random_inputs(new * rows, (pushed + new) * rows, batch=2, kv_heads=1)
-    ages = np.array([pushed, 2])  # sample 1 starts anew at frame 6
+    ages = np.array([pushed, 2])  # Sample 1 starts anew at frame 6.
 
     def sees(q_frame, k_frame):
         return (k_frame <= q_frame) & ((q_frame + k_frame) % 3 != 1) | (q_frame == k_frame)

@@ -16,7 +16,7 @@ from tests.helpers import dense_models as dense
 
 GEOMETRY = rj.Geometry(frame_rows=2, chunk_frames=1, span_chunks=3)
 Q, K, V = np.random.default_rng(0).standard_normal((3, 2, 16, 1, 8), np.float32)
-V = V[..., :4]  # values have a head dim of their own
+V = V[..., :4]  # Values have a head dim of their own.
 
 
 def rolling(k=K, v=V, window=3):
@@ -35,7 +35,7 @@ def attend(cache, q=Q, k=K, v=V):
     return cache.attend(q[:, 14:], k[:, 14:], v[:, 14:], backend="xla")
 
 
-SEEN = [0, 1, 12, 13, 14, 15]  # by either cache
+SEEN = [0, 1, 12, 13, 14, 15]  # Either cache sees these frames.
 WANTED = np.array([dense.attend(q[14:], k[SEEN], v[SEEN]) for q, k, v in zip(Q, K, V, strict=True)])
 both_caches = pytest.mark.parametrize("make", [rolling, chunked])
 
@@ -199,7 +199,7 @@ def strictest():
 @pytest.mark.parametrize("stream", [span_stream, wan_stream])
 def test_a_stream_and_its_tangent_under_x64_and_strict_promotion(stream):
     tangent, step = np.random.default_rng(2).standard_normal(X.shape, np.float32), np.float32(1e-2)
-    tangent[:, :20] *= stream is span_stream  # what is rounded to bfloat16 has no finite differences
+    tangent[:, :20] *= stream is span_stream  # What is rounded to bfloat16 has no finite differences.
     tangent[:, :6] = 0
     with jax.default_matmul_precision("highest"):
         with strictest():

@@ -56,7 +56,7 @@ safetensors.torch.save_file(named, HERE / "named.safetensors")
 torch.save({"weight": torch.ones(1), "options": argparse.Namespace(rate=1)}, HERE / "custom_class.pt")
 torch.save(torch.eye(2).to_sparse(), HERE / "sparse.pt")
 
-# Sound files that are easy to mistake for damaged ones.
+# These files are valid, but easy to mistake for damaged ones.
 odd = torch.arange(7, dtype=torch.uint8)
 unusual = {
     "strings": [np.str_(""), np.bytes_(b""), np.array(["", "a"])],
@@ -109,7 +109,7 @@ torch.save(unknown_objects(), HERE / "unknown_zip_5.pt", pickle_protocol=5)
 torch.serialization.get_source_lines_and_file = lambda _: (["class Linear: ..."], 1, "linear.py")
 torch.save(unknown_objects(), HERE / "unknown_legacy_2.pt", _use_new_zipfile_serialization=False)
 
-# A user's own dumps, as docs/parity.md describes them, from a bfloat16 kernel. One has its rows out of place.
+# These are a user's dumps from a bfloat16 kernel, as in docs/parity.md. One has its rows out of place.
 torch.manual_seed(0)
 q, k, v = torch.randn(3, 1, 6, 2, 16).bfloat16()
 out = torch.nn.functional.scaled_dot_product_attention(

@@ -18,10 +18,10 @@ class Layer(nn.Module):
 
     def forward(self, x, allowed, positions):
         angles = torch.cat([positions[..., axis, None] * FREQUENCIES for axis in range(3)], -1)[:, None]
-        turn, pairs = torch.polar(torch.ones_like(angles), angles), angles.shape[-1]
+        rotation, pairs = torch.polar(torch.ones_like(angles), angles), angles.shape[-1]
 
         def rotated(heads):
-            product = torch.complex(heads[..., :pairs], heads[..., pairs : 2 * pairs]) * turn
+            product = torch.complex(heads[..., :pairs], heads[..., pairs : 2 * pairs]) * rotation
             return torch.cat([product.real, product.imag, heads[..., 2 * pairs :]], -1)
 
         q, k, v = (part.unflatten(-1, (HEADS, DIM)).transpose(1, 2) for part in self.qkv_proj(x).chunk(3, -1))
@@ -37,7 +37,7 @@ def main():
     for norm in (layer.q_norm, layer.k_norm):
         nn.init.uniform_(norm.weight, 0.5, 1.5)
     x, dy = torch.randn(2, 2, ROWS, FEATURES)
-    x[:, 0] *= 3e-3  # small enough for the norm's epsilon to matter
+    x[:, 0] *= 3e-3  # This is small enough for the norm's epsilon to matter.
     positions, allowed = 20 * torch.rand(2, ROWS, 3), torch.rand(2, 1, ROWS, ROWS) < 0.5
     x = x.clone().requires_grad_()
     y = layer(x, allowed, positions)
