@@ -145,7 +145,7 @@ def _replay(check: LayerCheck) -> dict[str, tuple[Any, Any]]:
     if gradients is not None:
         recorded = dict(case["gradients"])
         pairs["x"] = gradients[1], recorded.pop("x")
-        for name, (parameter, _) in nnx.merge(graph, gradients[0])._torch_places().items():
+        for name, (parameter, _) in nnx.merge(graph, gradients[0])._torch_parameters().items():
             pairs[name] = parameter[...], recorded[name].T.reshape(parameter.shape)
     return pairs
 

@@ -30,7 +30,7 @@ class Steps(NamedTuple):
 
     tile: Int[Array, "#heads blocks steps"]
     action: Int[Array, "#heads blocks steps"]
-    partial_mask: Int[Array, "#heads blocks steps"] | None
+    mask_index: Int[Array, "#heads blocks steps"] | None
     partial_masks: Bool[Array, "masks block_rows block_columns"] | None
 
 
@@ -47,7 +47,7 @@ def _mask_info(steps: Steps) -> Any:
     info = splash_internals().mask_info
     return info(
         data_next=steps.tile,
-        mask_next=steps.partial_mask,
+        mask_next=steps.mask_index,
         block_mask=steps.action,
         partial_mask_blocks=steps.partial_masks,
         q_sequence=None,

@@ -96,7 +96,7 @@ class AttentionLayer(nnx.Module):
 
         The keys after `prefix` must be exactly the layer's. Keys without the prefix are ignored.
         """
-        torch_weights.load(state_dict, prefix, self._torch_places())
+        torch_weights.load(state_dict, prefix, self._torch_parameters())
 
     def add_lora(
         self, name: str = "default", *, rank: int, alpha: float | None = None, rngs: nnx.Rngs
@@ -209,7 +209,7 @@ class AttentionLayer(nnx.Module):
             name: (math.prod(p.in_features), math.prod(p.out_features)) for name, p in projections.items()
         }
 
-    def _torch_places(self) -> dict[str, Any]:
+    def _torch_parameters(self) -> dict[str, Any]:
         """Maps each torch key to its parameter, and to its shape in torch."""
         self._refuse_stack()
         targets: dict[str, Any] = {}

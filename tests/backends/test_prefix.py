@@ -75,7 +75,7 @@ def test_one_compilation_serves_every_span_in_a_capacity(monkeypatch):
 
 
 def test_a_few_traced_runs_with_fully_masked_rows_in_each_size_of_buffer(monkeypatch):
-    monkeypatch.setattr(prefix, "_SMALLEST_ROOM", 2)  # This gives buffers of 2, 8 and 32 queries.
+    monkeypatch.setattr(prefix, "_MIN_CAPACITY", 2)  # This gives buffers of 2, 8 and 32 queries.
     inputs = random_inputs(32, 31, batch=2, dim=20)
     kv_lengths, allows = [[3, 0, 9], [10, 11, 10]], [[[0, 1, 0], [1, 0, 1]], [[0, 1, 1], [1, 0, 0]]]
     for q_lengths in ([[5, 12], [32, 0]], [[1, 2], [2, 1]], [[0, 3], [8, 0]], [[0, 9], [1, 1]]):

@@ -1,6 +1,7 @@
 """`parity.load` on files that torch wrote (torch_files/make.py)."""
 
 import mmap
+import os
 import subprocess
 import sys
 import tracemalloc
@@ -178,7 +179,8 @@ def test_a_wrong_choice_for_unknown_objects():
         parity.load(TORCH_FILES / "bits.pt", unknown="skip")
 
 
-def test_loading_imports_no_framework():
-    heavy = "{'torch', 'pytest', 'jax'}"
+def test_loading_imports_no_torch_and_starts_no_device():
+    heavy = "{'torch', 'pytest', 'flax'}"
     code = f"import parity, sys; parity.load(sys.argv[1]); assert not {heavy} & sys.modules.keys()"
-    subprocess.run([sys.executable, "-c", code, TORCH_FILES / "bits.pt"], check=True, cwd=ROOT)
+    env = os.environ | {"JAX_PLATFORMS": "absent"}  # JAX would raise if anything asked it for a device.
+    subprocess.run([sys.executable, "-c", code, TORCH_FILES / "bits.pt"], check=True, cwd=ROOT, env=env)

@@ -21,7 +21,7 @@ from rtcwm_jax.masks.run_mask import everything
 
 # cuDNN's causal mask is top-left aligned, so dummy queries are prepended, and cost as much as real ones.
 _MAX_CAUSAL_KEYS_PER_QUERY = 16
-_SMALLEST_ROOM = 128  # This is one tile of queries.
+_MIN_CAPACITY = 128  # This is one tile of queries.
 
 
 def _with_causal_as_option(call: Call) -> Call:
@@ -71,7 +71,7 @@ def _nan_if_invalid(call: Call, x: HeadRows) -> HeadRows:
 def _forward_in_smallest_buffer(unmasked: Cudnn | InXla) -> Outputs:
     """Runs the forward on the smallest query buffer that fits, since cuDNN takes as long for padding."""
     capacity = unmasked.q.shape[1]
-    capacities = [capacity // n for n in (16, 4) if capacity // n >= _SMALLEST_ROOM] + [capacity]
+    capacities = [capacity // n for n in (16, 4) if capacity // n >= _MIN_CAPACITY] + [capacity]
 
     def forward(rows: int) -> Outputs:
         outputs = unmasked._replace(q=unmasked.q[:, :rows]).forward()
