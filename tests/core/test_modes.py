@@ -82,3 +82,17 @@ def test_flags_of_64_bits_keep_their_meaning():
         mask = rj.BlockSelection(np.array([[[[1e-60, 0], [0, 1]]]]), 16, 16, 32, 32)
         results = both_passes(*inputs, mask, backend="xla")
     assert_accurate(results, *inputs, dense_runs([16, 16], [16, 16], np.eye(2)))
+
+
+def test_no_tracer_leaks_from_a_traced_mask_or_a_cache(backend):
+    x, n = jnp.ones((2, kinds.FRAMES * 2, 2, 64), jnp.bfloat16), np.int32([1, 2])
+    masks, chunk = kinds.sample_masks(2), x[:, :10]
+
+    def attend(n):
+        names = "df_mask in a capacity", "run_mask in a capacity"
+        outs = [rj.attention(x, x, x, masks[name](n), backend=backend) for name in names]
+        caches = (make(chunk) for make in kinds.caches(2).values())
+        return outs, [cache.attend(chunk, chunk, chunk, backend=backend) for cache in caches]
+
+    with jax.checking_leaks():
+        assert jax.eval_shape(attend, n)[0][0].shape == x.shape

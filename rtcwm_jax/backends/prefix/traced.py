@@ -23,19 +23,23 @@ from rtcwm_jax.masks.tables.layout import Chains, RunGroup
 _MAX_CHAINS = 8  # Each chain needs a copy of the keys and values.
 
 
+def _chains_of_masks(masks: list[Mask], rows: int) -> Chains | None:
+    structures = [runs for mask in masks if (runs := layout_of(mask).runs()) and runs.keys_by_run]
+    if len(structures) < len(masks):
+        return None
+    if structures[0].chains:
+        return structures[0].chains
+    # A cache's masks have one run of queries, or all the same runs of equal length.
+    count, is_cache = max(runs.q_runs for runs in structures), len(masks) > 1
+    return [[RunGroup((run,), rows // count if is_cache else rows, not is_cache)] for run in range(count)]
+
+
 @functools.lru_cache(maxsize=64)
 @usual_modes()
 def _chains_of_shapes(tree: Any, shapes: tuple[jax.ShapeDtypeStruct, ...], rows: int) -> Chains | None:
-    masks = tree.unflatten(shapes)
-    found: list[Any] = []
-    jax.eval_shape(lambda masks: found.extend(layout_of(mask).runs() for mask in masks), masks)
-    if not all(runs and runs.keys_by_run for runs in found):
-        return None
-    if found[0].chains:
-        return found[0].chains
-    # A cache's masks have one run of queries, or all the same runs of equal length.
-    count, is_cache = max(runs.q_runs for runs in found), len(masks) > 1
-    return [[RunGroup((run,), rows // count if is_cache else rows, not is_cache)] for run in range(count)]
+    found = []  # Only the chains may outlive the trace, since a layout holds tracers.
+    jax.eval_shape(lambda masks: found.append(_chains_of_masks(masks, rows)), tree.unflatten(shapes))
+    return found[0]
 
 
 def _chains(call: Call) -> Chains | None:
