@@ -99,7 +99,7 @@ class Comparison:
 
 
 @dataclass(frozen=True)
-class Case:
+class BenchmarkCase:
     title: str
     shape: str
     comparisons: Sequence[Comparison]
@@ -135,7 +135,7 @@ def recording_failure(record: Record, label: str) -> Iterator[None]:
         print(f"  FAILED {label}\n{where}  {record['failure'][:500]}", flush=True)
 
 
-def measure(case: Case, pace: Pace, wait_for_the_machine: Callable[[], None]) -> Record:
+def measure(case: BenchmarkCase, pace: Pace, wait_for_the_machine: Callable[[], None]) -> Record:
     """Compiles every contender, waits until no other case runs, checks all values, and then times."""
     groups = [
         [_Entry(contender, f"{comparison.name}: {contender.name}") for contender in comparison.contenders]

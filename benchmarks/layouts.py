@@ -12,7 +12,7 @@ from rtcwm_jax.reference.visibility import span_visibility
 
 
 @dataclass(frozen=True)
-class Runs:
+class RunLayout:
     """A run is a stretch of tokens that see the same keys, and `allows` says which runs each sees.
 
     Every run sees a prefix of the runs in one of the `orders`.
@@ -28,7 +28,7 @@ class Runs:
 
 
 @dataclass(frozen=True)
-class Span(Runs):
+class SpanLayout(RunLayout):
     """This is H3's training sequence. Its video starts at chunk 0, which the static tokens see."""
 
     head_rows: int
@@ -49,7 +49,7 @@ class Span(Runs):
         )
 
 
-def training_span(sizes: Sizes, *, long_caption: bool = False) -> Span:
+def training_span(sizes: Sizes, *, long_caption: bool = False) -> SpanLayout:
     head_rows = sizes.long_head_rows if long_caption else sizes.head_rows
     layout = (head_rows, sizes.duv_rows, sizes.audio_rows, sizes.geometry.span_chunks)
     runs, _ = rj.span_runs(*layout, geometry=sizes.geometry)
@@ -59,11 +59,11 @@ def training_span(sizes: Sizes, *, long_caption: bool = False) -> Span:
     )
     orders = [by_time, [run for run in by_time if runs[run][2] != rj.VIDEO]]
     allows = span_visibility(*layout, geometry=sizes.geometry).allows[: len(runs), : len(runs)]
-    return Span([end - start for start, end, _, _ in runs], allows, orders, *layout, sizes.geometry)
+    return SpanLayout([end - start for start, end, _, _ in runs], allows, orders, *layout, sizes.geometry)
 
 
-def block_causal(blocks: int, block_rows: int) -> Runs:
-    return Runs([block_rows] * blocks, np.tri(blocks, dtype=bool), [list(range(blocks))])
+def block_causal(blocks: int, block_rows: int) -> RunLayout:
+    return RunLayout([block_rows] * blocks, np.tri(blocks, dtype=bool), [list(range(blocks))])
 
 
 def capacity_for(rows: int) -> int:

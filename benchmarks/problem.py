@@ -7,7 +7,7 @@ from typing import Any
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks.harness import Case, Comparison, Contender, Program, Role
+from benchmarks.harness import BenchmarkCase, Comparison, Contender, Program, Role
 from benchmarks.jax_programs import JaxProgram, attention_flops, normal, reference_check, with_backward
 from benchmarks.peers import libraries
 from benchmarks.records import FORWARD, TRAINING
@@ -82,5 +82,5 @@ class Problem:
         passes = zip((FORWARD, TRAINING), self._passes, self.flops, strict=False)
         return [Comparison(name, contenders, flops, **options) for name, contenders, flops in passes]
 
-    def case(self, title: str, shape: str, **options: Any) -> Case:
-        return Case(title, shape, self.comparisons(**options))
+    def case(self, title: str, shape: str, **options: Any) -> BenchmarkCase:
+        return BenchmarkCase(title, shape, self.comparisons(**options))

@@ -17,7 +17,7 @@ import jax
 
 from benchmarks import workers
 from benchmarks.cases import CASES, FAMILIES, HEADLINES, LARGE, SLOW_TO_COMPILE
-from benchmarks.harness import DISTURBED, Case, Pace, measure, recording_failure
+from benchmarks.harness import DISTURBED, BenchmarkCase, Pace, measure, recording_failure
 from benchmarks.idle import gpu_watch
 from benchmarks.records import FORMAT, RESULTS, Record, failures
 from benchmarks.sizes import REAL, SMALL
@@ -143,7 +143,7 @@ def batches(names: Sequence[str], size: int) -> Iterator[list[str]]:
         yield sorted(batch, key=lambda name: name in LARGE)
 
 
-def _run_case(name: str, build: Callable[[], Case], pace: Pace, wait: Callable[[], None]) -> Record:
+def _run_case(name: str, build: Callable[[], BenchmarkCase], pace: Pace, wait: Callable[[], None]) -> Record:
     start = time.perf_counter()
     record: Record = {}
 

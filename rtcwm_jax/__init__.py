@@ -10,7 +10,7 @@ from rtcwm_jax.images.patches import patchify
 from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.masks.block_selection import BlockSelection
 from rtcwm_jax.masks.df_mask import DenseDF, df_mask
-from rtcwm_jax.masks.plot_mask import plot_mask
+from rtcwm_jax.masks.plot import plot_mask
 from rtcwm_jax.masks.run_mask import run_mask
 from rtcwm_jax.masks.select_blocks import select_blocks
 from rtcwm_jax.span.packing import PackedSpan, pack_span

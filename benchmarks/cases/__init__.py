@@ -1,13 +1,13 @@
-"""Lists the cases. Each is a function that builds a `Case` from the sizes and whether to time torch peers."""
+"""Lists the cases. Each function gets the sizes and whether to time torch peers, and builds one."""
 
 from collections.abc import Callable
 
 from benchmarks.cases import backends, dense, layers, masks, patches, selection, spans, streaming
-from benchmarks.harness import Case
+from benchmarks.harness import BenchmarkCase
 from benchmarks.sizes import Sizes
 
 # The report shows the cases in this order.
-_FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], Case]]] = {
+_FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], BenchmarkCase]]] = {
     "main": {
         "span": spans.training,
         "streaming": streaming.step,

@@ -9,7 +9,7 @@ import rtcwm_jax as rj
 from benchmarks.cases.selection import TITLE, SelectionProblem, selection_arrays
 from benchmarks.cases.spans import RunProblem
 from benchmarks.cases.streaming import StepProblem
-from benchmarks.harness import Case
+from benchmarks.harness import BenchmarkCase
 from benchmarks.jax_programs import JaxProgram
 from benchmarks.layouts import capacity_for, training_span
 from benchmarks.peers import libraries
@@ -45,7 +45,7 @@ class _CapacityProblem(RunProblem):
         self.ours(self._mask, name, self._padded, backend=backend)
 
 
-def ampere_span(sizes: Sizes, peers: bool) -> Case:
+def ampere_span(sizes: Sizes, peers: bool) -> BenchmarkCase:
     problem = _CapacityProblem(sizes)
     for name, backend in _ampere_forms().items():
         problem.on(backend, name)
@@ -53,7 +53,7 @@ def ampere_span(sizes: Sizes, peers: bool) -> Case:
     return problem.case("Training span on ampere", problem.shape)
 
 
-def ampere_streaming(sizes: Sizes, peers: bool) -> Case:
+def ampere_streaming(sizes: Sizes, peers: bool) -> BenchmarkCase:
     problem = StepProblem(sizes)
     for name, backend in _ampere_forms().items():
         problem.from_the_cache(name, backend=backend)
@@ -61,7 +61,7 @@ def ampere_streaming(sizes: Sizes, peers: bool) -> Case:
     return problem.case("Streaming step on ampere", problem.shape)
 
 
-def prefix_capacity(sizes: Sizes, _peers: bool) -> Case:
+def prefix_capacity(sizes: Sizes, _peers: bool) -> BenchmarkCase:
     problem = _CapacityProblem(sizes)
     problem.on("prefix", "rtcwm_jax, prefix")
 
@@ -72,7 +72,7 @@ def prefix_capacity(sizes: Sizes, _peers: bool) -> Case:
     return problem.case("Training span on prefix", problem.shape)
 
 
-def prefix_cache(sizes: Sizes, peers: bool) -> Case:
+def prefix_cache(sizes: Sizes, peers: bool) -> BenchmarkCase:
     problem = StepProblem(sizes)
     problem.from_the_cache("rtcwm_jax, prefix", backend="prefix")
     if peers:
@@ -85,14 +85,14 @@ def prefix_cache(sizes: Sizes, peers: bool) -> Case:
     return problem.case("Streaming step on prefix", problem.shape)
 
 
-def xla_span(sizes: Sizes, peers: bool) -> Case:
+def xla_span(sizes: Sizes, peers: bool) -> BenchmarkCase:
     problem = _CapacityProblem(sizes)
     problem.on("xla", "rtcwm_jax, xla")
     problem.add_prefix_calls(_flash2(peers))
     return problem.case("Training span on xla", problem.shape, most_turns=1)
 
 
-def xla_selection(sizes: Sizes, peers: bool) -> Case:
+def xla_selection(sizes: Sizes, peers: bool) -> BenchmarkCase:
     problem = SelectionProblem(selection_arrays(sizes)[:3])
     problem.ours(problem.selection, "rtcwm_jax, xla", backend="xla")
     problem.add_unmasked(" on every tile", problem.arrays[0].shape[1], _flash2(peers))

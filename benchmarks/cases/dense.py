@@ -6,7 +6,7 @@ from functools import partial
 
 from jaxtyping import Array
 
-from benchmarks.harness import Case
+from benchmarks.harness import BenchmarkCase
 from benchmarks.peers import libraries
 from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
@@ -62,7 +62,7 @@ def causal_rule(query: Array, key: Array) -> Array:
     return key <= query
 
 
-def _case(shape: Shape, sizes: Sizes, peers: bool) -> Case:
+def _case(shape: Shape, sizes: Sizes, peers: bool) -> BenchmarkCase:
     shape = shape.at(sizes)
     axes = (shape.batch, shape.q_rows, shape.kv_rows, shape.heads, shape.kv_heads or shape.heads, shape.dim)
     seen = full_visibility(shape.q_rows, shape.kv_rows, causal_rule if shape.causal else None)
@@ -73,7 +73,7 @@ def _case(shape: Shape, sizes: Sizes, peers: bool) -> Case:
     return problem.case(shape.title, str(shape))
 
 
-def overflow(sizes: Sizes, peers: bool) -> Case:
+def overflow(sizes: Sizes, peers: bool) -> BenchmarkCase:
     """Times hopper's worst input: a row's maximum jumps in every work tile, so each is recomputed."""
     shape = SHAPES["unmasked"].at(sizes)
     axes = (shape.batch, shape.q_rows, shape.kv_rows, shape.heads, shape.heads, shape.dim)
@@ -88,7 +88,7 @@ def overflow(sizes: Sizes, peers: bool) -> Case:
     return problem.case("Unmasked, row maximum jumps by 181", f"{shape}, a jump for every 64th query")
 
 
-CASES: dict[str, Callable[[Sizes, bool], Case]] = {
+CASES: dict[str, Callable[[Sizes, bool], BenchmarkCase]] = {
     name: partial(_case, each) for name, each in SHAPES.items()
 }
 SIBLING_CASES = {name: partial(_case, each) for name, each in SIBLINGS.items()} | {"overflow": overflow}

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 import rtcwm_jax as rj
 from benchmarks.cases.streaming import NEW_FRAMES, WINDOW, full_rolling_cache, rolling_shape
-from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
+from benchmarks.harness import BenchmarkCase, Comparison, Contender, Program, from_peer
 from benchmarks.jax_programs import JaxProgram, StreamProgram, normal
 from benchmarks.layouts import training_span
 from benchmarks.peers import libraries
@@ -45,7 +45,7 @@ def _relative_errors(ours: Sequence[Array], theirs: Sequence[Array]) -> list[Arr
     return [relative(got, true) for got, true in zip(ours, theirs, strict=True)]
 
 
-def span_training_step(sizes: Sizes, peers: bool) -> Case:
+def span_training_step(sizes: Sizes, peers: bool) -> BenchmarkCase:
     """Times the output of H3's attention layer, and the gradients of its input and weights."""
     span, features, width = training_span(sizes), sizes.features, sizes.heads * sizes.dim
     x, dy = (normal(seed, (1, span.rows, features)) for seed in range(2))
@@ -82,7 +82,7 @@ def span_training_step(sizes: Sizes, peers: bool) -> Case:
     found = [library for library in libraries.fastest_known(peers) if library.has_backward]
     theirs = {f"plain layer, {library.name(' prefix calls')}": plain_layer(library) for library in found}
     shape = f"{span.rows} tokens, {features} features, {sizes.heads} heads x {sizes.dim}, bfloat16 weights"
-    return Case(
+    return BenchmarkCase(
         "H3 attention layer, training", shape, [compare(TRAINING, ours, theirs, outputs=["y", "x", *weights])]
     )
 
@@ -111,7 +111,7 @@ def _in_plain_jax(attend: Callable, x: Array, weights: Sequence[Array], angles: 
     return JaxProgram(step, x, weights, angles, dy)
 
 
-def wan_step(sizes: Sizes, peers: bool) -> Case:
+def wan_step(sizes: Sizes, peers: bool) -> BenchmarkCase:
     """Times a streaming step of Wan's attention layer, with the push of its keys and values."""
     (frame_rows, shape), heads = rolling_shape(sizes), sizes.self_forcing_heads
     width = heads * sizes.dim
@@ -141,7 +141,7 @@ def wan_step(sizes: Sizes, peers: bool) -> Case:
         programs = from_peer("wan", lambda wan: [wan.step_program(*inputs, lean=i) for i in (False, True)])
         for way, program in zip(("Self-Forcing's way", "lean"), programs, strict=True):
             theirs[f"eager torch, {way}, {library.name()}"] = program
-    return Case(
+    return BenchmarkCase(
         "Wan attention layer, streaming",
         f"{shape}, bfloat16 weights",
         [compare("step and push", ours, theirs)],

@@ -11,7 +11,7 @@ from jaxtyping import Array
 
 import rtcwm_jax as rj
 from benchmarks.cases.dense import causal_rule
-from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
+from benchmarks.harness import BenchmarkCase, Comparison, Contender, Program, from_peer
 from benchmarks.peers import libraries
 from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
@@ -28,7 +28,7 @@ def _problem(sizes: Sizes, seen: Visibility) -> tuple[Problem, str]:
     return problem, f"{rows} tokens, {heads} heads x {sizes.dim}"
 
 
-def prefill(sizes: Sizes, peers: bool) -> Case:
+def prefill(sizes: Sizes, peers: bool) -> BenchmarkCase:
     """Times a language model's prefill, with causality and four lengths in one boolean mask."""
     rows, heads, kv_heads = sizes.prefill_rows, sizes.prefill_heads, sizes.prefill_kv_heads
     lengths = [rows * quarters // 4 for quarters in (4, 3, 2, 1)]
@@ -50,7 +50,7 @@ def prefill(sizes: Sizes, peers: bool) -> Case:
     return problem.case("Masked prefill", shape)
 
 
-def window(sizes: Sizes, peers: bool) -> Case:
+def window(sizes: Sizes, peers: bool) -> BenchmarkCase:
     rows, left = ROWS // sizes.shrink, LEFT // sizes.shrink
     problem, shape = _problem(sizes, full_visibility(rows, rows, lambda q, k: (q - left <= k) & (k <= q)))
     problem.ours(rj.masks.window(rows, left))
@@ -59,7 +59,7 @@ def window(sizes: Sizes, peers: bool) -> Case:
     return problem.case("Sliding window", f"{shape}, causal, {left} earlier keys")
 
 
-def documents(sizes: Sizes, peers: bool) -> Case:
+def documents(sizes: Sizes, peers: bool) -> BenchmarkCase:
     rows = ROWS // sizes.shrink
     cuts = np.random.default_rng(0).choice(np.arange(1, rows), DOCUMENTS - 1, replace=False)
     bounds = np.sort([0, *cuts, rows]).astype(np.int32)
@@ -104,7 +104,7 @@ def _times(numbers: Sequence[int]) -> str:
     return " x ".join(map(str, numbers))
 
 
-def neighbourhood(sizes: Sizes, peers: bool) -> Case:
+def neighbourhood(sizes: Sizes, peers: bool) -> BenchmarkCase:
     grid = (sizes.self_forcing_blocks * 3, *sizes.frame_grid)
     rows, heads, rule = int(np.prod(grid)), sizes.self_forcing_heads, _neighbourhood(grid)
     arrays = random_arrays(1, rows, rows, heads, heads, sizes.dim)
@@ -119,7 +119,7 @@ def neighbourhood(sizes: Sizes, peers: bool) -> Case:
     return problem.case("3-D neighbourhood attention", shape)
 
 
-def from_function(sizes: Sizes, peers: bool) -> Case:
+def from_function(sizes: Sizes, peers: bool) -> BenchmarkCase:
     """Times the second build of a rule's block mask. Whatever is compiled again counts."""
     grid = (32, 64, 64) if sizes.shrink == 1 else (8, 8, 16)
     rows, rule = int(np.prod(grid)), _neighbourhood(grid)
@@ -142,6 +142,6 @@ def from_function(sizes: Sizes, peers: bool) -> Case:
         flex = from_peer("flex", lambda flex: [flex.building(rule, rows)])[0]
         contenders.append(Contender(name, "peer", flex, check, tolerance=0))
     shape = f"{rows} tokens, {_times(NEIGHBOURS)} neighbours in a grid of {_times(grid)}"
-    return Case(
+    return BenchmarkCase(
         "Building a mask from a function", shape, [Comparison("rule to tiles", contenders, most_turns=1)]
     )

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Float64, UInt8
 
 import rtcwm_jax as rj
-from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
+from benchmarks.harness import BenchmarkCase, Comparison, Contender, Program, from_peer
 from benchmarks.sizes import Sizes
 
 SIDE, PATCH, WINDOW, COLUMNS = 1008, 14, 24, 608
@@ -18,15 +18,15 @@ SIDE, PATCH, WINDOW, COLUMNS = 1008, 14, 24, 608
 TOLERANCE = 1e-3
 
 
-def on_device(sizes: Sizes, peers: bool) -> Case:
+def on_device(sizes: Sizes, peers: bool) -> BenchmarkCase:
     return _case("Patches, upload included", jax.devices()[0], sizes, peers)
 
 
-def on_cpu(sizes: Sizes, peers: bool) -> Case:
+def on_cpu(sizes: Sizes, peers: bool) -> BenchmarkCase:
     return _case("Patches on the CPU", jax.devices("cpu")[0], sizes, peers)
 
 
-def _case(title: str, device: Any, sizes: Sizes, peers: bool) -> Case:
+def _case(title: str, device: Any, sizes: Sizes, peers: bool) -> BenchmarkCase:
     rgb = np.random.default_rng(0).integers(0, 256, (*sizes.image, 3), np.uint8)
     expected = _in_float64(rgb)
 
@@ -52,7 +52,9 @@ def _case(title: str, device: Any, sizes: Sizes, peers: bool) -> Case:
         label = f"{name}, {threads} threads"
         contenders.append(Contender(label, "peer", program, lambda got: check([got[0].cpu()]), TOLERANCE))
     height, width = sizes.image
-    return Case(title, f"one {width}x{height} uint8 image", [Comparison("image to patches", contenders)])
+    return BenchmarkCase(
+        title, f"one {width}x{height} uint8 image", [Comparison("image to patches", contenders)]
+    )
 
 
 def _in_float64(rgb: UInt8[np.ndarray, "height width 3"]) -> Float64[np.ndarray, "9 576 608"]:

@@ -11,7 +11,7 @@ from jax.tree_util import Partial
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks.harness import Case, from_peer
+from benchmarks.harness import BenchmarkCase, from_peer
 from benchmarks.jax_programs import JaxProgram
 from benchmarks.layouts import training_span
 from benchmarks.peers import libraries
@@ -46,7 +46,7 @@ def selection_arrays(sizes: Sizes) -> list[Array]:
     return random_arrays(1, rows, rows, heads, heads, sizes.dim)
 
 
-def random_tiles(sizes: Sizes, peers: bool) -> Case:
+def random_tiles(sizes: Sizes, peers: bool) -> BenchmarkCase:
     arrays = selection_arrays(sizes)
     problem = SelectionProblem(arrays)
     ours = problem.in_jax(problem.selection)
@@ -66,14 +66,14 @@ def random_tiles(sizes: Sizes, peers: bool) -> Case:
             other.add_flex()
         (sweep,) = other.comparisons(most_turns=1)
         comparisons.append(replace(sweep, name=f"{density:.0%} of tiles", density=density))
-    return Case(TITLE, problem.shape, comparisons)
+    return BenchmarkCase(TITLE, problem.shape, comparisons)
 
 
 def _in_runs(run: Array, allows: Array, query: Array, key: Array) -> Array:
     return allows[run[query], run[key]]
 
 
-def within_span(sizes: Sizes, peers: bool) -> Case:
+def within_span(sizes: Sizes, peers: bool) -> BenchmarkCase:
     """Times a selection that `select_blocks` has made within the training span's mask."""
     span = training_span(sizes)
     mask, arrays = span.mask(), random_arrays(1, span.rows, span.rows, sizes.heads, sizes.heads, sizes.dim)

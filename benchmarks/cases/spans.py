@@ -12,9 +12,9 @@ import numpy as np
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks.harness import Case, Comparison, Contender, Program, from_peer
+from benchmarks.harness import BenchmarkCase, Comparison, Contender, Program, from_peer
 from benchmarks.jax_programs import JaxProgram, normal, reference_check
-from benchmarks.layouts import Runs, Span, block_causal, capacity_for, training_span
+from benchmarks.layouts import RunLayout, SpanLayout, block_causal, capacity_for, training_span
 from benchmarks.peers import libraries, prefix_calls
 from benchmarks.problem import Problem, random_arrays
 from benchmarks.sizes import Sizes
@@ -24,7 +24,7 @@ from rtcwm_jax.reference.visibility import run_visibility
 class RunProblem(Problem):
     """Each sample of this problem has its own layout of runs."""
 
-    def __init__(self, layouts: Sequence[Runs], heads: int, dim: int) -> None:
+    def __init__(self, layouts: Sequence[RunLayout], heads: int, dim: int) -> None:
         lengths = [layout.rows for layout in layouts]
         rows = lengths[0] if len(layouts) == 1 else capacity_for(max(lengths))
         arrays = random_arrays(len(layouts), rows, rows, heads, heads, dim)
@@ -41,7 +41,7 @@ class RunProblem(Problem):
         return [jnp.pad(x, ((0, 0), (0, capacity - x.shape[1]), (0, 0), (0, 0))) for x in self.arrays]
 
 
-def training(sizes: Sizes, peers: bool) -> Case:
+def training(sizes: Sizes, peers: bool) -> BenchmarkCase:
     span = training_span(sizes)
     mask, problem = span.mask(), RunProblem([span], sizes.heads, sizes.dim)
     problem.ours(mask)
@@ -56,7 +56,7 @@ def training(sizes: Sizes, peers: bool) -> Case:
     return problem.case("Training span", problem.shape)
 
 
-def capacity(sizes: Sizes, peers: bool) -> Case:
+def capacity(sizes: Sizes, peers: bool) -> BenchmarkCase:
     """Times traced lengths, in a buffer that fits any caption."""
     span, rows = training_span(sizes), capacity_for(training_span(sizes, long_caption=True).rows)
     problem = RunProblem([span], sizes.heads, sizes.dim)
@@ -72,13 +72,13 @@ def capacity(sizes: Sizes, peers: bool) -> Case:
 class _NewCaptions(JaxProgram):
     """Builds the mask from a new caption length in each call. The lengths are close, so the work is equal."""
 
-    def __init__(self, span: Span, arrays: Sequence[Array], same_as: Any) -> None:
+    def __init__(self, span: SpanLayout, arrays: Sequence[Array], same_as: Any) -> None:
         super().__init__(rj.attention, same_as=same_as)
         lengths = itertools.cycle(range(span.head_rows - 4, span.head_rows + 5))
         self.call = lambda: self.executable(*arrays, span.mask(arrays[0].shape[1], next(lengths)))
 
 
-def jvp(sizes: Sizes, _peers: bool) -> Case:
+def jvp(sizes: Sizes, _peers: bool) -> BenchmarkCase:
     """Times the output and its tangent, for tangents of q, k and v. No fused peer can do this."""
     span = training_span(sizes)
     arrays = [normal(seed, (1, span.rows, sizes.heads, sizes.dim)) for seed in range(6)]
@@ -93,16 +93,16 @@ def jvp(sizes: Sizes, _peers: bool) -> Case:
         Contender("rtcwm_jax, forward alone", "yardstick", JaxProgram(rj.attention, *primals, mask), check),
     ]
     shape = f"{span.rows} tokens, {sizes.heads} heads x {sizes.dim}"
-    return Case("Training span under jax.jvp", shape, [Comparison("output and tangent", contenders)])
+    return BenchmarkCase("Training span under jax.jvp", shape, [Comparison("output and tangent", contenders)])
 
 
-def slower_peers(sizes: Sizes, peers: bool) -> Case:
+def slower_peers(sizes: Sizes, peers: bool) -> BenchmarkCase:
     """Times the span beside the peers that FlashAttention-3 outruns, which are also slow to compile."""
     span = training_span(sizes)
     mask, problem = span.mask(), RunProblem([span], sizes.heads, sizes.dim)
     problem.ours(mask)
 
-    def in_flex(flex: Any, build: Callable[[Span], Any]) -> list[Program]:
+    def in_flex(flex: Any, build: Callable[[SpanLayout], Any]) -> list[Program]:
         return flex.programs(cache(partial(build, span)), problem.arrays)
 
     if peers:
@@ -129,7 +129,7 @@ def _matmuls(flops: float, side: int) -> Program:
     return JaxProgram(chain, normal(0, (rows, side)), normal(1, (side, side), side**-0.5))
 
 
-def two_captions(sizes: Sizes, peers: bool) -> Case:
+def two_captions(sizes: Sizes, peers: bool) -> BenchmarkCase:
     short, long = training_span(sizes), training_span(sizes, long_caption=True)
     problem = RunProblem([short, long], sizes.heads, sizes.dim)
     problem.ours(short.mask(capacity_for(long.rows), np.array([short.head_rows, long.head_rows], np.int32)))
@@ -137,7 +137,7 @@ def two_captions(sizes: Sizes, peers: bool) -> Case:
     return problem.case("Training span, ragged batch of 2", problem.shape)
 
 
-def self_forcing(sizes: Sizes, peers: bool) -> Case:
+def self_forcing(sizes: Sizes, peers: bool) -> BenchmarkCase:
     runs = block_causal(sizes.self_forcing_blocks, sizes.self_forcing_block_rows)
     problem = RunProblem([runs], sizes.self_forcing_heads, sizes.dim)
     problem.ours(rj.run_mask(runs.lengths, runs.allows))

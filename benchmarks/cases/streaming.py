@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks.harness import Case
+from benchmarks.harness import BenchmarkCase
 from benchmarks.jax_programs import JaxProgram
 from benchmarks.peers import libraries
 from benchmarks.problem import Problem, random_arrays
@@ -64,7 +64,7 @@ class StepProblem(Problem):
             self.add(library.name(" on one buffer"), "peer", [library.program(library.attend, self.arrays)])
 
 
-def step(sizes: Sizes, peers: bool) -> Case:
+def step(sizes: Sizes, peers: bool) -> BenchmarkCase:
     problem = StepProblem(sizes)
     problem.from_the_cache()
     problem.add_joined(libraries.fastest_known(peers))
@@ -84,7 +84,7 @@ def rolling_shape(sizes: Sizes) -> tuple[int, str]:
     return frame_rows, f"{NEW_FRAMES} frames of {frame_rows} tokens in a window of {WINDOW}, {heads}"
 
 
-def rolling_cache(sizes: Sizes, peers: bool) -> Case:
+def rolling_cache(sizes: Sizes, peers: bool) -> BenchmarkCase:
     (frame_rows, shape), heads = rolling_shape(sizes), sizes.self_forcing_heads
     new, rows = NEW_FRAMES * frame_rows, WINDOW * frame_rows
     q, k, v = random_arrays(1, new, rows, heads, heads, sizes.dim, backward=False)

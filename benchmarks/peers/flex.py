@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex
 
 import rtcwm_jax as rj
 from benchmarks.harness import Program
-from benchmarks.layouts import Span
+from benchmarks.layouts import SpanLayout
 from benchmarks.peers.torch_programs import DEVICE, ON_GPU, TorchProgram, to_torch, trainable
 
 TILE = 128
@@ -38,7 +38,7 @@ def _lists(tiles: Tiles) -> tuple[Tensor, Tensor]:
     return tiles.sum(-1, dtype=torch.int32), columns.to(torch.int32, memory_format=torch.contiguous_format)
 
 
-def _span_tiles(span: Span, block_q: int, block_kv: int) -> tuple[Tiles, Tiles, Rule]:
+def _span_tiles(span: SpanLayout, block_q: int, block_kv: int) -> tuple[Tiles, Tiles, Rule]:
     """Builds the span's cheapest mask for Flex: exact partial and full tiles, and one `and` of run bits."""
     bounds = np.cumsum([0, *span.lengths])
 
@@ -62,14 +62,14 @@ def _span_tiles(span: Span, block_q: int, block_kv: int) -> tuple[Tiles, Tiles, 
     return *(torch.from_numpy(tiles)[None, None].to(DEVICE) for tiles in (partial, full)), allowed
 
 
-def span_mask(span: Span) -> BlockMask:
+def span_mask(span: SpanLayout) -> BlockMask:
     partial, full, rule = _span_tiles(span, TILE, TILE)
     return BlockMask.from_kv_blocks(
         *_lists(partial), *_lists(full), BLOCK_SIZE=TILE, mask_mod=rule, seq_lengths=(span.rows, span.rows)
     )
 
 
-def original_span_mask(span: Span) -> BlockMask:
+def original_span_mask(span: SpanLayout) -> BlockMask:
     """Builds the PyTorch original's mask. Its module reads the model's sizes when it is imported."""
     original = importlib.import_module("rtcwm.model.masks")
     return original.df_mask(span.head_rows, span.duv_rows, span.audio_rows, span.n_chunks, DEVICE)
@@ -106,7 +106,7 @@ def programs(mask: Callable[[], BlockMask], arrays: Sequence[Array]) -> list[Pro
 
 
 def selection_programs(
-    selection: rj.BlockSelection, arrays: Sequence[Array], within: Span | None = None
+    selection: rj.BlockSelection, arrays: Sequence[Array], within: SpanLayout | None = None
 ) -> list[Program]:
     """These programs build the tile lists in every call, and their transpose only for a backward."""
     keep, blocks = to_torch(selection.keep), (selection.block_q, selection.block_kv)

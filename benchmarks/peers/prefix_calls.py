@@ -8,7 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from benchmarks.harness import Program
-from benchmarks.layouts import Runs
+from benchmarks.layouts import RunLayout
 from benchmarks.peers.libraries import Library
 
 
@@ -19,7 +19,7 @@ class PrefixCalls:
     runs come from one `split`, and each prefix is cut from the next longer one.
     """
 
-    def __init__(self, layout: Runs, library: Library) -> None:
+    def __init__(self, layout: RunLayout, library: Library) -> None:
         self._lengths, self._library = layout.lengths, library
         waiting: dict[frozenset[int], list[int]] = {}
         for run, seen in enumerate(layout.allows):
@@ -57,7 +57,7 @@ class PrefixCalls:
         return join(outputs, range(len(lengths)))
 
 
-def programs(library: Library, layouts: Sequence[Runs], arrays: Sequence[Array]) -> list[Program | None]:
+def programs(library: Library, layouts: Sequence[RunLayout], arrays: Sequence[Array]) -> list[Program | None]:
     """Returns both passes on (q, k, v, dout). They run sample by sample, without the padding."""
     calls = [PrefixCalls(layout, library) for layout in layouts]
     batch, capacity = arrays[0].shape[:2]

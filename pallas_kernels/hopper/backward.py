@@ -8,7 +8,7 @@ from pallas_kernels.gpu.row_stats import backward_stats
 from pallas_kernels.gpu.tile_lists import KernelTables
 from pallas_kernels.hopper import backward_dkv, backward_dq, dq_accumulator
 from pallas_kernels.hopper.kv_stationary import BackwardInputs
-from pallas_kernels.hopper.tiling import Sizes, backward_tiling, dq_tiling
+from pallas_kernels.hopper.tiling import CallSizes, backward_tiling, dq_tiling
 from pallas_kernels.hopper.tma import TmaSource
 from pallas_kernels.operands import Gradients, Operands, Outputs, Residuals, TileSource, lse_and_delta
 
@@ -16,7 +16,7 @@ from pallas_kernels.operands import Gradients, Operands, Outputs, Residuals, Til
 def backward(
     operands: Operands,
     make_tile_maps: TileSource,
-    sizes: Sizes,
+    sizes: CallSizes,
     residuals: Residuals,
     cotangents: Outputs,
     *,

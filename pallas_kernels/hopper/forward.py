@@ -30,7 +30,7 @@ from pallas_kernels.gpu.tile_lists import apply_mask
 from pallas_kernels.hopper import pack_gqa, q_stationary, split_kv, wgmma
 from pallas_kernels.hopper.q_stationary import Consumer, Sources
 from pallas_kernels.hopper.softmax import Softmax, scale_rows, thread_row_sums
-from pallas_kernels.hopper.tiling import QStationaryTiling, Sizes, forward_tiling, packed_heads
+from pallas_kernels.hopper.tiling import CallSizes, QStationaryTiling, forward_tiling, packed_heads
 from pallas_kernels.hopper.tma import TmaSource
 from pallas_kernels.operands import Index, Operands, Residuals, TileSource
 from pallas_kernels.tables import TileMap, count_tiles, join_keys
@@ -240,7 +240,9 @@ def _launch(
     return Residuals(out_and_error[0], lse.swapaxes(1, 2)[:, :rows], *out_and_error[1:])
 
 
-def forward(operands: Operands, make_tile_maps: TileSource, sizes: Sizes, *, for_backward: bool) -> Residuals:
+def forward(
+    operands: Operands, make_tile_maps: TileSource, sizes: CallSizes, *, for_backward: bool
+) -> Residuals:
     """With `for_backward` it also returns O - round(O), so that delta comes from the unrounded O."""
     tiling = forward_tiling(sizes)
     pack = packed_heads(sizes, tiling)

@@ -18,7 +18,7 @@ from pallas_kernels.gpu.tile_lists import apply_mask
 from pallas_kernels.hopper import q_stationary, wgmma
 from pallas_kernels.hopper.q_stationary import Consumer, Sources, unstack
 from pallas_kernels.hopper.softmax import Softmax, scale_rows, thread_row_sums
-from pallas_kernels.hopper.tiling import Sizes, tangent_tiling
+from pallas_kernels.hopper.tiling import CallSizes, tangent_tiling
 from pallas_kernels.hopper.tma import TmaSource
 from pallas_kernels.operands import Index, Keys, Operands, Outputs, Queries, TileSource
 from pallas_kernels.tables import join_keys
@@ -69,7 +69,7 @@ def _consume(consumer: Consumer, out: Ref, lse: Ref, out_tangent: Ref, lse_tange
 def tangent(
     operands: Operands,
     make_tile_maps: TileSource,
-    sizes: Sizes,
+    sizes: CallSizes,
     dq: Queries,
     dk: tuple[Keys, ...],
     dv: tuple[Keys, ...],

@@ -17,7 +17,7 @@ WGMMA_M = 64  # Each consumer warpgroup holds this many rows of a matmul's resul
 _TUNED_JAX = (0, 11)
 
 
-class Sizes(NamedTuple):
+class CallSizes(NamedTuple):
     """What the rules know of a call.
 
     Attributes:
@@ -96,7 +96,7 @@ class KvStationaryTiling:
         return self.block_kv == WGMMA_M
 
 
-def forward_tiling(sizes: Sizes) -> QStationaryTiling:
+def forward_tiling(sizes: CallSizes) -> QStationaryTiling:
     # With few keys most of the time goes to prologues and epilogues. Prefetching the next work tile gains up
     # to 6% there on an H100, but takes uniform registers that a long mainloop needs.
     few_keys = sizes.kv_rows <= 1024
@@ -133,7 +133,7 @@ def forward_tiling(sizes: Sizes) -> QStationaryTiling:
     )
 
 
-def packed_heads(sizes: Sizes, tiling: QStationaryTiling) -> int:
+def packed_heads(sizes: CallSizes, tiling: QStationaryTiling) -> int:
     """Says how many query heads of one kv head `pack_gqa` puts in one tile."""
     heads = 1 if sizes.mask_per_head else sizes.heads // sizes.kv_heads
     if sizes.q_rows * heads > tiling.block_q:  # Each tile must then start at a query's first head.
@@ -143,19 +143,19 @@ def packed_heads(sizes: Sizes, tiling: QStationaryTiling) -> int:
     return heads if packed <= 0.8 * unpacked * heads else 1
 
 
-def dq_tiling(sizes: Sizes) -> QStationaryTiling:
+def dq_tiling(sizes: CallSizes) -> QStationaryTiling:
     block_kv = 64 if sizes.has_scattered_blocks else 128
     # At head dim 128, shared memory has room for only one stage of Q and dO.
     return QStationaryTiling(2, block_kv, tiles_per_step=128 // block_kv, q_stages=128 // sizes.dim)
 
 
-def tangent_tiling(sizes: Sizes) -> QStationaryTiling:
+def tangent_tiling(sizes: CallSizes) -> QStationaryTiling:
     # S, dS, O and dO fill the registers at 80 keys. With 64 it is 6% slower.
     block_kv = 64 if sizes.has_scattered_blocks else 80
     return QStationaryTiling(2, block_kv, q_stages=128 // sizes.dim, producer_registers=24)
 
 
-def backward_tiling(sizes: Sizes, reproducible: bool) -> KvStationaryTiling:
+def backward_tiling(sizes: CallSizes, reproducible: bool) -> KvStationaryTiling:
     # With mask blocks of 64 keys, a block of 128 visits the union of two lists: 1.7 times the work at 30%
     # density. Blocks of 64 would double dq's atomic adds, so dq then gets its own kernel.
     if sizes.mask_block_shape and sizes.mask_block_shape[1] % 128:

@@ -1,17 +1,17 @@
 """`backend="hopper"`: our warp-specialised kernels on TMA and wgmma, for the H100 and the H200."""
 
-from pallas_kernels.hopper.tiling import Sizes
+from pallas_kernels.hopper.tiling import CallSizes
 from pallas_kernels.operands import Gradients, Outputs, Residuals
 from rtcwm_jax.backends.interface import Call, Tangents
 from rtcwm_jax.backends.mosaic_gpu import MosaicGpu
 from rtcwm_jax.devices import HOPPER
 
 
-def _sizes(call: Call) -> Sizes:
+def _sizes(call: Call) -> CallSizes:
     _, q_rows, heads, dim = call.q.shape
     keys, _, masks = zip(*call.segments, strict=True)
     kv_rows, mask_per_head = sum(k.shape[1] for k in keys), any(mask.shape[1] > 1 for mask in masks)
-    return Sizes(q_rows, kv_rows, heads, keys[0].shape[2], dim, mask_per_head, masks[-1]._blocks)
+    return CallSizes(q_rows, kv_rows, heads, keys[0].shape[2], dim, mask_per_head, masks[-1]._blocks)
 
 
 class Hopper(MosaicGpu):

@@ -38,15 +38,15 @@ def _checked_static_rows(static_rows: Any, k: Keys) -> Int32[Array, " batch"]:
     return jnp.broadcast_to(jnp.where(leaf <= rows, leaf, -1), (batch,))
 
 
-def _first_slots(ring: Ring, q_rows: int, slots: ChunkCount) -> Mask:
-    return FirstKeys(jnp.minimum(slots, ring.slots) * ring.unit_rows, q_rows, ring.k.shape[1])
+def _first_places(ring: Ring, q_rows: int, places: ChunkCount) -> Mask:
+    return FirstKeys(jnp.minimum(places, ring.places) * ring.unit_rows, q_rows, ring.k.shape[1])
 
 
-def _all_but_next_slot(ring: Ring, q_rows: int) -> Mask:
-    """Returns a mask of every written slot except the one that the next push overwrites."""
-    slot = np.arange(ring.slots, dtype=np.int32)
-    lengths = jnp.where(slot < ring.pushed, np.int32(ring.unit_rows), 0)
-    allows = slot != ring.pushed % ring.slots
+def _all_but_next_place(ring: Ring, q_rows: int) -> Mask:
+    """Returns a mask of every written place except the one that the next push overwrites."""
+    place = np.arange(ring.places, dtype=np.int32)
+    lengths = jnp.where(place < ring.pushed, np.int32(ring.unit_rows), 0)
+    allows = place != ring.pushed % ring.places
     return run_mask([q_rows], allows[None], kv_lengths=lengths, kv_capacity=ring.k.shape[1])
 
 
@@ -102,7 +102,7 @@ class KVCache(Cache):
         k, v = (_with_rows(x, max(x.shape[1], 1)) for x in (static_k, static_v))
         proxy_chunk_rows = checks.static_int("proxy_chunk_rows", proxy_chunk_rows)
         proxy = Ring.empty((k, v), jnp.zeros((), jnp.int32), geometry.span_chunks, proxy_chunk_rows)
-        # The caller passes a window's last chunk to `attend`, so it needs no slot.
+        # The caller passes a window's last chunk to `attend`, so it needs no place.
         video = Ring.empty((k, v), jnp.zeros((), jnp.int32), geometry.span_chunks - 1, geometry.chunk_rows)
         return cls(k, v, _checked_static_rows(static_rows, static_k), proxy, video, geometry)
 
@@ -158,11 +158,11 @@ class KVCache(Cache):
             (self.static_k, self.static_v, FirstKeys(self.static_rows, q_rows, self.static_k.shape[1]))
         ]
         if role == DUV:
-            seen.append((proxy.k, proxy.v, _all_but_next_slot(proxy, q_rows)))
+            seen.append((proxy.k, proxy.v, _all_but_next_place(proxy, q_rows)))
         if role == VIDEO and proxy.unit_rows:
-            seen.append((proxy.k, proxy.v, _first_slots(proxy, q_rows, self._visible_proxy_chunks())))
-        if role == VIDEO and video.slots:
-            seen.append((video.k, video.v, _first_slots(video, q_rows, self.chunk)))
+            seen.append((proxy.k, proxy.v, _first_places(proxy, q_rows, self._visible_proxy_chunks())))
+        if role == VIDEO and video.places:
+            seen.append((video.k, video.v, _first_places(video, q_rows, self.chunk)))
         return attend_segments(q, (*seen, (k, v, None)), **options)
 
     def _ring(self, role: int) -> Ring:
@@ -173,16 +173,16 @@ class KVCache(Cache):
 
     def _window_start(self, role: int = VIDEO) -> ChunkCount:
         """Returns the chunk at which the window of the next video or proxy chunk starts."""
-        return jnp.maximum((self.proxy_chunk if role == DUV else self.chunk) - (self._proxy.slots - 1), 0)
+        return jnp.maximum((self.proxy_chunk if role == DUV else self.chunk) - (self._proxy.places - 1), 0)
 
     def _with_window_proxy(self, k: Keys, v: Keys, chunks: int) -> "KVCache":
         """Replaces the proxy with the first `chunks` of k and v, which start where the next window does."""
         proxy, first = self._proxy, self._window_start()
-        if (rows := k.shape[1] // proxy.slots) != proxy.unit_rows:
+        if (rows := k.shape[1] // proxy.places) != proxy.unit_rows:
             raise ValueError(f"a proxy chunk must have the cache's {proxy.unit_rows} rows, got {rows}")
         if not proxy.unit_rows:
             return self
-        if not checks.is_traced(self.chunk) and chunks < (needed := min(int(self.chunk) + 1, proxy.slots)):
+        if not checks.is_traced(self.chunk) and chunks < (needed := min(int(self.chunk) + 1, proxy.places)):
             raise ValueError(f"the proxy must have the {needed} chunks of the next window, got {chunks}")
         k, v = (x[:, : chunks * proxy.unit_rows] for x in (k, v))
         return dataclasses.replace(
@@ -217,7 +217,7 @@ class KVCache(Cache):
         chunk, window = int(self.chunk), self.geometry.span_chunks
         rows = []
         for name, ring in (("proxy", self._proxy), ("video", self._video)):
-            held = range(max(int(ring.pushed) - ring.slots, 0), int(ring.pushed))
+            held = range(max(int(ring.pushed) - ring.places, 0), int(ring.pushed))
             seen = [number for number in held if chunk - window < number <= chunk]
             if ring.unit_rows:
                 rows.append(TimelineRow(name, list(held), seen, [] if chunk in held else [chunk]))

@@ -44,16 +44,16 @@ def zero_rows(like: Keys, rows: int) -> Keys:
 
 @functools.partial(jax.jit, static_argnames=("unit_rows", "wraps"))
 def write(held: Keys, new: Keys, first: Count, *, unit_rows: int, wraps: bool) -> Keys:
-    """Writes each sample's units from its slot `first` on. Past the end they wrap round or are dropped."""
+    """Writes each sample's units from its place `first` on. Past the end they wrap round or are dropped."""
     batch, rows, *per_row = new.shape
-    slots, units = held.shape[1] // unit_rows, rows // unit_rows
-    if not (written := min(units, slots)):
+    places, units = held.shape[1] // unit_rows, rows // unit_rows
+    if not (written := min(units, places)):
         return held
     skipped = units - written if wraps else 0
     # Reducing `first` before adding to it keeps the sum from overflowing.
-    first = jnp.reshape(first % slots if wraps else jnp.minimum(first, slots), (-1, 1))
-    slot = first + np.arange(skipped, skipped + written, dtype=np.int32)[None]
-    starts = jnp.broadcast_to(slot % slots if wraps else slot, (batch, written)) * unit_rows
+    first = jnp.reshape(first % places if wraps else jnp.minimum(first, places), (-1, 1))
+    place = first + np.arange(skipped, skipped + written, dtype=np.int32)[None]
+    starts = jnp.broadcast_to(place % places if wraps else place, (batch, written)) * unit_rows
     new = sharded_like(new, held)[:, skipped * unit_rows : (skipped + written) * unit_rows]
     updates = new.reshape(batch, written, unit_rows, *per_row)
     return lax.scatter(
@@ -66,19 +66,19 @@ def write(held: Keys, new: Keys, first: Count, *, unit_rows: int, wraps: bool) -
 class Ring:
     """A ring buffer of a stream's newest units, which are its chunks or its frames.
 
-    Unit u is in slot u % slots, so the slots not yet written are always the arrays' tail.
+    Unit u is in place u % places, so the places not yet written are always the arrays' tail.
     """
 
     k: Keys
     v: Keys
     pushed: Count
-    slots: int = dataclasses.field(metadata={"static": True})
+    places: int = dataclasses.field(metadata={"static": True})
     unit_rows: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def empty(cls, like: tuple[Keys, Keys], pushed: Count, slots: int, unit_rows: int) -> "Ring":
-        k, v = (zero_rows(x, slots * unit_rows) for x in like)
-        return cls(k, v, pushed, slots, unit_rows)
+    def empty(cls, like: tuple[Keys, Keys], pushed: Count, places: int, unit_rows: int) -> "Ring":
+        k, v = (zero_rows(x, places * unit_rows) for x in like)
+        return cls(k, v, pushed, places, unit_rows)
 
     def count_units(self, k: Keys, unit: str) -> int:
         units, leftover = divmod(k.shape[1], self.unit_rows)
@@ -96,6 +96,6 @@ class Ring:
         return dataclasses.replace(self, k=k, v=v, pushed=pushed)
 
 
-def unit_at(slot: Int32[np.ndarray, "*slots"], slots: int, pushed: Count) -> Int32[Array, "*slots"]:
-    """Returns the number of the unit in each slot, which is negative where none has been written."""
-    return pushed - 1 - (pushed - 1 - slot) % slots
+def unit_at(place: Int32[np.ndarray, "*places"], places: int, pushed: Count) -> Int32[Array, "*places"]:
+    """Returns the number of the unit in each place, which is negative where none has been written."""
+    return pushed - 1 - (pushed - 1 - place) % places

@@ -56,7 +56,7 @@ class RollingCache(Cache):
 
     sink_k: Keys
     sink_v: Keys
-    # The sink's frames are written here too, and masked, so that the unwritten slots are always the tail.
+    # The sink's frames are written here too, and masked, so that the unwritten places are always the tail.
     _recent: Ring
 
     _LEAF_NAMES = ("sink_k", "sink_v", "k", "v", "frames")
@@ -124,7 +124,7 @@ class RollingCache(Cache):
     @property
     def window(self) -> int:
         """How many frames it holds at most, the sink included."""
-        return self.sink + self._recent.slots
+        return self.sink + self._recent.places
 
     def push(self, k: Keys, v: Keys) -> "RollingCache":
         """Returns the cache with one or more finished frames added to every sample."""
@@ -198,14 +198,14 @@ class RollingCache(Cache):
     def _visibility(
         self, new: int, sees: Sees | None = None
     ) -> tuple[Int32[Array, "batch 1 frames"], Bool[Array, "batch #new_frames frames"]]:
-        """Returns the frame in each slot of [sink | ring | new], or -1, and whether new frames see it."""
+        """Returns the frame in each place of [sink | ring | new], or -1, and whether new frames see it."""
         sink, window, pushed = self.sink, self.window, self.frames[:, None, None]
-        slot = np.arange(window + new, dtype=np.int32)[None, None]
-        in_ring = unit_at(slot - sink, window - sink, pushed)
+        place = np.arange(window + new, dtype=np.int32)[None, None]
+        in_ring = unit_at(place - sink, window - sink, pushed)
         frame = jnp.where(
-            slot < sink,
-            jnp.where(slot < pushed, slot, -1),
-            jnp.where(slot < window, jnp.where(in_ring >= sink, in_ring, -1), pushed + (slot - window)),
+            place < sink,
+            jnp.where(place < pushed, place, -1),
+            jnp.where(place < window, jnp.where(in_ring >= sink, in_ring, -1), pushed + (place - window)),
         )
         if sees is None:
             seen = (frame < sink) | (frame - pushed >= min(new - (window - sink), 0))

@@ -17,7 +17,7 @@ import pytest
 
 from benchmarks import harness, idle, report, run, workers
 from benchmarks.cases import CASES, LARGE, SLOW_TO_COMPILE
-from benchmarks.harness import Case, Comparison, Contender, Pace, Program
+from benchmarks.harness import BenchmarkCase, Comparison, Contender, Pace, Program
 from benchmarks.layouts import training_span
 from benchmarks.records import FORMAT, FORWARD, TRAINING, failures, passes
 from benchmarks.sizes import REAL, SMALL
@@ -47,7 +47,7 @@ def contender(name, call, role="ours"):
 
 
 def case_of(*contenders):
-    return Case("Title", "shape", [Comparison(FORWARD, contenders)])
+    return BenchmarkCase("Title", "shape", [Comparison(FORWARD, contenders)])
 
 
 def measure(case):

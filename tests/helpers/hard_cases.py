@@ -9,7 +9,7 @@ import numpy as np
 import rtcwm_jax as rj
 from rtcwm_jax.reference.tolerance import baseline, max_error, tolerance
 from tests.helpers.attention import assert_accurate, dense_causal, dense_runs, random_inputs
-from tests.helpers.cases import Case
+from tests.helpers.cases import AttentionCase
 
 KEYS = 1300  # That is ten KV blocks of 128 and a ragged one.
 
@@ -20,7 +20,7 @@ def _with_logits(added, allowed=True, dtype=jnp.bfloat16, value_size=1.0):
     # The size is in the queries, since keys with a large common offset are outside the accuracy bound.
     q[..., 0], k[0, :, 0, 0] = np.where(np.arange(70) % 3, 8 * 256, 0)[:, None], added / 256
     inputs = tuple(x.astype(dtype) for x in (q, k, v * value_size, dout))
-    return Case(inputs, None if allowed is True else allowed[None, None], allowed, {})
+    return AttentionCase(inputs, None if allowed is True else allowed[None, None], allowed, {})
 
 
 def logits_that_climb():
@@ -58,14 +58,14 @@ def masked_ends():
 def one_key_dominates_a_long_kv():
     _, k, v, dout = random_inputs(70, KEYS, heads=1, dtype=np.float32)
     inputs = 1.5 * k[:, : 70 * 18 : 18], 1.5 * k, v, dout
-    return Case(tuple(x.astype(jnp.bfloat16) for x in inputs), None, True, {})
+    return AttentionCase(tuple(x.astype(jnp.bfloat16) for x in inputs), None, True, {})
 
 
 def max_jumps_in_some_heads():
     """Hopper's forward recomputes the first two heads and the last, while other work tiles wait."""
     q, k, v, dout = random_inputs(70, 500, heads=5, dtype=np.float32)
     q[..., 0], k[..., 0] = 8 * 256, np.outer(np.arange(500) < 100, [1, 1, 0, 0, 1])
-    return Case(tuple(x.astype(jnp.bfloat16) for x in (q, k, v, dout)), None, True, {})
+    return AttentionCase(tuple(x.astype(jnp.bfloat16) for x in (q, k, v, dout)), None, True, {})
 
 
 def few_queries_with_few_real_keys():
@@ -73,21 +73,21 @@ def few_queries_with_few_real_keys():
     lengths = [0, 130, 2100]
     mask = rj.run_mask([3], [[True]], kv_lengths=np.array(lengths)[:, None], kv_capacity=2100)
     allowed = np.stack([dense_runs([3], [length], [[True]], kv_rows=2100) for length in lengths])
-    return Case(random_inputs(3, 2100, batch=3, kv_heads=1, dim=128), mask, allowed[:, None], {})
+    return AttentionCase(random_inputs(3, 2100, batch=3, kv_heads=1, dim=128), mask, allowed[:, None], {})
 
 
 def few_causal_queries_in_grouped_heads():
     inputs = random_inputs(17, 300, heads=14, kv_heads=2)
-    return Case(inputs, None, dense_causal(17, 300), {"is_causal": True})
+    return AttentionCase(inputs, None, dense_causal(17, 300), {"is_causal": True})
 
 
 def short_rows_in_many_heads_of_one_kv_head():
     inputs = random_inputs(130, heads=16, kv_heads=1, dim=128)
-    return Case(inputs, None, dense_causal(130, 130), {"is_causal": True})
+    return AttentionCase(inputs, None, dense_causal(130, 130), {"is_causal": True})
 
 
 def few_keys():
-    return Case(random_inputs(2100, 270, heads=1, dim=128), None, True, {})
+    return AttentionCase(random_inputs(2100, 270, heads=1, dim=128), None, True, {})
 
 
 def captions(capacity=77):
@@ -95,18 +95,18 @@ def captions(capacity=77):
     lengths, rows = [capacity, capacity // 3], 4 * capacity + 5
     mask = rj.run_mask([rows], [[True]], kv_lengths=np.array(lengths)[:, None], kv_capacity=capacity)
     allowed = np.stack([dense_runs([rows], [length], [[True]], kv_rows=capacity) for length in lengths])
-    return Case(random_inputs(rows, capacity, batch=2, heads=1, dim=128), mask, allowed[:, None], {})
+    return AttentionCase(random_inputs(rows, capacity, batch=2, heads=1, dim=128), mask, allowed[:, None], {})
 
 
 def causal_rows_in_heads_that_overfill_l2():
     """Hopper's backward takes each kv head's query heads in two sets."""
     inputs = random_inputs(700, heads=72, kv_heads=2, dim=72)
-    return Case(inputs, None, dense_causal(700, 700), {"is_causal": True})
+    return AttentionCase(inputs, None, dense_causal(700, 700), {"is_causal": True})
 
 
 def long_causal_rows():
     inputs = random_inputs(2100, kv_heads=1, dim=128)
-    return Case(inputs, None, dense_causal(2100, 2100), {"is_causal": True})
+    return AttentionCase(inputs, None, dense_causal(2100, 2100), {"is_causal": True})
 
 
 def long_causal_documents_at_head_dim_64():
@@ -116,7 +116,7 @@ def long_causal_documents_at_head_dim_64():
         random_inputs(1100, batch=2, heads=4, kv_heads=1),
         rj.masks.documents(lengths, capacity=1100),
     )
-    return Case(inputs, mask, allowed[:, None] & dense_causal(1100, 1100), {"is_causal": True})
+    return AttentionCase(inputs, mask, allowed[:, None] & dense_causal(1100, 1100), {"is_causal": True})
 
 
 def more_work_tiles_than_sms():
@@ -124,7 +124,7 @@ def more_work_tiles_than_sms():
     lengths = np.array([[70, 200], [3, 0], [500, 130]])
     allowed = np.stack([dense_runs(each, each, np.eye(2, dtype=bool), 1100, 1100) for each in lengths])
     inputs = random_inputs(1100, batch=3, heads=6, dim=128)
-    return Case(inputs, rj.masks.documents(lengths, capacity=1100), allowed[:, None], {})
+    return AttentionCase(inputs, rj.masks.documents(lengths, capacity=1100), allowed[:, None], {})
 
 
 LONG_KV = [
@@ -152,9 +152,9 @@ def with_more_queries(case):
     q, k, v, dout = case.inputs
     q, dout = (np.tile(x, (1, 4, 1, 1)) for x in (q, dout))
     if case.mask is None:
-        return Case((q, k, v, dout), None, True, {})
+        return AttentionCase((q, k, v, dout), None, True, {})
     allowed = np.tile(case.allowed, (4, 1))
-    return Case((q, k, v, dout), allowed[None, None], allowed, {})
+    return AttentionCase((q, k, v, dout), allowed[None, None], allowed, {})
 
 
 def check_forward(case, backend):

@@ -43,7 +43,7 @@ def test_the_fused_backward_is_right(make):
 def test_the_fused_backward_is_free_of_races_within_a_cta():
     inputs = random_inputs(500, 128, kv_heads=1, dim=128)
     with interpreted(detect_races=True):
-        cases.Case(inputs, None, True, {}).check("hopper")
+        cases.AttentionCase(inputs, None, True, {}).check("hopper")
 
 
 @pytest.mark.parametrize("more_queries", [False, True])
@@ -84,7 +84,7 @@ def test_gqa_head_sets_add_up(monkeypatch):
     monkeypatch.setattr(scheduler, "_L2_BUDGET", 600_000)  # Two heads fit in this.
     inputs = random_inputs(130, heads=8, kv_heads=2, dim=128)
     with interpreted(detect_races=False):
-        cases.Case(inputs, None, dense_causal(130, 130), {"is_causal": True}).check("hopper")
+        cases.AttentionCase(inputs, None, dense_causal(130, 130), {"is_causal": True}).check("hopper")
 
 
 def test_the_tangent_pass_is_right_and_free_of_races():
