@@ -65,7 +65,7 @@ def _why_left_out(item: pytest.Item, config: pytest.Config) -> tuple[str, str, s
         return None
     if (check := item.callspec.params.get("check") or item.callspec.params.get("layer")) is None:
         return None
-    from parity import plan  # It imports JAX, which must wait for the settings in any conftest.py.
+    from parity import plan  # It imports Flax, which is slow, so only a run of these checks does.
 
     committed = config.getoption("parity_fixtures") is None
     with contextlib.suppress(Exception):  # A malformed case must fail as its own test, not stop the run.
