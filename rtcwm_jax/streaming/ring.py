@@ -7,13 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.operands import Keys
 from rtcwm_jax import checks
 from rtcwm_jax.sharding.placement import sharded_like
 
 Count = Int32[Array, " *batch"]  # There is one count for all samples, or one for each.
+Samples = Bool[Array, " *batch"]
 
 _ROWS_OF_EACH_SAMPLE = lax.ScatterDimensionNumbers(
     update_window_dims=(2, 3, 4),
@@ -43,8 +44,11 @@ def zero_rows(like: Keys, rows: int) -> Keys:
 
 
 @functools.partial(jax.jit, static_argnames=("unit_rows", "wraps"))
-def write(held: Keys, new: Keys, first: Count, *, unit_rows: int, wraps: bool) -> Keys:
-    """Writes each sample's units from its place `first` on. Past the end they wrap round or are dropped."""
+def write(held: Keys, new: Keys, first: Count, where: Samples | None, *, unit_rows: int, wraps: bool) -> Keys:
+    """Writes each sample's units from its place `first` on. Past the end they wrap round or are dropped.
+
+    Samples that are not in `where` keep what they hold.
+    """
     batch, rows, *per_row = new.shape
     places, units = held.shape[1] // unit_rows, rows // unit_rows
     if not (written := min(units, places)):
@@ -53,12 +57,20 @@ def write(held: Keys, new: Keys, first: Count, *, unit_rows: int, wraps: bool) -
     # Reducing `first` before adding to it keeps the sum from overflowing.
     first = jnp.reshape(first % places if wraps else jnp.minimum(first, places), (-1, 1))
     place = first + np.arange(skipped, skipped + written, dtype=np.int32)[None]
-    starts = jnp.broadcast_to(place % places if wraps else place, (batch, written)) * unit_rows
+    place = place % places if wraps else place
+    if where is not None:  # Aiming past the end leaves the write in place, as a select of the array may not.
+        place = jnp.where(where[:, None], place, np.arange(places, places + written, dtype=np.int32)[None])
+    starts = jnp.broadcast_to(place, (batch, written)) * unit_rows
     new = sharded_like(new, held)[:, skipped * unit_rows : (skipped + written) * unit_rows]
     updates = new.reshape(batch, written, unit_rows, *per_row)
     return lax.scatter(
         held, starts[..., None], updates, _ROWS_OF_EACH_SAMPLE, unique_indices=True, mode="drop"
     )
+
+
+def erase(held: Keys, where: Samples) -> Keys:
+    """Returns `held` with zeros for the samples in `where`."""
+    return jnp.where(where[..., None, None, None], np.zeros((), held.dtype), held)
 
 
 @jax.tree_util.register_dataclass
@@ -86,11 +98,12 @@ class Ring:
             raise ValueError(f"k and v must be whole {unit}s of {self.unit_rows} rows, got {k.shape[1]} rows")
         return units
 
-    def push(self, k: Keys, v: Keys, unit: str) -> "Ring":
+    def push(self, k: Keys, v: Keys, unit: str, where: Samples | None = None) -> "Ring":
         """Appends whole units. `unit` is what an error calls them: "chunk" or "frame"."""
-        pushed = self.pushed + np.int32(self.count_units(k, unit))
+        units = np.int32(self.count_units(k, unit))
+        pushed = self.pushed + (units if where is None else jnp.where(where, units, 0))
         k, v = (
-            write(held, new, self.pushed, unit_rows=self.unit_rows, wraps=True)
+            write(held, new, self.pushed, where, unit_rows=self.unit_rows, wraps=True)
             for held, new in ((self.k, k), (self.v, v))
         )
         return dataclasses.replace(self, k=k, v=v, pushed=pushed)

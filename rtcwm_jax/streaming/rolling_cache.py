@@ -17,7 +17,7 @@ from rtcwm_jax.core.attention import attend_segments
 from rtcwm_jax.masks.base import brief
 from rtcwm_jax.sharding.placement import sharded_as_cache, sharded_like
 from rtcwm_jax.streaming.base import Cache
-from rtcwm_jax.streaming.ring import Ring, check_pair, unit_at, write, zero_rows
+from rtcwm_jax.streaming.ring import Ring, Samples, check_pair, erase, unit_at, write, zero_rows
 from rtcwm_jax.streaming.seen_frames import SeenFrames
 from rtcwm_jax.streaming.timeline import TimelineRow
 
@@ -126,26 +126,38 @@ class RollingCache(Cache):
         """How many frames it holds at most, the sink included."""
         return self.sink + self._recent.places
 
-    def push(self, k: Keys, v: Keys) -> "RollingCache":
-        """Returns the cache with one or more finished frames added to every sample."""
+    def push(self, k: Keys, v: Keys, *, where: Bool[Array, " batch"] | None = None) -> "RollingCache":
+        """Returns the cache with one or more finished frames added.
+
+        Args:
+            k, v: [batch, the rows of whole frames, kv heads, dim].
+            where: the samples that take them; by default, all. The others wait: they stay as they are,
+                whatever their k and v hold.
+        """
         check_pair(k, v, (self.sink_k, self.sink_v))
-        recent = self._recent.push(k, v, "frame")
+        where = None if where is None else self._samples(where)
+        recent = self._recent.push(k, v, "frame", where)
         sink_k, sink_v = (
-            write(held, new, self.frames, unit_rows=self.frame_rows, wraps=False)
+            write(held, new, self.frames, where, unit_rows=self.frame_rows, wraps=False)
             for held, new in ((self.sink_k, k), (self.sink_v, v))
         )
         return RollingCache(sink_k, sink_v, recent)
 
     def reset(self, where: Bool[Array, " batch"]) -> "RollingCache":
-        """Returns the cache in which the samples in `where` start a new stream, with no frame or sink."""
+        """Returns the cache in which the samples in `where` are erased, and start a new stream."""
+        where, ring = self._samples(where), self._recent
+        sink_k, sink_v, k, v = (erase(x, where) for x in (self.sink_k, self.sink_v, ring.k, ring.v))
+        recent = dataclasses.replace(ring, k=k, v=v, pushed=jnp.where(where, 0, ring.pushed))
+        return RollingCache(sink_k, sink_v, recent)
+
+    def _samples(self, where: Any) -> Samples:
+        """Checks `where`, and returns it shaped and sharded like `frames`."""
         where = checks.as_array("where", where)
         if where.dtype != bool:
             raise TypeError(f"where must hold a boolean for each sample, got {where.dtype}")
         if where.shape not in ((), self.frames.shape[-1:], self.frames.shape):
             raise ValueError(f"where must be [batch] = [{self.frames.shape[-1]}], got shape {where.shape}")
-        frames = jnp.where(jnp.broadcast_to(where, self.frames.shape), 0, self.frames)
-        recent = dataclasses.replace(self._recent, pushed=sharded_like(frames, self.frames))
-        return dataclasses.replace(self, _recent=recent)
+        return sharded_like(jnp.broadcast_to(where, self.frames.shape), self.frames)
 
     def replace_sink(self, k: Keys, v: Keys) -> "RollingCache":
         """Returns the cache with other keys and values for its sink. Frames not yet pushed stay masked."""

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import serialization
 
 import rtcwm_jax as rj
 from tests.helpers import dense_models as dense
@@ -111,6 +112,50 @@ def test_pushes_under_scan_and_vmap_equal_one_push_of_all_the_frames():
     assert scanned.reset(np.array([True, False])).frames.tolist() == [[0, 9], [0, 9]]
 
 
+def test_a_reset_erases_its_samples_from_the_arrays_and_the_stored_bytes():
+    _, k, v = flat(frames(4))
+    reset = jax.jit(lambda k, v: empty().push(k, v).reset(np.array([False, True])))
+    cache, other = reset(k, v), reset(*(np.stack([x[0], x[1] * np.nan]) for x in (k, v)))
+    assert serialization.to_bytes(cache) == serialization.to_bytes(other)
+    assert not any(np.asarray(x)[1].any() for x in jax.tree.leaves(cache))
+    np.testing.assert_array_equal(cache.sink_k[0], k[0, : 2 * ROWS])
+
+
+@pytest.mark.parametrize(("window", "sink", "new"), [(5, 2, 1), (3, 1, 4)])
+def test_a_waiting_sample_stays_as_it_was_while_the_others_go_on_in_place(window, sink, new):
+    push = jax.jit(lambda cache, k, v, where: cache.push(k, v, where=where), donate_argnums=0)
+    push_all = jax.jit(rj.RollingCache.push)
+    turns = np.random.default_rng(0).random((12, 2)) < 0.6
+    cache, alone = empty(window, sink), [empty(window, sink)] * 2
+    for step, where in enumerate(turns):
+        k, v = np.where(where[:, None, None, None], flat(frames(new, step))[1:], np.nan)
+        address, cache = cache._recent.k.unsafe_buffer_pointer(), push(cache, k, v, where)
+        assert cache._recent.k.unsafe_buffer_pointer() == address
+        alone = [push_all(own, k, v) if goes else own for own, goes in zip(alone, where, strict=True)]
+        for sample, own in enumerate(alone):
+            for got, wanted in zip(*map(jax.tree.leaves, (cache, own)), strict=True):
+                np.testing.assert_array_equal(np.asarray(got)[sample], np.asarray(wanted)[sample])
+    assert cache.frames.tolist() == (new * turns.sum(0)).tolist()
+
+
+def test_a_waiting_sample_gives_its_frames_no_gradient():
+    def total(k):
+        cache = empty().push(k, k, where=np.array([True, False]))
+        return cache.sink_k.sum() + cache._recent.k.sum()
+
+    assert jax.jit(jax.grad(total))(flat(frames(1)[0])).mean((1, 2, 3)).tolist() == [2, 0]
+
+
+@pytest.mark.optimised
+def test_resetting_and_waiting_make_no_copy_of_a_donated_cache():
+    def advance(cache, k, restart, where):
+        return cache.reset(restart).push(k, k, where=where)
+
+    cache, where = jax.eval_shape(lambda: empty(window=500, sink=100)), np.ones(2, bool)
+    program = jax.jit(advance, donate_argnums=0).lower(cache, flat(frames(1)[0]), where, where).compile()
+    assert program.memory_analysis().temp_size_in_bytes < 4 * cache.sink_k.size
+
+
 def test_donating_a_cache_spares_the_sink_it_was_given():
     k = jnp.ones((2, 2 * ROWS, 2, 8), jnp.float32)
     cache = jax.jit(rj.RollingCache.push, donate_argnums=0)(empty().replace_sink(k, k), k, k)
@@ -136,6 +181,7 @@ K = flat(frames(1)[0])
         (lambda c: c.attend(K, K, K, sees=lambda q, k: np.ones(2, bool)), ValueError, r"\(2, 1, 6\)"),
         (lambda c: c.attend(K[:, :1], K, K, sees=lambda q, k: True), ValueError, "q must have k's 3 rows"),
         (lambda c: c.reset([0, 1]), TypeError, "where must hold a boolean"),
+        (lambda c: c.push(K, K, where=[0, 1]), TypeError, "where must hold a boolean"),
         (lambda c: c.reset([True] * 3), ValueError, r"where must be \[batch\] = \[2\]"),
         (lambda c: c.replace_sink(K, K), ValueError, "the sink's 2 frames of 3 rows, got 3"),
         (lambda c: empty(sink=0).replace_sink(K, K), ValueError, "no sink"),

@@ -9,8 +9,11 @@ import numpy as np
 import pytest
 from flax import nnx, serialization
 from jax import export
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import rtcwm_jax as rj
+from rtcwm_jax.streaming.checksum import checksum
 from rtcwm_jax.streaming.timeline import TimelineRow
 from tests.helpers import dense_models as dense
 
@@ -58,31 +61,31 @@ def test_a_resumed_stream_is_placed_as_its_abstract_target_is(make):
     assert {leaf.sharding for leaf in jax.tree.leaves(resumed)} == {place}
 
 
-def test_version_1_of_the_stored_format():
+def test_version_2_of_the_stored_format():
     def stored(make):
         state = serialization.to_state_dict(jax.eval_shape(make))
-        return state | {"arrays": {name: x.shape[1:2] for name, x in state["arrays"].items()}}
+        assert state.pop("checksums").keys() == state["arrays"].keys()
+        state["arrays"] = {name: x.shape[1:2] for name, x in state["arrays"].items()}
+        return jax.tree.map(lambda x: x.tobytes() if isinstance(x, np.ndarray) else x, state)
 
     assert stored(rolling) == {
-        "version": 1,
-        "kind": "RollingCache",
+        "version": 2,
+        "kind": b"RollingCache",
         "sizes": {"frame_rows": 2, "window": 3, "sink": 1},
         "arrays": {"sink_k": (2,), "sink_v": (2,), "k": (4,), "v": (4,), "frames": ()},
     }
-    rows = {
-        f"{part}_{x}": (rows,) for part, rows in (("static", 2), ("proxy", 0), ("video", 2)) for x in "kv"
-    }
     assert stored(chunked) == {
-        "version": 1,
-        "kind": "KVCache",
+        "version": 2,
+        "kind": b"KVCache",
         "sizes": {
             "frame_rows": 2,
             "chunk_frames": 1,
             "span_chunks": 2,
-            "positions": "frames",
+            "positions": b"frames",
             "proxy_chunk_rows": 0,
         },
-        "arrays": rows | dict.fromkeys(("static_rows", "proxy_chunk", "chunk"), ()),
+        "arrays": dict.fromkeys(("static_k", "static_v", "video_k", "video_v"), (2,))
+        | dict.fromkeys(("static_rows", "proxy_chunk", "chunk"), ()),
     }
     # Frame f lies at place f % 2.
     np.testing.assert_array_equal(
@@ -98,7 +101,9 @@ def test_bytes_of_another_size_kind_or_version_are_refused_with_both(make):
         (lambda: make(window=4), {}, r"(window=3|span_chunks=2), .*, against (window=4|span_chunks=3)"),
         (lambda: make(K[:1], V[:1]), {}, r"float32\[2, 2, 1, 8\].*against .*float32\[1, 2, 1, 8\]"),
         (lambda: make(K.astype("f2"), V.astype("f2")), {}, "float32.*against .*float16"),
-        (make, {"version": 2}, "has version 2, and this release reads 1"),
+        (make, {"version": 3}, "has version 3, and this release reads 1 to 2"),
+        (make, {"version": 1}, "damaged: it must have the keys"),
+        (make, {"checksums": {}}, "does not match its checksum"),
         (make, {"version": "1"}, "has version '1', and this release reads 1"),
         (make, {"sizes": 3}, "damaged: its sizes must be a dict, got int"),
         (make, {"arrays": state["arrays"] | {count: 3}}, f"{count}=int, against {count}=int32"),
@@ -109,6 +114,68 @@ def test_bytes_of_another_size_kind_or_version_are_refused_with_both(make):
             serialization.from_bytes(jax.eval_shape(target), serialization.msgpack_serialize(state | change))
     with pytest.raises(ValueError, match="must have the keys"):
         serialization.from_state_dict(jax.eval_shape(make), {"kernel": 0})
+
+
+@pytest.mark.parametrize("dtype", [jnp.int8, jnp.bfloat16, jnp.float16, jnp.float32])
+def test_the_checksum_is_that_of_version_2_for_any_bits(dtype):
+    """These include NaNs and subnormals, whose bits arithmetic on a device might not keep."""
+    bits = np.random.default_rng(0).integers(2**32, size=(2, 3, 500)).astype(f"u{jnp.dtype(dtype).itemsize}")
+    total = 0
+    for place, word in enumerate(bits.ravel().tolist(), 1):
+        word = (word + place * 0x9E3779B1) % 2**32
+        for multiplier in (0x85EBCA6B, 0xC2B2AE35, 1):
+            word = (word ^ word >> 16) * multiplier % 2**32
+        total += word
+    assert int(checksum(bits.view(dtype))) == total % 2**32
+
+
+@both_caches
+def test_no_flipped_bit_in_the_stored_bytes_gives_another_cache(make):
+    cache = jax.jit(make)()
+    stored, rng = serialization.to_bytes(cache), np.random.default_rng(0)
+    for place in range(len(stored)):
+        damaged = bytearray(stored)
+        damaged[place] ^= 1 << rng.integers(8)
+        try:
+            state = serialization.msgpack_restore(damaged)
+        except Exception:  # Flax itself cannot parse these.
+            continue
+        with contextlib.suppress(ValueError):
+            chex.assert_trees_all_equal(serialization.from_state_dict(cache, state), cache, strict=True)
+
+
+@pytest.mark.parametrize("abstract", [False, True])
+def test_orbax_stores_the_state_dict_of_caches_with_no_sink_and_no_proxy(tmp_path, abstract):
+    import orbax.checkpoint as ocp  # It is slow to import.
+
+    def make(k, v):
+        no_sink = rj.RollingCache.create(2, 1, 8, k.dtype, frame_rows=2, window=3, value_dim=4)
+        return {"rolling": no_sink.push(k, v), "chunked": chunked(k, v)}
+
+    caches = jax.jit(make)(K, V)
+    target = jax.eval_shape(make, K, V) if abstract else jax.tree.map(jnp.zeros_like, caches)
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(tmp_path / "caches", serialization.to_state_dict(caches))
+        checkpointer.wait_until_finished()
+        state = checkpointer.restore(tmp_path / "caches", serialization.to_state_dict(target))
+    chex.assert_trees_all_equal(serialization.from_state_dict(target, state), caches, strict=True)
+
+
+@pytest.mark.parametrize("axes", [AxisType.Auto, AxisType.Explicit])
+def test_a_sharded_cache_waits_resets_and_resumes_as_a_whole_one(axes):
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (axes, axes), devices=jax.devices("cpu")[:4])
+    k, first = np.tile(K, (1, 1, 2, 1)), np.array([True, False])
+
+    def make(sharding=None):
+        cache = rj.RollingCache.create(2, 2, 8, k.dtype, frame_rows=2, window=3, sink=1, sharding=sharding)
+        return cache.push(k, k).reset(first).push(-k, -k, where=first)
+
+    whole = jax.jit(make)()
+    with jax.set_mesh(mesh):
+        split = jax.jit(lambda: make(NamedSharding(mesh, P("data", "model"))))()
+    assert serialization.to_bytes(split) == serialization.to_bytes(whole)
+    resumed = serialization.from_bytes(split, serialization.to_bytes(whole))
+    assert resumed.sink_k.sharding == split.sink_k.sharding and not split.sink_k.is_fully_replicated
 
 
 @pytest.mark.slow
