@@ -31,6 +31,7 @@ class Operands(NamedTuple):
     scale: Float32[Array, " batch"]  # It is positive, or NaN to make a sample's results NaN.
     q_rows: RealRows
     kv_rows: tuple[RealRows, ...]
+    soft_cap: float | None = None  # With a cap c, a scaled score s becomes c tanh(s / c), before the mask.
 
 
 class Outputs(NamedTuple):

@@ -15,7 +15,7 @@ from pallas_kernels.ampere.copies import CopySource
 from pallas_kernels.ampere.launch import Chip
 from pallas_kernels.ampere.q_stationary import QStationaryCta
 from pallas_kernels.gpu.ptx import PER_ROW, Accumulator, Ref
-from pallas_kernels.gpu.row_stats import LOG2_E, backward_stats, broadcast_rows
+from pallas_kernels.gpu.row_stats import backward_stats, broadcast_rows
 from pallas_kernels.gpu.tile_lists import KernelTables
 from pallas_kernels.operands import (
     Gradients,
@@ -27,9 +27,8 @@ from pallas_kernels.operands import (
     lse_and_delta,
 )
 
-_DQ_BLOCK_KV = (
-    64  # With Q and dO, tiles of this many keys take 64 KiB of shared memory, which every chip has.
-)
+# With Q and dO, tiles of this many keys take 64 KiB of shared memory, which every chip has.
+_DQ_BLOCK_KV = 64
 
 
 def _dq_kernel(cta: QStationaryCta, minus_lse: Ref, minus_delta: Ref, dq_out: Ref) -> None:
@@ -45,10 +44,8 @@ def _dq_kernel(cta: QStationaryCta, minus_lse: Ref, minus_delta: Ref, dq_out: Re
         return mma.matmul(broadcast_rows(minus_delta, keys), dout, cta.v, transpose_b=True)
 
     def add_dq(step: Index, dp: Accumulator, dq: Accumulator) -> Accumulator:
-        scores = mma.matmul(mma.zeros(rows, keys), q, cta.k, transpose_b=True)
-        p = jnp.exp2(
-            cta.cursor.apply_mask(step, scores) * (cta.scale * LOG2_E) + broadcast_rows(minus_lse, keys)
-        )
+        logits = cta.logits(step, mma.matmul(mma.zeros(rows, keys), q, cta.k, transpose_b=True))
+        p = logits.times_slope(logits.weights(broadcast_rows(minus_lse, keys)))
         return mma.matmul(dq, (p * dp).astype(q.dtype), cta.k)
 
     cta.store(cta.mainloop(dp, add_dq, mma.zeros(rows, dq_out.shape[3]), v_first=True) * cta.scale, dq_out)
@@ -85,7 +82,7 @@ def backward(
         inputs = backward_dkv.MmaBackwardInputs(
             queries, dout, stats, keys, values, scale, KernelTables.of(table.transposed())
         )
-        gradients.append(backward_dkv.dk_and_dv(inputs, dq_accum, chip, tiling))
+        gradients.append(backward_dkv.dk_and_dv(inputs, dq_accum, chip, tiling, operands.soft_cap))
     if dq_accum is None:
         (dq,) = q_stationary.run(
             "mma_attention_backward_q",

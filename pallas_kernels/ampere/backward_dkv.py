@@ -27,8 +27,8 @@ from jaxtyping import Array, Float32
 from pallas_kernels.ampere import mma
 from pallas_kernels.ampere.copies import Copies, CopySource
 from pallas_kernels.ampere.launch import Chip, CtaCoord, TileCursor, launch
+from pallas_kernels.gpu.logits import LogitRule
 from pallas_kernels.gpu.ptx import PER_COLUMN, Accumulator, Ref
-from pallas_kernels.gpu.row_stats import LOG2_E
 from pallas_kernels.gpu.smem import SLAB, smem_tiles
 from pallas_kernels.gpu.tile_lists import KernelTables
 from pallas_kernels.operands import Index, Keys
@@ -88,6 +88,7 @@ class _DkvSmem(NamedTuple):
 class _DkvCta:
     def __init__(
         self,
+        soft_cap: float | None,
         dq_accum: Ref | None,
         coord: CtaCoord,
         copies: Copies,
@@ -99,6 +100,7 @@ class _DkvCta:
         self.smem, self.streamed_barrier = smem, streamed_barrier
         self.sample, self.kv_head, self.block = coord
         self.scale = inputs.scale[self.sample]
+        self.logits = LogitRule(self.scale, soft_cap)
         self.stages, _, self.keys, _ = smem.stages.ds.shape
         self.fetch_q, self.fetch_dout = copies.reader(inputs.q), copies.reader(inputs.dout)
 
@@ -119,9 +121,9 @@ class _DkvCta:
     def add_dv(self, cursor: TileCursor, step: Index, dv: Accumulator) -> Accumulator:
         stage = self.stage(step)
         scores = mma.matmul(mma.zeros(self.keys, BLOCK_Q), self.smem.k, stage.q, transpose_b=True)
-        scores = cursor.apply_mask(step, scores) * (self.scale * LOG2_E)
-        p = jnp.exp2(scores + self.broadcast_columns(stage.stats.at[:BLOCK_Q]))
-        mma.write_tile(stage.ds, p, jnp.float16)
+        logits = self.logits(scores, functools.partial(cursor.apply_mask, step))
+        p = logits.weights(self.broadcast_columns(stage.stats.at[:BLOCK_Q]))
+        mma.write_tile(stage.ds, logits.times_slope(p), jnp.float16)
         self.copies.signal_p_written()
         return mma.matmul(dv, p.astype(stage.q.dtype), stage.dout)
 
@@ -188,6 +190,7 @@ class _DkvCta:
 
 
 def _kernel(
+    soft_cap: float | None,
     dq_accum: Ref | None,
     coord: CtaCoord,
     copies: Copies,
@@ -197,7 +200,7 @@ def _kernel(
     barriers: list[Ref],
 ) -> None:
     (resident_barrier, streamed_barrier), inverse_gain = barriers, 2.0 ** -log2_gain(smem.k.dtype)
-    cta = _DkvCta(dq_accum, coord, copies, inputs, smem, streamed_barrier)
+    cta = _DkvCta(soft_cap, dq_accum, coord, copies, inputs, smem, streamed_barrier)
     warpgroup = lax.axis_index("warpgroup")
     copies.reader(inputs.k)(cta.kv_head, cta.block, smem.k, resident_barrier)
     copies.reader(inputs.v)(cta.kv_head, cta.block, smem.v, resident_barrier)
@@ -216,7 +219,7 @@ def _kernel(
 
 
 def dk_and_dv(
-    inputs: MmaBackwardInputs, dq_accum: Ref | None, chip: Chip, tiling: MmaTiling
+    inputs: MmaBackwardInputs, dq_accum: Ref | None, chip: Chip, tiling: MmaTiling, soft_cap: float | None
 ) -> tuple[Keys, ...]:
     """Returns dk and dv, and adds dq * gain / scale to `dq_accum` if there is one.
 
@@ -230,7 +233,7 @@ def dk_and_dv(
     ds = smem_tiles(tiling.stages, rows=tiling.block_kv, columns=BLOCK_Q, dtype=k.dtype)
     return launch(
         "mma_attention_backward_kv" if dq_accum is None else "mma_attention_backward",
-        functools.partial(_kernel, dq_accum),
+        functools.partial(_kernel, soft_cap, dq_accum),
         chip,
         warpgroups=2,
         batch=batch,

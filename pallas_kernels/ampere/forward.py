@@ -16,7 +16,7 @@ from pallas_kernels.ampere.launch import Chip
 from pallas_kernels.ampere.q_stationary import QStationaryCta
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.ptx import Accumulator, Ref
-from pallas_kernels.gpu.row_stats import INITIAL_MAX, LOG2_E, PerRow, broadcast_rows, finalize_rows, full_rows
+from pallas_kernels.gpu.row_stats import INITIAL_MAX, PerRow, broadcast_rows, finalize_rows, full_rows
 from pallas_kernels.operands import Index, Operands, Residuals, TileSource
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
@@ -54,18 +54,18 @@ def _rescale(o: Accumulator, rescale: PerRow) -> Accumulator:
 
 
 def _attend(cta: QStationaryCta, lse: Ref, out: Ref, rounding_error: Ref | None = None) -> None:
-    (q,), keys, dim, scale = cta.resident, cta.k.shape[1], out.shape[3], cta.scale * LOG2_E
+    (q,), keys, dim = cta.resident, cta.k.shape[1], out.shape[3]
 
     def scores() -> Accumulator:
         return mma.matmul(mma.zeros(BLOCK_Q, keys), q, cta.k, transpose_b=True)
 
     def online_step(step: Index, scores: Accumulator, carry: _OnlineState) -> _OnlineState:
         old_max, row_sum, o = carry
-        scores = cta.cursor.apply_mask(step, scores)
-        row_max = jnp.maximum(old_max, scores.max(1) * scale)
+        logits = cta.logits(step, scores)
+        row_max = jnp.maximum(old_max, logits.row_max())
         rescale = jnp.exp2(old_max - row_max)
         o = _rescale(o, rescale)
-        p = jnp.exp2(scores * scale - broadcast_rows(row_max, keys))
+        p = logits.weights(broadcast_rows(-row_max, keys))
         row_sum = row_sum * rescale + p.sum(1)
         return row_max, row_sum, mma.matmul(o, p.astype(q.dtype), cta.v)
 

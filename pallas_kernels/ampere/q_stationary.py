@@ -3,6 +3,7 @@
 K and V have one tile of shared memory each, and one is loaded during the other's matmul.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from jaxtyping import Array, Float32
 
 from pallas_kernels.ampere.copies import Copies, CopySource
 from pallas_kernels.ampere.launch import Chip, CtaCoord, TileCursor, launch
+from pallas_kernels.gpu.logits import LogitRule, Logits
 from pallas_kernels.gpu.ptx import Accumulator, Ref
 from pallas_kernels.gpu.smem import SLAB, smem_tiles
 from pallas_kernels.gpu.tile_lists import KernelTables
@@ -33,13 +35,22 @@ class QStationaryCta:
     """One CTA's coordinates, shared memory and tile list. `resident` holds Q, and in the dq kernel dO."""
 
     def __init__(
-        self, coord: CtaCoord, copies: Copies, inputs: _MmaInputs, smem: Any, barriers: list[Ref]
+        self,
+        coord: CtaCoord,
+        copies: Copies,
+        inputs: _MmaInputs,
+        smem: Any,
+        barriers: list[Ref],
+        soft_cap: float | None,
     ) -> None:
         self._copies, self._inputs, self._barriers = copies, inputs, barriers
         self.resident, self.k, self.v = smem
         self.sample, self.head, self.block = coord
         self.scale = inputs.scale[self.sample]
-        self.cursor = TileCursor(inputs.tables, coord)
+        self.cursor, self._rule = TileCursor(inputs.tables, coord), LogitRule(self.scale, soft_cap)
+
+    def logits(self, step: Index, scores: Accumulator) -> Logits:
+        return self._rule(scores, functools.partial(self.cursor.apply_mask, step))
 
     def mainloop(
         self, first: Callable[[], Accumulator], then: Callable[..., Any], carry: Any, *, v_first: bool = False
@@ -101,7 +112,9 @@ def run(
     q_tile, kv_tile = (smem_tiles(rows=n, columns=dim, dtype=operands.q.dtype) for n in (block_q, block_kv))
 
     def kernel(coord: CtaCoord, copies: Copies, inputs: _MmaInputs, outputs: list[Ref], *smem: Any) -> None:
-        body(QStationaryCta(coord, copies, inputs, *smem), *inputs.extra, *outputs)
+        body(
+            QStationaryCta(coord, copies, inputs, *smem, soft_cap=operands.soft_cap), *inputs.extra, *outputs
+        )
 
     return launch(
         name,

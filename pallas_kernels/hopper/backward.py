@@ -36,7 +36,7 @@ def backward(
         by_key = by_query.transposed()
         tables = KernelTables.of(by_key)
         inputs = BackwardInputs(queries, dout, jnp.stack(stats, 3), keys, values, scale, tables)
-        gradients.append(backward_dkv.dk_and_dv(inputs, by_key, tiling, dq_accum))
+        gradients.append(backward_dkv.dk_and_dv(inputs, by_key, tiling, operands.soft_cap, dq_accum))
     if dq_accum is None:
         separate = dq_tiling(sizes)
         stats = backward_stats(lse, delta, separate.block_q)

@@ -25,6 +25,7 @@ With P = exp(S - LSE) and dS = P * (dP - delta), this is one warpgroup's step t,
     kv_empty     both consumers     K, V and the work tile's index may be overwritten
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
@@ -36,8 +37,8 @@ from jaxtyping import Array
 
 from pallas_kernels.bits import WORD
 from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.logits import LogitRule, Masking
 from pallas_kernels.gpu.ptx import PER_COLUMN, Accumulator, Ref
-from pallas_kernels.gpu.row_stats import LOG2_E
 from pallas_kernels.gpu.smem import SLAB
 from pallas_kernels.gpu.tile_lists import TileList, apply_mask, load_mask_words
 from pallas_kernels.hopper import dq_accumulator, fragments, kv_stationary, stmatrix, tma, wgmma
@@ -64,10 +65,16 @@ class _DkvConsumer:
     """One consumer warpgroup at one work tile."""
 
     def __init__(
-        self, warpgroup: Index, work: KvWorkTile, tiling: KvStationaryTiling, dq_accum: Ref | None
+        self,
+        warpgroup: Index,
+        work: KvWorkTile,
+        tiling: KvStationaryTiling,
+        soft_cap: float | None,
+        dq_accum: Ref | None,
     ) -> None:
         self.warpgroup, self.work, self.tiling, self.dq_accum = warpgroup, work, tiling, dq_accum
-        self.smem, self.scale_log2 = work.smem, ptx.uniform(work.inputs.scale[work.sample] * LOG2_E)
+        self.smem = work.smem
+        self.logits = LogitRule(work.inputs.scale[work.sample], soft_cap, uniform=ptx.uniform)
         self.key_half: Index | int = 0 if tiling.halves_queries else warpgroup
         self.query_half: Index | int = warpgroup if tiling.halves_queries else 0
         self.queries = tiling.block_q // (1 + tiling.halves_queries)
@@ -108,19 +115,25 @@ class _DkvConsumer:
         dout = smem.dout.consumer_wait(count).at[:, queries]
         dp = wgmma.issue(self.v, dout, dp, transpose_b=True)
 
-        def unmasked(scores: Accumulator) -> Accumulator:
-            return wgmma.materialize(jnp.exp2(scores * self.scale_log2 + self._stat(count, _MINUS_LSE)))
+        def weights(scores: Accumulator, masking: Masking | None = None) -> tuple[Array, Accumulator | None]:
+            """Returns P. A soft cap makes it two: P rounded for dV, and P times the cap's slope for dS."""
+            logits = self.logits(scores, masking)
+            p = logits.weights(self._stat(count, _MINUS_LSE))
+            return wgmma.materialize(
+                (p, None) if logits.tanh is None else (p.astype(q.dtype), logits.times_slope(p))
+            )
 
-        def masked(scores: Accumulator) -> Accumulator:
+        def masked(scores: Accumulator) -> tuple[Array, Accumulator | None]:
             words = row_slice(self.query_half, count_tiles(self.queries, WORD))
             partial_mask = smem.partial_masks.at[smem.q.stage(count), words]
-            return unmasked(apply_mask(scores, load_mask_words(partial_mask, row_slice(self.key_half))))
+            own = load_mask_words(partial_mask, row_slice(self.key_half))
+            return weights(scores, functools.partial(apply_mask, words=own))
 
         # The exponential is in both branches, or ptxas would move the wait for dP above it.
-        p = lax.cond(entry < unmasked_steps, unmasked, masked, wgmma.wait(scores, in_flight=1))
+        p, sloped = lax.cond(entry < unmasked_steps, weights, masked, wgmma.wait(scores, in_flight=1))
         if smem.dq:
             plgpu.barrier_wait(smem.dq.ds_handoff)
-        ds = wgmma.materialize((p * wgmma.wait(dp)).astype(q.dtype))
+        ds = wgmma.materialize(((p if sloped is None else sloped) * wgmma.wait(dp)).astype(q.dtype))
         dv = wgmma.issue(p.astype(q.dtype), dout, state.dv)
         q_tile = tile_list.tile(entry)
         if smem.dq is None:
@@ -207,7 +220,11 @@ class _DkvConsumer:
 
 
 def dk_and_dv(
-    inputs: BackwardInputs, tile_map: TileMap, tiling: KvStationaryTiling, dq_accum: Ref | None
+    inputs: BackwardInputs,
+    tile_map: TileMap,
+    tiling: KvStationaryTiling,
+    soft_cap: float | None,
+    dq_accum: Ref | None,
 ) -> tuple[Keys, ...]:
     """Computes (dk, dv) for one key array, and adds dq / scale to `dq_accum` if there is one.
 
@@ -232,7 +249,7 @@ def dk_and_dv(
     )
 
     def consume(warpgroup: Index, work: KvWorkTile, count: Index, *outputs: Ref) -> Index:
-        return _DkvConsumer(warpgroup, work, tiling, dq_accum).run(count, *outputs)
+        return _DkvConsumer(warpgroup, work, tiling, soft_cap, dq_accum).run(count, *outputs)
 
     def combine(partial_sums: Array) -> Keys:
         by_split = partial_sums[:, :, :rows].reshape(scheduler.splits, batch, rows, kv_heads, head_sets, dim)

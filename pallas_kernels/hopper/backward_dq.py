@@ -1,14 +1,15 @@
 """dq in a kernel of its own, with three matmuls a step. It needs no atomics, so it is reproducible."""
 
+import functools
+
 import jax
-import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32
 
 from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.logits import LogitRule
 from pallas_kernels.gpu.ptx import PER_ROW, Accumulator, Ref
-from pallas_kernels.gpu.row_stats import LOG2_E, broadcast_rows
-from pallas_kernels.gpu.tile_lists import apply_mask
+from pallas_kernels.gpu.row_stats import broadcast_rows
 from pallas_kernels.hopper import q_stationary, wgmma
 from pallas_kernels.hopper.q_stationary import Consumer, Sources, unstack
 from pallas_kernels.hopper.tiling import QStationaryTiling
@@ -17,9 +18,9 @@ from pallas_kernels.operands import Index, Operands, Queries, TileSource
 from pallas_kernels.tables import join_keys
 
 
-def _consume(consumer: Consumer, stats: tuple[Ref, Ref], dq_out: Ref) -> None:
+def _consume(soft_cap: float | None, consumer: Consumer, stats: tuple[Ref, Ref], dq_out: Ref) -> None:
     q, dout = unstack(consumer.q, 2)
-    keys, scale_log2 = consumer.k.buffers.shape[2], consumer.scale() * LOG2_E
+    keys, rule = consumer.k.buffers.shape[2], LogitRule(consumer.scale(), soft_cap)
     minus_lse, minus_delta = (plgpu.load(consumer.rows_of(x), layout=PER_ROW, optimized=False) for x in stats)
     consumer.release_previous_q()
 
@@ -27,10 +28,9 @@ def _consume(consumer: Consumer, stats: tuple[Ref, Ref], dq_out: Ref) -> None:
         k = consumer.k.consumer_wait(count)
         scores = wgmma.issue(q, k, transpose_b=True)
         dp = wgmma.issue(dout, consumer.v.consumer_wait(count), transpose_b=True)
-        words = consumer.mask_words(count) if masked else None
-        scores = wgmma.wait(scores, in_flight=1)
-        scores = scores if words is None else apply_mask(scores, words)
-        p = wgmma.materialize(jnp.exp2(scores * scale_log2 + broadcast_rows(minus_lse, keys)))
+        masking = consumer.masking(count) if masked else None
+        logits = rule(wgmma.wait(scores, in_flight=1), masking)
+        p = wgmma.materialize(logits.times_slope(logits.weights(broadcast_rows(minus_lse, keys))))
         ptx.end_basic_block()
         dp = wgmma.wait(dp) + broadcast_rows(minus_delta, keys)
         consumer.v.consumer_release(count)
@@ -57,7 +57,7 @@ def dq(
     )
     (gradient,) = q_stationary.launch(
         "attention_backward_q",
-        _consume,
+        functools.partial(_consume, operands.soft_cap),
         sources,
         operands.scale,
         join_keys(make_tile_maps(tiling.block_q, tiling.block_kv)),

@@ -23,10 +23,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32
 
 from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.logits import LogitRule
 from pallas_kernels.gpu.ptx import Accumulator, Ref
-from pallas_kernels.gpu.row_stats import LOG2_E, PerRow
+from pallas_kernels.gpu.row_stats import PerRow
 from pallas_kernels.gpu.smem import SLAB
-from pallas_kernels.gpu.tile_lists import apply_mask
 from pallas_kernels.hopper import pack_gqa, q_stationary, split_kv, wgmma
 from pallas_kernels.hopper.q_stationary import Consumer, Sources
 from pallas_kernels.hopper.softmax import Softmax, scale_rows, thread_row_sums
@@ -78,9 +78,11 @@ def _update_max_from_p(
 
 
 class _Mainloop:
-    def __init__(self, consumer: Consumer, tiling: QStationaryTiling, for_backward: bool) -> None:
+    def __init__(
+        self, consumer: Consumer, tiling: QStationaryTiling, soft_cap: float | None, for_backward: bool
+    ) -> None:
         self.consumer, self.tiling, self.for_backward = consumer, tiling, for_backward
-        self.scale_log2 = consumer.scale() * LOG2_E
+        self.logits = LogitRule(consumer.scale(), soft_cap)
         self.q = wgmma.load_operand(consumer.q) if tiling.q_in_registers else consumer.q
 
     def _issue_qk(self, count: Index) -> Accumulator:
@@ -90,13 +92,13 @@ class _Mainloop:
         self, kind: _StepKind, count: Index, before: Softmax, scores: Accumulator, in_flight: int = 0
     ) -> _SoftmaxStep:
         """Waits for the scores, and turns them into P."""
-        words = self.consumer.mask_words(count) if kind is _StepKind.MASKED else None
+        masking = self.consumer.masking(count) if kind is _StepKind.MASKED else None
         scores = wgmma.wait(scores, in_flight)
         self.consumer.k.consumer_release(count)
+        logits = self.logits(scores, masking)
         if kind is not _StepKind.FROZEN:
-            scores = scores if words is None else apply_mask(scores, words)
-            return _SoftmaxStep(*before.online_step(scores, self.scale_log2))
-        softmax, p = before.exponentiate(scores, self.scale_log2)
+            return _SoftmaxStep(*before.online_step(logits))
+        softmax, p = before.exponentiate(logits)
         if not self.for_backward:
             return _SoftmaxStep(softmax, p)
         # A key above the frozen max has P > 1. So the max is updated if one of a row's 8 partial sums grew by
@@ -208,7 +210,7 @@ def _launch(
 
     def consume(consumer: Consumer, *refs: Any) -> Bool[Array, ""] | None:
         outputs, workspace = refs[: len(results)], refs[len(results) :]
-        state = _Mainloop(consumer, tiling, for_backward).run(freezes_max)
+        state = _Mainloop(consumer, tiling, operands.soft_cap, for_backward).run(freezes_max)
 
         def epilogue() -> None:
             if not scheduler.num_split_blocks:

@@ -29,9 +29,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float32
 
 from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.logits import Masking
 from pallas_kernels.gpu.ptx import Accumulator, Ref
 from pallas_kernels.gpu.smem import SLAB
-from pallas_kernels.gpu.tile_lists import KernelTables, MaskWords, TileList, load_mask_words
+from pallas_kernels.gpu.tile_lists import KernelTables, TileList, apply_mask, load_mask_words
 from pallas_kernels.hopper import tma, warp_specialization
 from pallas_kernels.hopper.pipeline import Pipeline
 from pallas_kernels.hopper.scheduler import TileScheduler
@@ -261,13 +262,14 @@ class Consumer:
     def scale(self) -> Float32[Array, ""]:
         return self._cta.inputs.scale[self.work.sample]
 
-    def mask_words(self, count: Index) -> MaskWords:
-        """Loads its own rows of a masked step's partial masks."""
+    def masking(self, count: Index) -> Masking:
+        """Loads its own rows of a masked step's partial masks, and returns the function that applies them."""
         work = self.work
         tile_list = self._cta.tile_list(work.sample, work.head, work.q_block)
         step = work.start_step - (count - self.first_count)
         masks = (tile_list.partial_mask(step, i) for i in range(self._cta.tiling.tiles_per_step))
-        return [word for mask in masks for word in load_mask_words(mask, row_slice(self.warpgroup))]
+        words = [word for mask in masks for word in load_mask_words(mask, row_slice(self.warpgroup))]
+        return functools.partial(apply_mask, words=words)
 
     def _first_row(self) -> Index:
         return self.work.q_block * self._cta.tiling.block_q + self.warpgroup * WGMMA_M

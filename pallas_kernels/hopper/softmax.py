@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
 from pallas_kernels.gpu import ptx
+from pallas_kernels.gpu.logits import Logits
 from pallas_kernels.gpu.ptx import Accumulator
 from pallas_kernels.gpu.row_stats import INITIAL_MAX, PerRow, broadcast_rows, finalize_rows, full_rows
 from pallas_kernels.hopper import wgmma
@@ -36,7 +37,7 @@ class Softmax(NamedTuple):
     """The running state of each row.
 
     Attributes:
-        row_max: the largest scaled score that an online step has seen. Frozen steps may exceed it.
+        row_max: the largest logit that an online step has seen. Frozen steps may exceed it.
         row_sum: the sum of P, as `thread_row_sums`. The threads add theirs together only in `finalize`.
     """
 
@@ -53,19 +54,15 @@ class Softmax(NamedTuple):
         rescale = jnp.exp2(self.row_max - row_max)
         return Softmax(row_max, scale_rows(self.row_sum, rescale)), rescale
 
-    def exponentiate(
-        self, scores: Accumulator, scale_log2: Float32[Array, ""]
-    ) -> tuple["Softmax", Accumulator]:
+    def exponentiate(self, logits: Logits) -> tuple["Softmax", Accumulator]:
         """Returns the new state and P, and leaves the max as it is."""
-        p = jnp.exp2(scores * scale_log2 - broadcast_rows(self.row_max, scores.shape[1]))
+        p = logits.weights(broadcast_rows(-self.row_max, logits.values.shape[1]))
         return Softmax(self.row_max, self.row_sum + thread_row_sums(p)), p
 
-    def online_step(
-        self, scores: Accumulator, scale_log2: Float32[Array, ""]
-    ) -> tuple["Softmax", Accumulator, PerRow]:
-        """Updates the max, which needs scale > 0. Returns the new state, P, and the rescale factor for O."""
-        updated, rescale = self.with_max(scores.max(1) * scale_log2)
-        return *updated.exponentiate(scores, scale_log2), rescale
+    def online_step(self, logits: Logits) -> tuple["Softmax", Accumulator, PerRow]:
+        """Updates the max. Returns the new state, P, and the rescale factor for O."""
+        updated, rescale = self.with_max(logits.row_max())
+        return *updated.exponentiate(logits), rescale
 
     def finalize(self) -> tuple[PerRow, PerRow]:
         """Returns 1 / row sum, by which O is normalised, and the natural log-sum-exp."""

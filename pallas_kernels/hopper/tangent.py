@@ -6,15 +6,15 @@ Here dQ, dK, dV and dS are tangents, with dS = scale * (Q dK^T + dQ K^T). For a 
     dO = (P * dS) V + P dV - dLSE * O
 """
 
+import functools
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
+from pallas_kernels.gpu.logits import LogitRule
 from pallas_kernels.gpu.ptx import Accumulator, Ref
-from pallas_kernels.gpu.row_stats import LOG2_E
-from pallas_kernels.gpu.tile_lists import apply_mask
 from pallas_kernels.hopper import q_stationary, wgmma
 from pallas_kernels.hopper.q_stationary import Consumer, Sources, unstack
 from pallas_kernels.hopper.softmax import Softmax, scale_rows, thread_row_sums
@@ -31,22 +31,24 @@ class _TangentState(NamedTuple):
     do: Accumulator  # It lacks the last term, which the epilogue takes off.
 
 
-def _consume(consumer: Consumer, out: Ref, lse: Ref, out_tangent: Ref, lse_tangent: Ref) -> None:
+def _consume(
+    soft_cap: float | None, consumer: Consumer, out: Ref, lse: Ref, out_tangent: Ref, lse_tangent: Ref
+) -> None:
     q, dq = unstack(consumer.q, 2)
     scale = consumer.scale()
+    rule = LogitRule(scale, soft_cap)
     consumer.release_previous_q()
 
     def step(masked: bool, count: Index, state: _TangentState) -> _TangentState:
         dk_and_k = consumer.k.consumer_wait(count)
         scores = wgmma.issue(q, unstack(dk_and_k, 2)[1], transpose_b=True)
         ds = wgmma.issue(consumer.q, dk_and_k, transpose_b=True)  # [Q dQ] [dK K]^T has both terms.
-        words = consumer.mask_words(count) if masked else None
-        scores = wgmma.wait(scores, in_flight=1)
-        scores = scores if words is None else apply_mask(scores, words)
-        softmax, p, rescale = wgmma.materialize(state.softmax.online_step(scores, scale * LOG2_E))
+        masking = consumer.masking(count) if masked else None
+        logits = rule(wgmma.wait(scores, in_flight=1), masking)
+        softmax, p, rescale = wgmma.materialize(state.softmax.online_step(logits))
         o, dlse, do = wgmma.materialize([scale_rows(x, rescale) for x in state[1:]])
         v, dv = unstack(consumer.v.consumer_wait(count), 2)
-        p_ds = wgmma.materialize((p * (wgmma.wait(ds) * scale)).astype(q.dtype))
+        p_ds = wgmma.materialize((logits.times_slope(p) * (wgmma.wait(ds) * scale)).astype(q.dtype))
         consumer.k.consumer_release(count)
         p = p.astype(q.dtype)
         o = wgmma.issue(p, v, o)
@@ -86,7 +88,7 @@ def tangent(
     per_query = jax.ShapeDtypeStruct((scheduler.batch, scheduler.heads, padded_rows), jnp.float32)
     out, lse, out_tangent, lse_tangent = q_stationary.launch(
         "attention_tangent",
-        _consume,
+        functools.partial(_consume, operands.soft_cap),
         sources,
         operands.scale,
         join_keys(make_tile_maps(tiling.block_q, tiling.block_kv)),

@@ -22,7 +22,7 @@ class CallSizes(NamedTuple):
 
     Attributes:
         q_rows, kv_rows: the sequence lengths. `kv_rows` counts all the key arrays.
-        sparse_blocks: the (queries, keys) in a block, if the mask keeps scattered blocks.
+        mask_block_shape: the (queries, keys) in a block, if the mask keeps scattered blocks.
     """
 
     q_rows: int
@@ -32,6 +32,7 @@ class CallSizes(NamedTuple):
     dim: int
     mask_per_head: bool
     mask_block_shape: tuple[int, int] | None
+    has_soft_cap: bool = False  # Its slope takes registers in the derivatives.
 
     @property
     def has_scattered_blocks(self) -> bool:
@@ -151,7 +152,7 @@ def dq_tiling(sizes: CallSizes) -> QStationaryTiling:
 
 def tangent_tiling(sizes: CallSizes) -> QStationaryTiling:
     # S, dS, O and dO fill the registers at 80 keys. With 64 it is 6% slower.
-    block_kv = 64 if sizes.has_scattered_blocks else 80
+    block_kv = 64 if sizes.has_scattered_blocks or sizes.has_soft_cap else 80
     return QStationaryTiling(2, block_kv, q_stages=128 // sizes.dim, producer_registers=24)
 
 
@@ -163,5 +164,5 @@ def backward_tiling(sizes: CallSizes, reproducible: bool) -> KvStationaryTiling:
     # Shared memory's bandwidth is the limit, and K and V are read once a step, so steps are as long as the
     # registers allow. But 80 queries straddle a mask's blocks and diagonal, which costs short sequences more.
     use_80 = jax.__version_info__[:2] == _TUNED_JAX and not sizes.has_scattered_blocks and sizes.q_rows > 2048
-    block_q = 128 if sizes.dim == 64 else 80 if use_80 else 64
+    block_q = 64 if sizes.has_soft_cap else 128 if sizes.dim == 64 else 80 if use_80 else 64
     return KvStationaryTiling(128, block_q, fuses_dq=not reproducible)
