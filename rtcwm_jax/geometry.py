@@ -13,6 +13,9 @@ NO_CHUNK = -1
 LAST_CHUNK = 2**31 - 1
 H3_CYCLE = 5  # The spacing of the released model's frame times repeats after this many frames.
 
+# This is "frames" in every way but its identity, which `dataclasses.replace` keeps and storing does not.
+_UNNAMED = b"frames".decode()
+
 Run = tuple[int, int, int, int]  # A run is (start, end, role, chunk).
 
 
@@ -25,13 +28,14 @@ class Geometry:
         chunk_frames: latent frames in one chunk.
         span_chunks: how many video chunks a chunk sees, itself included, and the number of proxy chunks.
         positions: what `pack_span` and `SpanAttention.step` use. "frames" counts frames and cells, and
-            "h3" is what the released model's weights need.
+            "h3" is what the released model's weights need. Left out, it counts as "frames", except that
+            `pack_span` asks for it wherever "h3" is possible too.
     """
 
     frame_rows: int = 1008
     chunk_frames: int = 5
     span_chunks: int = 6
-    positions: str = "frames"
+    positions: str = _UNNAMED
 
     def __post_init__(self) -> None:
         for name in ("frame_rows", "chunk_frames"):
@@ -56,6 +60,16 @@ RELEASED = Geometry()
 def check_geometry(geometry: Geometry) -> None:
     if not isinstance(geometry, Geometry):
         raise TypeError(f"geometry must be a Geometry, got {type(geometry).__name__}")
+
+
+def check_positions_chosen(geometry: Geometry, audio_rows: int) -> None:
+    """Raises if a span could have either kind of positions, and the geometry names neither."""
+    if geometry.positions is _UNNAMED and geometry.chunk_frames % H3_CYCLE == 0 and audio_rows % 2 == 0:
+        raise ValueError(
+            "this span could have either kind of positions, and weights work only with the kind that they "
+            "were trained on. Pass geometry=Geometry(..., positions='h3') for the released model's weights, "
+            "or positions='frames' for a new model or one that was trained here without naming a kind"
+        )
 
 
 def check_chunk_role(role: int) -> None:

@@ -33,8 +33,9 @@ def test_its_names_are_still_exported():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", ["readme", "flax", "images", "masks", "streaming"])
-def test_the_examples_of_its_manual_run_unchanged(page):
+def test_the_examples_of_its_manual_run_after_the_upgrade_steps(page):
     code = (RELEASE_0_1 / f"{page}.txt").read_text("utf-8")
+    code = code.replace("rj.Geometry(frame_rows=24)", "rj.Geometry(frame_rows=24, positions='frames')")
     assert "assert " in code
     exec(compile(code, page, "exec"), {})
 

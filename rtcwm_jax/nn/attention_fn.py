@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from rtcwm_jax.core.attention import attention
 from rtcwm_jax.masks.base import Mask
+from rtcwm_jax.masks.causal import causal
 
 
 def _flat_mask(mask: Any, batch: tuple[int, ...]) -> Any:
@@ -38,6 +39,15 @@ def _flat_mask(mask: Any, batch: tuple[int, ...]) -> Any:
     allowed = mask.reshape(shape).astype(bool)
     own = own if math.prod(own) == 1 else batch
     return jnp.broadcast_to(allowed, own + rest).reshape(math.prod(own), *rest)
+
+
+def _check_causal_lengths(q_rows: int, kv_rows: int) -> None:
+    if q_rows != kv_rows:
+        raise ValueError(
+            f"is_causal is ambiguous for {q_rows} queries and {kv_rows} keys, so leave it out. To line up "
+            f"the first ones as Flax does, pass mask=np.tri({q_rows}, {kv_rows}); for the last ones, "
+            f"mask=rj.masks.causal({q_rows}, kv_rows={kv_rows}). A layer with decode=True needs neither"
+        )
 
 
 def _names_an_algorithm(precision: Any) -> bool:
@@ -76,7 +86,7 @@ def attention_fn(
     and is nonzero where a pair is allowed. Set `backend`, `sharding` and `reproducible` with
     `functools.partial`. Softmax is always float32, and matmuls have the full precision of their inputs,
     which meets any `force_fp32_for_softmax` and `precision`. Options that need the attention weights, which
-    are never built, raise `NotImplementedError`.
+    are never built, raise `NotImplementedError`. `is_causal` needs as many queries as keys.
     """
     unsupported = {
         f"dropout on the attention weights (dropout_rate={dropout_rate})": dropout_rate and not deterministic,
@@ -94,6 +104,12 @@ def attention_fn(
             raise ValueError(
                 f"{name} must be [*batch, rows, heads, dim] with batch {batch}, got {np.shape(x)}"
             )
+
+    if is_causal:
+        _check_causal_lengths(query.shape[-3], key.shape[-3])
+        # `attention` lines up a padded mask's last real rows, where Flax would line up the first ones.
+        if isinstance(mask, Mask) and jax.tree.leaves(mask):
+            mask, is_causal = mask & causal(query.shape[-3]), False
 
     dtype = jnp.result_type(query, key, value) if dtype is None else dtype
     q, k, v = (jnp.asarray(x, dtype).reshape(math.prod(batch), *x.shape[-3:]) for x in (query, key, value))

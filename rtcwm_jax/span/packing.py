@@ -9,7 +9,14 @@ import numpy as np
 from jaxtyping import Array, Float32
 
 from rtcwm_jax import checks
-from rtcwm_jax.geometry import RELEASED, VIDEO, Geometry, check_chunk_role, check_geometry
+from rtcwm_jax.geometry import (
+    RELEASED,
+    VIDEO,
+    Geometry,
+    check_chunk_role,
+    check_geometry,
+    check_positions_chosen,
+)
 from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.masks.df_mask import PaddedSpanMask, StaticSpanMask, df_mask
 from rtcwm_jax.span.parts import (
@@ -174,9 +181,9 @@ def pack_span(
 ) -> PackedSpan:
     """Packs samples whose captions differ in length into one array, with its mask and positions.
 
-    By default frame f of the video and of the proxy is at time f, and a proxy cell lies over the video cells
-    that it covers. The head counts up to time -1, and the audio is spread evenly over a whole span. **The
-    released model's weights need other positions**, which `Geometry(positions="h3")` gives.
+    With `Geometry(positions="frames")`, frame f of the video and of the proxy is at time f, and a proxy cell
+    lies over the video cells that it covers. The head counts up to time -1, and the audio is spread evenly
+    over a whole span. `"h3"` gives the released model's positions. Where both are possible, name one.
 
     Args:
         head, duv, audio, video: [batch or 1, rows, features], or None for a part that the model lacks.
@@ -204,6 +211,7 @@ def pack_span(
     # A mask always has `span_chunks` proxy chunks. Those after the last one given are filler.
     sizes = sizes._replace(proxy=sizes.proxy // proxy_chunks * geometry.span_chunks)
     placer = Placer(geometry, grid, proxy_grid, _checked_picture_grid(picture_grid, geometry))
+    check_positions_chosen(geometry, sizes.audio)
     prompt_rows = _checked_prompt_rows(head_rows, sizes.prompt, placer.picture_rows)
 
     per_sample = checks.is_traced(static_sees_first) or np.ndim(static_sees_first) > 0

@@ -64,7 +64,7 @@ def test_symbolic_rows_are_refused():
 
 
 def one_of_each(k, n):
-    x, geometry = k[:, :, 0], rj.Geometry(frame_rows=2)
+    x, geometry = k[:, :, 0], rj.Geometry(frame_rows=2, positions="frames")
     sizes = {"grid": (1, 2), "proxy_grid": (1, 2), "geometry": geometry}
     span = rj.pack_span(x[:, :2], x, None, x, head_rows=n, **sizes)
     return {

@@ -85,7 +85,7 @@ def every_call(q, n, frame=2):
     masks["select_blocks"] = rj.select_blocks(q, q, block_q=16, block_kv=16, within=masks["combination"])
     chunk = q[:, : 5 * frame]
     streamed = {name: make(chunk).attend(chunk, chunk, chunk) for name, make in caches(frame).items()}
-    x, geometry = q.reshape(*q.shape[:2], 32), rj.Geometry(frame_rows=frame)
+    x, geometry = q.reshape(*q.shape[:2], 32), rj.Geometry(frame_rows=frame, positions="frames")
     span = rj.pack_span(
         x[:, :frame], None, None, x[:, : 10 * frame], head_rows=n, grid=(1, frame), geometry=geometry
     )

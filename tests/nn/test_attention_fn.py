@@ -58,6 +58,26 @@ def test_a_flax_layer_gives_what_it_gave_with_its_own_attention(layer, x, ours, 
     np.testing.assert_allclose(got, want, rtol=0, atol=1e-5 * np.abs(want).max())
 
 
+@pytest.mark.parametrize(("q_rows", "kv_rows"), [(4, 8), (1, 5), (8, 4)])
+def test_is_causal_on_other_lengths_is_refused_and_names_a_mask_that_gives_flaxs_result(q_rows, kv_rows):
+    q, k = X[0, :, :q_rows, None], X[1, :, :kv_rows, None]
+    with pytest.raises(ValueError, match=rf"mask=np.tri\({q_rows}, {kv_rows}\)"):
+        rj.nn.attention_fn(q, k, k, is_causal=True)
+    if q_rows == 4:
+        got = rj.nn.attention_fn(q, k, k, mask=np.tri(q_rows, kv_rows), backend="xla", precision="highest")
+        with jax.default_matmul_precision("highest"):
+            np.testing.assert_allclose(got, nnx.dot_product_attention(q, k, k, is_causal=True), atol=1e-5)
+
+
+def test_is_causal_lines_up_the_first_rows_under_a_mask_with_more_real_keys_than_queries():
+    mask = rj.run_mask([4], [[True]], kv_lengths=[9], capacity=ROWS, kv_capacity=ROWS)
+    v = np.arange(ROWS, dtype=np.float32)[:, None, None]
+    out = jax.jit(lambda mask: rj.nn.attention_fn(0 * v, v, v, mask=mask, is_causal=True, backend="xla"))(
+        mask
+    )
+    np.testing.assert_allclose(out[:5, 0, 0], [0, 0.5, 1, 1.5, 0], atol=1e-5)
+
+
 def test_dtype_is_what_it_computes_in():
     q = jax.ShapeDtypeStruct((4, 2, 64), jnp.float32)
     assert (

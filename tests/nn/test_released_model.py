@@ -212,7 +212,12 @@ def refreshed(span, layer=None):
         (lambda: rj.pack_span(HEAD, None, None, None, grid=(24, 42), picture_grid=PICTURE), "positions='h3'"),
         (lambda: refreshed(pack(PROXY[:, :30], VIDEO[:, :10])), "the conditions alone, got 10 rows of video"),
         (lambda: refreshed(pack(PROXY[:, :30]), new_layer(chunk_time=5)), "chunk_time=5.0 conflicts"),
-        (lambda: refreshed(rj.pack_span(HEAD, None, None, None, grid=(24, 42))), "the cache's Geometry"),
+        (
+            lambda: refreshed(
+                rj.pack_span(HEAD, None, None, None, grid=(24, 42), geometry=rj.Geometry(positions="frames"))
+            ),
+            "the cache's Geometry",
+        ),
     ],
 )
 def test_bad_arguments_are_named(call, message):

@@ -1,5 +1,8 @@
 """`pack_span` against samples packed one by one."""
 
+import copy
+import dataclasses
+
 import chex
 import jax
 import numpy as np
@@ -139,3 +142,24 @@ def test_conditions_share_a_compilation_only_if_their_proxies_are_as_long():
     # `refresh` reads the proxy's length from the mask, but it takes no span that has video.
     assert len({structure(proxies) for proxies in (1, 2, 2, 3)}) == 3
     assert len({structure(proxies, 1, capacity=9) for proxies in (1, 3)}) == 1
+
+
+def positions_under(geometry, audio=None):
+    video = np.zeros((1, 2 * geometry.chunk_frames, 1), np.float32)
+    return jax.jit(lambda: rj.pack_span(None, None, audio, video, grid=(1, 2), geometry=geometry).positions)()
+
+
+def test_positions_must_be_named_where_both_kinds_are_possible():
+    named, unnamed = rj.Geometry(2, positions="frames"), rj.Geometry(2)
+    derived = dataclasses.replace(rj.Geometry(chunk_frames=3), frame_rows=2, chunk_frames=10)
+    for geometry in (unnamed, copy.deepcopy(unnamed), derived):
+        with pytest.raises(ValueError, match=r"positions='h3'\) for the released .* or positions='frames'"):
+            positions_under(geometry)
+    assert (unnamed, hash(unnamed), unnamed.positions) == (named, hash(named), "frames")
+    odd_audio = np.zeros((1, 1, 1), np.float32)
+    for positions in (
+        positions_under(named),
+        positions_under(rj.Geometry(2, 3)),
+        positions_under(unnamed, odd_audio),
+    ):
+        assert np.diff(positions[0, -6::2, 0]).tolist() == [1, 1]
