@@ -34,6 +34,15 @@ def unpack(words: UInt32[AnyArray, "*rest words"], columns: int) -> Bool[AnyArra
     return flags.reshape(*words.shape[:-1], words.shape[-1] * WORD)[..., :columns] == 1
 
 
+def union(
+    words: UInt32[AnyArray, "*rest words"], axis: int | tuple[int, ...]
+) -> UInt32[AnyArray, "... words"]:
+    """Returns the bitwise OR along `axis`. JAX unpacks for it, since XLA has no bitwise all-reduce."""
+    if isinstance(words, np.ndarray):
+        return np.bitwise_or.reduce(words, axis)
+    return pack(unpack(words, WORD * words.shape[-1]).any(axis))
+
+
 def leading_ones(count: Int[AnyArray, "*rest"], words: int) -> UInt32[AnyArray, "*rest words"]:
     """Returns packed rows whose first `count` bits are set."""
     xp = namespace(count)

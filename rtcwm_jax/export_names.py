@@ -20,6 +20,7 @@ from rtcwm_jax.masks.df_mask import DenseDF, PaddedSpanMask, Span, StaticSpanMas
 from rtcwm_jax.masks.documents import PaddedDocuments, SegmentDocuments, StaticDocuments
 from rtcwm_jax.masks.from_function import RuleMask, StaticRuleMask
 from rtcwm_jax.masks.run_mask import PaddedRunMask, StaticRunMask
+from rtcwm_jax.masks.selection_within import SelectionWithin
 from rtcwm_jax.masks.window import Window
 from rtcwm_jax.span.packing import PackedSpan, Parts
 from rtcwm_jax.span.parts import PackedSpanMask, ShortConditionsMask
@@ -52,6 +53,7 @@ STORED: dict[Any, str] = {
     RollingCache: "RollingCache sink_k sink_v _recent",
     RuleMask: "RuleMask _choice _tables",
     SegmentDocuments: "SegmentDocuments _opens",
+    SelectionWithin: "SelectionWithin _operands _sign",
     ShortConditionsMask: f"ShortConditionsMask {_STATIC_SPAN} _proxy_chunks",
     Span: f"Span {_SPAN} first_chunk static_sees_first",
     StaticDocuments: "StaticDocuments _lengths",

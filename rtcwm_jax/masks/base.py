@@ -2,7 +2,6 @@
 
 import abc
 import functools
-import warnings
 from collections.abc import Iterator
 from typing import Any, Literal
 
@@ -56,6 +55,10 @@ class Mask(abc.ABC):
         """Yields the masks that this one combines, or itself, each with its depth in the expression."""
         yield self, 0
 
+    def _is_inside(self, other: Any) -> bool:
+        """Says whether `self & other` is known to be `self`, which saves building `other`'s tables twice."""
+        return False
+
     def _with_batch_axis(self) -> "Mask":
         """Restores the batch axis that `vmap` or `scan` over a mask takes off its leaves."""
         return self
@@ -93,12 +96,10 @@ class Mask(abc.ABC):
         return _combine("~", self)
 
     def __bool__(self) -> bool:
-        warnings.warn(
-            "a mask is always true, so `a and b` is just b, `a or b` is just a, and `not a` is False. "
-            "Combine masks with &, | and ~, and test for one with `mask is not None`",
-            stacklevel=2,
+        raise ValueError(
+            "a mask has no truth value, so `and`, `or`, `not` and `if` cannot take one. Combine masks with "
+            "&, | and ~, and test for one with `mask is not None`"
         )
-        return True
 
     def _repr_html_(self) -> str | None:
         if is_traced(self):

@@ -179,6 +179,9 @@ def _as_masks(sign: str, operands: Sequence[Any]) -> list[Mask]:
 def combine(sign: Literal["&", "|", "~"], *operands: Any) -> Mask:
     if not all(isinstance(x, Mask | np.ndarray | jax.Array) for x in operands):
         return NotImplemented  # type: ignore[no-any-return]
+    for inner, outer in (operands, operands[::-1]) if sign == "&" else ():
+        if isinstance(inner, Mask) and inner._is_inside(outer):
+            return inner
     flat: list[Mask] = []
     for mask in _as_masks(sign, operands):
         if not isinstance(mask, Combination) or mask._sign != sign:

@@ -48,6 +48,10 @@ def sample_masks(frame):
             before(n, grid[1])[:, None, None].repeat(2, 1).repeat(grid[0], 2), 128, 64, rows, rows
         )
 
+    def chosen(n):
+        x = before(n, rows)[:, :, None, None].astype(np.float32)
+        return rj.select_blocks(x, x, within=rj.masks.causal(rows))
+
     def span(n):
         return rj.df_mask(n, 3 * frame, 0, 6, geometry=geometry, capacity=rows)
 
@@ -57,6 +61,7 @@ def sample_masks(frame):
         "documents in a capacity": lambda n: rj.masks.documents(lengths(n), capacity=rows),
         "segment_ids": lambda n: rj.masks.documents(segment_ids=before(n, rows)),
         "BlockSelection": selection,
+        "selection within a mask": chosen,
         "array": lambda n: before(n, rows)[:, None, None],
         "combination": lambda n: span(n) & (selection(n) | ~rj.masks.causal(rows)),
     }

@@ -2,7 +2,6 @@
 
 import functools
 import operator
-import warnings
 
 import chex
 import jax
@@ -131,14 +130,6 @@ def test_the_blocks_of_a_selection_show_through():
     assert (np.ones((1, 1, 256, 256), bool) & rj.masks.causal(256))._blocks is None
 
 
-def test_and_warns_that_it_drops_a_mask():
-    a, b = rj.masks.causal(4), rj.masks.documents([2, 2])
-    with pytest.warns(UserWarning, match="Combine masks with &"):
-        assert (a and b) is b
-    with warnings.catch_warnings(action="error"):
-        rj.plot_mask(a & b)
-
-
 CAUSAL = rj.masks.causal(8)
 
 
@@ -149,6 +140,9 @@ CAUSAL = rj.masks.causal(8)
         (lambda: np.ones((1, 1, 1, 7), bool) | CAUSAL, ValueError, "same rows, got 1 x 7 and 8 x 8"),
         (lambda: CAUSAL & np.ones((8, 8), bool), ValueError, "must be 4-D"),
         (lambda: CAUSAL & np.ones((1, 1, 8, 8)), TypeError, "must be boolean, got float64"),
+        (lambda: CAUSAL and CAUSAL, ValueError, "Combine masks with &"),
+        (lambda: CAUSAL or None, ValueError, "mask is not None"),
+        (lambda: not CAUSAL, ValueError, "no truth value"),
         (lambda: CAUSAL & None, TypeError, "unsupported operand"),
         (
             lambda: CAUSAL & np.ones((2, 1, 1, 8), bool) & np.ones((3, 1, 1, 8), bool),

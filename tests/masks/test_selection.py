@@ -1,5 +1,6 @@
 """`select_blocks`, and the two calls that keep the originals' conventions."""
 
+import functools
 import math
 from fractions import Fraction
 
@@ -9,25 +10,35 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from tests.helpers.attention import assert_accurate, both_passes, dense_causal, dense_runs, random_inputs
+from tests.helpers import expressions
+from tests.helpers.attention import assert_accurate, both_passes, dense_causal, random_inputs
+from tests.helpers.expressions import BATCH, HEADS, KV, ROWS
 
 
-def chosen_one_by_one(q, k, budget, block_q, block_kv, pins, touched=True):
+def chosen_one_by_one(q, k, budget, block_q, block_kv, pins=False, pairs=True, offset=None):
     q, k = np.float64(q), np.float64(k).repeat(q.shape[2] // k.shape[2], 2)
-    q_rows, kv_rows = q.shape[1], k.shape[1]
-    keep = np.zeros((len(q), q.shape[2], -(-q_rows // block_q), -(-kv_rows // block_kv)), bool) | pins
+    (batch, q_rows, heads, _), kv_rows = q.shape, k.shape[1]
+    pairs = np.broadcast_to(pairs, (batch, heads, q_rows, kv_rows))
+    offset = kv_rows - q_rows if offset is None else offset
+    keep = np.zeros((batch, heads, -(-q_rows // block_q), -(-kv_rows // block_kv)), bool)
+    key_tile, pins = np.arange(kv_rows) // block_kv, np.broadcast_to(pins, keep.shape)
     for sample, head, tile in np.ndindex(keep.shape[:3]):
+        sees, real_keys = pairs[sample, head], pairs[sample].any((0, 1))
         queries = np.arange(q_rows)[tile * block_q :][:block_q]
-        met = queries + kv_rows - q_rows
-        row = keep[sample, head, tile]
-        row[met[met >= 0] // block_kv] = True
-        candidates = np.broadcast_to(touched, keep.shape[2:])[tile] & ~row
-        mean = q[sample, queries, head].mean(0)
+        real = queries[sees[queries].any(1)]
+        row, shared = keep[sample, head, tile], sees[real].all(0)
+        row[key_tile[sees[real].any(0)]] = True
+        counted = [i for i in real if i + offset < 0 or shared[i + offset]]
+        if not (counted := [i for i in counted if offset == 0 or (sees[i] == shared).all()]):
+            continue
+        mean = q[sample, counted, head].mean(0)
         scores = {
-            j: mean @ k[sample, j * block_kv :, head][:block_kv].mean(0) for j in np.flatnonzero(candidates)
+            j: mean @ k[sample, real_keys & (key_tile == j), head].mean(0)
+            for j in np.flatnonzero(row & ~pins[sample, head, tile])
+            if (shared == real_keys)[key_tile == j].all() and j not in (queries + offset) // block_kv
         }
-        row[sorted(scores, key=lambda j: -scores[j])[: math.ceil(Fraction(budget) * len(scores))]] = True
-    return keep & touched
+        row[sorted(scores, key=lambda j: -scores[j])[math.ceil(Fraction(budget) * len(scores)) :]] = False
+    return keep
 
 
 @pytest.mark.parametrize(
@@ -47,29 +58,58 @@ def test_selection_matches_a_plain_loop(q_rows, kv_rows, budget):
     np.testing.assert_array_equal(selection.keep, chosen_one_by_one(q, k, budget, 16, 8, pins))
 
 
-def test_selecting_within_a_mask_ignores_padding_and_untouched_tiles():
-    q, k, *_ = random_inputs(101, batch=2, heads=2, kv_heads=1, dim=8, dtype=np.float32)
-    lengths, pins = np.array([[50, 51], [20, 41]]), np.arange(13) % 6 == 0
-    within = rj.masks.documents(lengths, capacity=101) & rj.masks.window(101, None, 10)
-    spoiled = (
-        np.where((np.arange(101) < lengths.sum(1)[:, None])[..., None, None], x, np.nan) for x in (q, k)
+select_small = jax.jit(functools.partial(rj.select_blocks, budget=0.3, block_q=12, block_kv=8))
+
+
+@pytest.mark.parametrize(
+    "kinds",
+    [
+        [expressions.frames, expressions.window],
+        [expressions.padded_documents],
+        *(pytest.param([x], marks=pytest.mark.slow) for x in expressions.TRACED[1:]),
+    ],
+    ids=lambda kinds: kinds[0].__name__,
+)
+def test_selecting_within_a_mask_matches_a_plain_loop(kinds):
+    q, k, *_ = random_inputs(ROWS, batch=BATCH, heads=HEADS, kv_heads=1, dim=8, dtype=np.float32)
+    spelled = expressions.expression(np.random.default_rng(1), kinds)
+    padding = (np.arange(ROWS) >= np.reshape(spelled.real, (-1, 1)))[:, :, None, None]
+    pins = np.arange(23) % 6 == 0
+    selection = select_small(*(np.where(padding, np.nan, x) for x in (q, k)), pins=pins, within=spelled.mask)
+    keep = chosen_one_by_one(q, k, "0.3", 12, 8, pins, spelled.dense)
+    np.testing.assert_array_equal(selection.keep, keep)
+    np.testing.assert_array_equal(
+        selection.to_dense(), spelled.dense & keep[:, :, expressions.Q // 12, KV // 8]
     )
-    keep = np.array(
-        rj.select_blocks(*spoiled, budget=0.5, block_q=16, block_kv=8, pins=pins, within=within).keep
-    )
-    for sample, (first, second) in enumerate(lengths):
-        real = first + second
-        pairs = dense_runs([first, second], [first, second], np.eye(2)) & dense_causal(real, real, 10)
-        touched = np.logical_or.reduceat(
-            np.logical_or.reduceat(pairs, range(0, real, 16)), range(0, real, 8), 1
-        )
-        tiles = np.s_[sample, None, :, : touched.shape[0], : touched.shape[1]]
-        own = q[sample, None, :real], k[sample, None, :real]
-        np.testing.assert_array_equal(
-            keep[tiles], chosen_one_by_one(*own, "0.5", 16, 8, pins[: touched.shape[1]], touched)
-        )
-        keep[tiles] = False
-    assert not keep.any()
+
+
+@pytest.mark.parametrize(("q_lengths", "kv_lengths"), [([50, 43], [30, 21]), ([17, 20], [60, 55])])
+def test_later_queries_have_no_say_in_cross_attention(q_lengths, kv_lengths):
+    q, k, *_ = random_inputs(sum(q_lengths), sum(kv_lengths), dim=8, dtype=np.float32)
+    within = rj.run_mask(q_lengths, np.tri(2, dtype=bool), kv_lengths=kv_lengths)
+    later = (np.arange(q.shape[1]) >= q_lengths[0])[:, None, None]
+    first, second = (select_small(x, k, within=within).keep for x in (q, np.where(later, -99 * q, q)))
+    np.testing.assert_array_equal(first, chosen_one_by_one(q, k, "0.3", 12, 8, pairs=within.to_dense()))
+    earlier = np.s_[:, :, : -(-q_lengths[0] // 12)]
+    np.testing.assert_array_equal(first[earlier], second[earlier])
+
+
+def test_a_selection_holds_its_mask_once():
+    x, causal = np.ones((2, 8, 1, 4), np.float32), rj.masks.causal(8)
+
+    def check(lengths):
+        for within in (causal & ~rj.masks.window(8, 2), rj.masks.documents(lengths, capacity=8)):
+            selection = rj.select_blocks(x, x, within=within)
+            assert isinstance(selection, rj.BlockSelection) and (selection.block_q, selection.seq_kv) == (
+                128,
+                8,
+            )
+            assert selection & within is selection and within & selection is selection
+            assert selection & ~within is not selection and selection | within is not selection
+        rebuilt = jax.tree.map(lambda x: x, rj.select_blocks(x, x, within=causal))
+        assert rebuilt & rj.masks.causal(8) is rebuilt
+
+    jax.eval_shape(check, np.array([3, 4]))
 
 
 def test_keys_that_an_array_hides_have_no_say_in_a_selection():

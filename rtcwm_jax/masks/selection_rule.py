@@ -1,0 +1,140 @@
+"""The steps of `select_blocks`' rule, for any caller that chooses tiles from q and k.
+
+A query tile shares one choice, so only what all its rows may see can have a say in it. Its mean is over the
+rows that all of them see, and it ranks only the key tiles that all of them see whole. It keeps every other
+tile that it touches. A query that sees no key, and a key that no query sees, are padding and do not count.
+"""
+
+import math
+import numbers
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Float32, Int32
+
+from pallas_kernels import bits
+from pallas_kernels.bits import WORD, AnyArray, namespace
+from pallas_kernels.operands import pad_rows
+from pallas_kernels.tables import EMPTY, TileMap
+from rtcwm_jax.masks.tables.layout import TileFlags
+
+Means = Float32[Array, "batch tiles heads dim"]
+Scores = Float32[Array, "batch heads q_tiles kv_tiles"]
+
+
+class Eligible(NamedTuple):
+    """What a mask lets a selection use. Batch and heads may be 1. A static mask gives NumPy arrays.
+
+    Attributes:
+        touched: the tiles with an allowed pair.
+        ranked: those of them that may be dropped.
+        queries, keys: the rows that count in their tile's mean.
+    """
+
+    touched: TileFlags
+    ranked: TileFlags
+    queries: Bool[AnyArray, "batch q_rows heads"]
+    keys: Bool[AnyArray, "batch kv_rows 1"]
+
+    @classmethod
+    def of(cls, tiles: TileMap, q_rows: int, kv_rows: int, diagonal: Int32[AnyArray, " batch"]) -> "Eligible":
+        """Reads a mask's table at the selection's block size. Query i's own key is i + `diagonal`."""
+        xp = namespace(tiles.mask_index, tiles.partial_masks, diagonal)
+        masks, index = xp.asarray(tiles.partial_masks), xp.asarray(tiles.mask_index)
+        batch, heads, q_tiles, _ = index.shape
+        sample = np.arange(len(masks))[:, None, None, None]
+
+        # These are worked out once for each partial mask, so no step takes a bit for every pair.
+        sees_any = (masks != 0).any(3, keepdims=True)
+        common = ~bits.union(xp.where(sees_any, ~masks, 0), 2) & bits.union(masks, 2)
+        sees_more = bits.pack((masks & ~common[:, :, None] != 0).any(3))[sample, index]
+        seeing = bits.pack(sees_any[..., 0])[sample, index]
+
+        real_queries, real_keys = (
+            bits.union(seeing, 3),
+            bits.union(bits.union(masks, 2)[sample, index], (1, 2)),
+        )
+        by_all = (seeing == real_queries[:, :, :, None]).all(4, keepdims=True)
+        shared = xp.where(by_all, common[sample, index], 0)
+        sees_more = bits.union(xp.where(by_all, sees_more, seeing), 3)
+
+        offset = diagonal[:, None, None, None]
+        own = xp.arange(q_tiles * tiles.block_q, dtype=np.int32).reshape(q_tiles, -1) + offset
+        own_tile, column = xp.divmod(own.clip(0, kv_rows - 1), tiles.block_kv)
+        word = xp.take_along_axis(
+            shared.reshape(batch, heads, q_tiles, -1), own_tile * shared.shape[4] + column // WORD, axis=3
+        )
+        is_seen = (word >> (column % WORD).astype(np.uint32) & 1 == 1) | (own < 0)
+        # Queries and keys of different lengths may be different tokens. A query that sees more than the
+        # others in its tile may then be a later one, or another document's.
+        is_seen &= (offset == 0) | ~bits.unpack(sees_more, tiles.block_q)
+        queries = is_seen & bits.unpack(real_queries, tiles.block_q)
+
+        touched, whole = index != EMPTY, (shared == real_keys[:, None, None]).all(4)
+        return cls(
+            touched,
+            touched & whole & queries.any(3, keepdims=True),
+            queries.reshape(batch, heads, -1)[..., :q_rows].swapaxes(1, 2),
+            bits.unpack(real_keys, tiles.block_kv).reshape(batch, -1, 1)[:, :kv_rows],
+        )
+
+
+def checked_budget(budget: Any) -> float:
+    if not isinstance(budget, numbers.Real) or not 0 <= float(budget) <= 1:
+        raise ValueError(f"budget must be a Python number from 0 to 1, got {budget!r}")
+    return float(budget)
+
+
+def block_means(
+    x: Float[Array, "batch rows heads dim"], block: int, counted: Bool[AnyArray, "#batch #rows #heads"]
+) -> Means:
+    """Returns the mean of each tile's `counted` rows, or 0 if it has none. The others may hold NaN."""
+    block = min(block, x.shape[1])
+    counted = jnp.broadcast_to(counted, (len(counted), x.shape[1], counted.shape[2]))[..., None]
+
+    def sums(x: Array) -> Array:
+        return pad_rows(x, block).reshape(len(x), -1, block, *x.shape[2:]).sum(2, dtype=jnp.float32)
+
+    return sums(jnp.where(counted, x, 0)) / jnp.maximum(sums(counted.astype(np.float32)), 1)
+
+
+def block_scores(queries: Means, keys: Means) -> Scores:
+    keys = jnp.repeat(keys, queries.shape[2] // keys.shape[2], axis=2)
+    return jnp.einsum("bqhd,bkhd->bhqk", queries, keys, precision="highest")
+
+
+def on_diagonal(
+    grid: tuple[int, ...], blocks: tuple[int, int], q_rows: AnyArray, diagonal: Int32[AnyArray, " batch"]
+) -> TileFlags:
+    """Flags the tiles of a `grid` that hold the own key of one of the first `q_rows` [batch] queries."""
+    q_starts, kv_starts = (jnp.arange(n, dtype=np.int32) * x for n, x in zip(grid, blocks, strict=True))
+    first, end = (
+        (jnp.minimum(q_starts + step, q_rows[:, None]) + diagonal[:, None])[:, None, :, None]
+        for step in (0, blocks[0])
+    )
+    return (first < kv_starts + blocks[1]) & (kv_starts < end)
+
+
+def best_of(scores: Scores, candidates: TileFlags, budget: float) -> TileFlags:
+    """Flags the `ceil(budget * their number)` best of each row's candidates. Ties go to the earlier one."""
+    # As a fraction, 0.3 of 10 candidates is 3; in floating point it could round up to 4.
+    share = Fraction(budget).limit_denominator(10**6) or Fraction(budget)
+    quotas = jnp.array([math.ceil(share * count) for count in range(scores.shape[3] + 1)], jnp.int32)
+    quota = quotas[candidates.sum(3, keepdims=True)]
+    cost = jnp.where(candidates, jnp.nan_to_num(-scores, nan=np.finfo(np.float32).max), jnp.inf)
+    # The sort and the comparisons must read the same bits, so XLA may not compute them twice.
+    cost, tile = lax.optimization_barrier(cost), lax.broadcasted_iota(np.int32, scores.shape, 3)
+    last_cost, last_tile = (
+        jnp.take_along_axis(x, jnp.maximum(quota - 1, 0), axis=3, mode="clip")
+        for x in lax.sort((cost, tile), num_keys=1)
+    )
+    return (quota > 0) & ((cost < last_cost) | (cost == last_cost) & (tile <= last_tile))
+
+
+def choose(scores: Scores, eligible: Eligible, forced: TileFlags, budget: float) -> TileFlags:
+    """Keeps the touched tiles that are `forced` or cannot be ranked, and the best of the others."""
+    candidates = eligible.ranked & ~forced
+    return eligible.touched & ~candidates | best_of(scores, candidates, budget)
