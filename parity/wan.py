@@ -145,8 +145,8 @@ def _replay(check: LayerCheck) -> dict[str, tuple[Any, Any]]:
     if gradients is not None:
         recorded = dict(case["gradients"])
         pairs["x"] = gradients[1], recorded.pop("x")
-        for name, (parameter, _) in nnx.merge(graph, gradients[0])._torch_parameters().items():
-            pairs[name] = parameter[...], recorded[name].T.reshape(parameter.shape)
+        for name, weight in nnx.merge(graph, gradients[0])._torch_weights().items():
+            pairs[name] = weight.read(), recorded[name]
     return pairs
 
 

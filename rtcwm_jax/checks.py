@@ -1,6 +1,7 @@
 """Checks of sizes and lengths, with errors that name the argument, what was expected and what came."""
 
 import contextlib
+import math
 import numbers
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -87,6 +88,12 @@ def flags(name: str, value: Any, traced_numbers: bool = False) -> AnyArray:
     if is_traced(array) and not traced_numbers:
         raise TypeError(f"{name} must be boolean when traced, got {array.dtype}; {remedy}, else `mask != 0`")
     return array
+
+
+def finite(name: str, value: Any) -> float:
+    if not (isinstance(value, numbers.Real) and math.isfinite(value)):
+        raise ValueError(f"{name} must be a finite number, got {value!r}")
+    return float(value)
 
 
 def static_int(name: str, value: Any, lowest: int = 0, highest: int = MAX_ROWS, remedy: str = "") -> int:

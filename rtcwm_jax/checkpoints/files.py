@@ -52,6 +52,19 @@ _SAFETENSORS_PACKED_BITS = {"F4": 4, "F6_E2M3": 6, "F6_E3M2": 6}
 _BIG_ENDIAN = "saved on a big-endian machine: load it with torch and save it again on this one"
 
 
+class _MappedFile(mmap.mmap):
+    """A read-only mapping of our own, whose pages can be dropped since the file still has them."""
+
+
+def release_pages(array: np.ndarray) -> None:
+    """Drops from memory the pages of the file that `array` is a view of, if it is one."""
+    owner: Any = array
+    while isinstance(owner, np.ndarray | memoryview):
+        owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    if isinstance(owner, _MappedFile) and hasattr(mmap, "MADV_DONTNEED"):
+        owner.madvise(mmap.MADV_DONTNEED)
+
+
 def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder"] = "raise") -> Any:
     """Reads a `torch.save` or safetensors file into the same tree of NumPy arrays, without torch.
 
@@ -71,7 +84,7 @@ def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder
     placeholders = unknown == "placeholder"
     with open(path, "rb") as file:
         is_large = os.fstat(file.fileno()).st_size >= MAP_FROM_BYTES
-        content = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
+        content = _MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
         data = np.frombuffer(content, np.uint8)
         # Neither stream allocates a declared length before it knows that the bytes are there.
         stream = io.BytesIO(content) if isinstance(content, bytes) else cast(BinaryIO, content)

@@ -1,62 +1,134 @@
-"""Takes one layer's weights from a torch state dict."""
+"""A network's weights by their native keys, whichever names and number format its file has."""
 
+import re
 from collections.abc import Mapping
-from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from flax import nnx
+
+from rtcwm_jax.checkpoints.diffusers_names import NATIVE, NameTable, Spelling
+from rtcwm_jax.checkpoints.files import release_pages
+from rtcwm_jax.checkpoints.state_dicts import Source, float_tensor, is_adapter_key, select, some, unwrapped
+
+Shape = tuple[int, ...]
+
+_SCALES = (".scale_weight", ".weight_scale")
+# Float8 files have these for float8 matmuls. They say nothing of the weights' values.
+_FLOAT8_NOTES = re.compile(r"scaled_fp8|.*\.(scale_input|input_scale|comfy_quant)")
+_KINDS_WE_LACK = {
+    r"\b(k_img|v_img|img_emb|add_k_proj|add_v_proj|image_embedder)\b|_[kv]_img\b": (
+        "is for image-to-video, whose image attention is not built here: use a text-to-video one"
+    ),
+    r"dora_scale|lora_magnitude_vector": (
+        "has a DoRA adapter, which is not a sum of weights: merge it with PEFT, and load the merged weights"
+    ),
+    r"adaln_t_table": (
+        "has a pruned AdaLN, which is approximate: use the full file, whose AdaLN can be folded as it loads"
+    ),
+}
 
 
-def check_prefix(prefix: Any) -> None:
-    if not isinstance(prefix, str):
-        raise TypeError(f"prefix must be a string, got {prefix!r}")
+def refuse_other_kinds(keys: list[str]) -> None:
+    """Names the kind of file, if keys that have no place tell it."""
+    for pattern, reason in _KINDS_WE_LACK.items():
+        if found := [key for key in keys if re.search(pattern, key)]:
+            raise ValueError(f"the checkpoint {reason}. Its keys include {some(found)}")
 
 
-def keys_under(state_dict: Any, prefix: str) -> set[Any]:
-    check_prefix(prefix)
-    if not isinstance(state_dict, Mapping):
-        raise TypeError(f"state_dict must map names to arrays, got {type(state_dict).__name__}")
-    return {key for key in state_dict if str(key).startswith(prefix)}
+class StoredWeights:
+    """One network of a checkpoint. A tensor's bytes are only touched by `read`."""
 
+    def __init__(self, source: Source, prefix: str, network: str | None, diffusers: NameTable) -> None:
+        self._prefix, self._tables = prefix, (NATIVE, diffusers)
+        self._tensors = select(source, prefix, network)
 
-def float_weight(state_dict: Mapping[str, Any], key: str) -> np.ndarray:
-    weight = np.asarray(state_dict[key])
-    if weight.dtype not in (jnp.bfloat16, np.float16, np.float32, np.float64):
-        raise TypeError(f"{key} must hold floats of 16 bits or more, got {weight.dtype}")
-    return weight
+    def __contains__(self, native: str) -> bool:
+        return self._spelling(native) is not None
 
+    @property
+    def file_keys(self) -> list[str]:
+        return [key for key, _ in self._tensors.values()]
 
-def assign(parameter: nnx.Variable, values: Any) -> None:
-    """Gives `parameter` new values, in its own shape, dtype and sharding."""
-    old = parameter.get_value()
-    new = values.reshape(old.shape).astype(old.dtype)
-    if not isinstance(old, jax.core.Tracer):
-        sharding = old.sharding if getattr(old, "committed", True) else None
-        # It came from `eval_shape` on a mesh.
-        if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
-            sharding = old.sharding.spec
-        new = jax.device_put(new, sharding)
-    parameter.set_value(new)
+    def has_native_name(self, native: str) -> bool:
+        return unwrapped(native) in self._tensors
 
+    def shape(self, native: str) -> Shape:
+        if (spelling := self._spelling(native)) is None:
+            raise ValueError(f"the checkpoint lacks {native}; it has {some(self.file_keys)}")
+        shape = np.shape(self._tensors[spelling.names[0]][1])
+        return (shape[0] * len(spelling.names), *shape[1:]) if shape else shape
 
-def load(
-    state_dict: Any, prefix: str, parameters: Mapping[str, tuple[nnx.Variable, tuple[int, ...]]]
-) -> None:
-    """Fills all of `parameters`, or none on an error. It maps torch names to (parameter, torch shape)."""
-    found = keys_under(state_dict, prefix)
-    targets = {prefix + name: target for name, target in parameters.items()}
-    if found != set(targets):
-        missing, unused = sorted(set(targets) - found), sorted(map(str, found - set(targets)))
-        hint = ". An adapter goes to load_lora" if any("lora_" in str(key) for key in state_dict) else ""
-        raise ValueError(
-            f"state_dict must hold one layer's weights under prefix={prefix!r}; it lacks {missing}, "
-            f"and has {len(unused)} keys there that the layer has no place for: {unused[:8]}{hint}"
-        )
-    weights = {key: float_weight(state_dict, key) for key in targets}
-    for key, (_, shape) in targets.items():
-        if weights[key].shape != shape:
-            raise ValueError(f"{key} must have shape {shape}, got {weights[key].shape}")
-    for key, (parameter, _) in targets.items():
-        assign(parameter, weights[key].T)
+    def check(self, shapes: Mapping[str, Shape]) -> None:
+        """Raises unless the file holds exactly these weights, so that no later `read` fails."""
+        spellings = {native: self._spelling(native) for native in shapes}
+        used = {name for spelling in spellings.values() if spelling for name in spelling.names}
+        used |= {scale for name in used for scale in self._scales(name)[:1]}
+        unused = [
+            key
+            for name, (key, _) in self._tensors.items()
+            if not (name in used or _FLOAT8_NOTES.fullmatch(name))
+        ]
+        if unused or not all(spellings.values()):
+            refuse_other_kinds(unused)
+            raise ValueError(self._mismatch(spellings, unused))
+        scaled = {}
+        for native, spelling in spellings.items():
+            assert spelling is not None
+            for name in spelling.names:
+                key, tensor = self._tensors[name]
+                tensor, shape = float_tensor(key, tensor), spelling.part_shape(shapes[native])
+                if tensor.shape != shape:
+                    raise ValueError(f"{key} must have shape {shape}, got {tensor.shape}")
+                has_scale = self._scale(name) is not None
+                if tensor.itemsize == 1 and tensor.ndim == 2:
+                    scaled[key] = has_scale
+        if len(set(scaled.values())) > 1:
+            lacking = [key for key in scaled if not scaled[key]]
+            raise ValueError(f"some float8 weights have a scale, but not {some(lacking)}")
+
+    def read(self, native: str) -> np.ndarray:
+        """Returns a weight in its native layout. It may be a view of the file."""
+        spelling = self._spelling(native)
+        assert spelling is not None
+        parts = []
+        for name in spelling.names:
+            tensor, scale = np.asarray(self._tensors[name][1]), self._scale(name)
+            release_pages(tensor)  # Otherwise all that was read so far counts as the process's memory.
+            parts.append(tensor if scale is None else tensor.astype(np.float32) * scale)
+        return spelling.join(parts)
+
+    def _spelling(self, native: str) -> Spelling | None:
+        for table in self._tables:
+            spelling = table.spell(unwrapped(native))
+            if all(name in self._tensors for name in spelling.names):
+                return spelling
+        return None
+
+    def _scales(self, name: str) -> list[str]:
+        stem = name.removesuffix(".weight")
+        return [stem + end for end in _SCALES if stem != name and stem + end in self._tensors]
+
+    def _scale(self, name: str) -> np.ndarray | None:
+        if not (names := self._scales(name)):
+            return None
+        key, value = self._tensors[names[0]]
+        scale, shape = float_tensor(key, value).astype(np.float32), np.shape(self._tensors[name][1])
+        by_rows = scale.shape[:1] == shape[:1] and scale.size == shape[0]
+        if not (scale.size == 1 or by_rows) or not np.isfinite(scale).all():
+            raise ValueError(f"{key} must be one finite number, or one for each row, got shape {scale.shape}")
+        return scale.reshape(-1, *[1] * (len(shape) - 1))
+
+    def _mismatch(self, spellings: Mapping[str, Spelling | None], unused: list[str]) -> str:
+        renamed = any(spelling and spelling.names != (native,) for native, spelling in spellings.items())
+        missing = [
+            self._prefix + name
+            for native, spelling in spellings.items()
+            for name in (() if spelling else self._tables[renamed].spell(native).names)
+            if name not in self._tensors
+        ]
+        faults = [f"lacks {some(missing)}"] if missing else []
+        if unused:
+            faults.append(f"has {len(unused)} keys that the module has no place for: {some(unused)}")
+        else:
+            faults.append(f"has {some(self.file_keys)}")
+        hint = ". An adapter goes to load_lora" if any(map(is_adapter_key, unused)) else ""
+        return f"under prefix={self._prefix!r}, the checkpoint {', and '.join(faults)}{hint}"

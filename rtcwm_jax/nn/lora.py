@@ -1,105 +1,155 @@
-"""A low-rank adapter of one projection, and the files that the original keeps adapters in."""
+"""What an adapter keeps in a module: each weight's change, and whether it is in use."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 from jax import lax
+from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.bits import AnyArray
-from rtcwm_jax.checkpoints.torch_weights import float_weight, keys_under
-from rtcwm_jax.sharding.placement import explicit_sharding, sharded_like
+from rtcwm_jax.checkpoints.torch_weights import Shape
+from rtcwm_jax.nn.torch_names import features, sharding_of
+from rtcwm_jax.sharding.placement import explicit_sharding
 
-_DOWN, _UP, _ALPHA = ".lora_down.weight", ".lora_up.weight", ".alpha"
-_PEFT_HINT = (
-    ". This looks like PEFT's, whose files lack the alpha: rename lora_A to lora_down and lora_B to lora_up, "
-    "and add the lora_alpha of its config as each .alpha"
-)
-
-Weights = tuple[np.ndarray, np.ndarray, float]  # These are down [in, rank], up [rank, out], and alpha.
+Multiplier = Float32[Array, "*layers"]
 
 
 class LoRAAlpha(nnx.Variable):
     """An adapter's alpha, which is stored with it but not trained."""
 
 
+class LoRAChoice(nnx.Variable):
+    """An adapter's multiplier, filling [*layers, 1 + the module's adapters in use, 1 + whether it is one].
+
+    The choice must be static under `jit`, so that idle adapters cost nothing, and yet be restored from any
+    checkpoint of arrays. Only an array's shape is both. An idle adapter's multiplier is for merging it.
+    """
+
+    @classmethod
+    def of(cls, multiplier: Any, stack: Shape, count: int, in_use: bool) -> "LoRAChoice":
+        # Orbax restores a NumPy array in the shape that was stored, where it would refuse a JAX array.
+        numpy: Any = np if isinstance(multiplier, float | np.generic | np.ndarray) else jnp
+        shape = (*stack, 1 + count, 1 + in_use)
+        return cls(numpy.full(shape, numpy.asarray(multiplier)[..., None, None], np.float32))
+
+    @property
+    def count(self) -> int:
+        return self.shape[-2] - 1
+
+    @property
+    def in_use(self) -> bool:
+        return self.shape[-1] > 1
+
+    @property
+    def multiplier(self) -> Multiplier:
+        return self.get_value()[..., 0, 0]
+
+
+def _padded_spec(sharding: NamedSharding, ndim: int) -> tuple[Any, ...]:
+    return (*sharding.spec, *[None] * (ndim - len(sharding.spec)))
+
+
+def _place(variable: nnx.Variable, sharding: Any) -> None:
+    value = variable.get_value()
+    if isinstance(value, jax.ShapeDtypeStruct):
+        variable.set_value(value.update(sharding=sharding))
+    elif sharding is not None and isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):
+        variable.set_value(jax.sharding.reshard(value, sharding))
+    else:
+        variable.set_value(jax.device_put(value, sharding))
+
+
+def _times(values: Array, multiplier: Multiplier) -> Array:
+    new_axes = range(multiplier.ndim, values.ndim)
+    return values * lax.expand_dims(lax.stop_gradient(multiplier), new_axes)
+
+
+def add_product(y: Array, x: Array, matrix: Array, axes: int) -> Array:
+    product = jnp.tensordot(
+        x.astype(y.dtype), matrix.astype(y.dtype), axes, out_sharding=explicit_sharding(y)
+    )
+    return y + product
+
+
 class LowRank(nnx.Module):
-    """Adds `alpha / rank * x @ down @ up` to a projection. It is float32, whatever the projection stores."""
+    """Adds `alpha / rank * x @ down @ up` to a linear. It is float32, whatever the linear stores."""
 
     def __init__(
         self,
-        down: Float[AnyArray, "*layers inputs rank"],
-        up: Float[AnyArray, "*layers rank outputs"],
-        alpha: float,
+        down: Float32[AnyArray, "*layers inputs rank"],
+        up: Float32[AnyArray, "*layers rank outputs"],
+        alpha: Float32[AnyArray, "*layers"],
     ) -> None:
-        self.down = nnx.LoRAParam(jnp.asarray(down, jnp.float32))
-        self.up = nnx.LoRAParam(jnp.asarray(up, jnp.float32))
-        self.alpha = LoRAAlpha(jnp.full(down.shape[:-2], alpha, jnp.float32))
+        self.down, self.up, self.alpha = nnx.LoRAParam(down), nnx.LoRAParam(up), LoRAAlpha(alpha)
 
     @property
     def rank(self) -> int:
         return self.down.shape[-1]
 
-    def _scaled_up(self, multiplier: float) -> Float32[Array, "*layers rank outputs"]:
-        alpha = lax.stop_gradient(self.alpha[...])[..., None, None]
-        return self.up[...] * (alpha * (multiplier / self.rank))
+    def place(self, linear: Any) -> None:
+        """Splits `down` over the mesh axes of the kernel's inputs, and `up` over those of its outputs."""
+        kernel, depth = linear.kernel.get_value(), self.alpha.ndim
+        shardings = [sharding := sharding_of(kernel)] * 3
+        if isinstance(sharding, NamedSharding):
+            spec, middle = _padded_spec(sharding, kernel.ndim), depth + len(features(linear)[0])
+            stack = spec[:depth]
+            inputs, outputs = (tuple(jax.tree.leaves(x)) or None for x in (spec[depth:middle], spec[middle:]))
+            specs = P(*stack, inputs, None), P(*stack, None, outputs), P(*stack)
+            shardings = [sharding.update(spec=each) for each in specs]
+        for variable, each in zip((self.down, self.up, self.alpha), shardings, strict=True):
+            _place(variable, each)
 
-    def added(self, x: Array, y: Array, multiplier: float) -> Array:
-        """Adds the adapter's output for `x` to `y`, which is the projection's."""
-        down = self.down[...].astype(y.dtype).reshape(*x.shape[2:], self.rank)
-        up = self._scaled_up(multiplier).astype(y.dtype).reshape(self.rank, *y.shape[2:])
-        sharding = explicit_sharding(y)
-        by_rows = sharding and sharding.update(spec=P(*sharding.spec[:2]))
-        low = jnp.tensordot(x.astype(y.dtype), down, x.ndim - 2, out_sharding=by_rows)
-        return y + jnp.tensordot(low, up, 1, out_sharding=sharding)
+    def _scaled_up(self, multiplier: Multiplier) -> Float32[Array, "*layers rank outputs"]:
+        return _times(self.up[...], self.alpha[...] * (multiplier / self.rank))
 
-    def merged(self, kernel: Array, multiplier: float) -> Array:
-        change = jnp.matmul(self.down[...], self._scaled_up(multiplier), precision="highest")
-        change = sharded_like(change.reshape(kernel.shape), kernel)
-        return (kernel.astype(jnp.float32) + change).astype(kernel.dtype)
-
-    def to_torch(self, name: str) -> dict[str, np.ndarray]:
-        # safetensors ignores an array's strides, so a transposed view would come back scrambled.
-        down, up = (np.array(np.asarray(half[...]).T, order="C") for half in (self.down, self.up))
-        return {name + _DOWN: down, name + _UP: up, name + _ALPHA: np.array(self.alpha[...])}
-
-
-def _read_one(state_dict: Mapping[str, Any], name: str, inputs: int, outputs: int) -> Weights:
-    if missing := [name + half for half in (_DOWN, _UP) if name + half not in state_dict]:
-        raise ValueError(f"state_dict has part of the adapter of {name}, but lacks {missing}")
-    down, up = (float_weight(state_dict, name + half) for half in (_DOWN, _UP))
-    if down.ndim != 2 or down.shape[1] != inputs or not down.size:
-        raise ValueError(f"{name + _DOWN} must have shape (rank, {inputs}), got {down.shape}")
-    if up.ndim != 2 or up.shape[0] != outputs:
-        raise ValueError(f"{name + _UP} must have shape ({outputs}, rank), got {up.shape}")
-    rank = len(down)
-    if up.shape[1] != rank:
-        raise ValueError(f"{name + _DOWN} has rank {rank}, but {name + _UP} has rank {up.shape[1]}")
-    alpha = np.asarray(state_dict.get(name + _ALPHA, 0))
-    if alpha.size != 1 or alpha.dtype.kind in "OUSc" or not math.isfinite(alpha.item()):
-        raise ValueError(f"{name + _ALPHA} must be one finite number, got {alpha!r}")
-    return down.T, up.T, float(alpha.item()) or rank
-
-
-def read_adapter(state_dict: Any, prefix: str, sizes: Mapping[str, tuple[int, int]]) -> dict[str, Weights]:
-    """Reads the weights of each adapted projection. `sizes` has each one's input and output features."""
-    found = keys_under(state_dict, prefix)
-    known = {prefix + name + suffix: name for name in sizes for suffix in (_DOWN, _UP, _ALPHA)}
-    if not found:
-        raise ValueError(
-            f"state_dict has no key under prefix={prefix!r}; its first are {list(state_dict)[:3]}"
+    def added(self, linear: Any, x: Array, y: Array, multiplier: Multiplier) -> Array:
+        """Adds the adapter's output for `x` to `y`, which is the linear's."""
+        (inputs, outputs), kernel = features(linear), linear.kernel.get_value()
+        for_down = for_up = by_rows = None
+        if sharding := explicit_sharding(kernel):
+            spec = _padded_spec(sharding, kernel.ndim)
+            for_down = sharding.update(spec=P(*spec[: len(inputs)], None))
+            for_up = sharding.update(spec=P(None, *spec[len(inputs) :]))
+        if sharding := explicit_sharding(y):
+            by_rows = sharding.update(spec=P(*sharding.spec[: y.ndim - len(outputs)]))
+        down = self.down[...].astype(y.dtype).reshape(*inputs, self.rank, out_sharding=for_down)
+        up = self._scaled_up(multiplier).astype(y.dtype).reshape(self.rank, *outputs, out_sharding=for_up)
+        return add_product(
+            y, jnp.tensordot(x.astype(y.dtype), down, len(inputs), out_sharding=by_rows), up, 1
         )
-    if unknown := sorted(map(str, found - known.keys())):
-        hint = _PEFT_HINT if any(".lora_A." in key for key in unknown) else ""
-        raise ValueError(
-            f"state_dict has {len(unknown)} keys under prefix={prefix!r} that are no part of an adapter: "
-            f"{unknown[:8]}. After the prefix come one of {list(sizes)} and one of {[_DOWN, _UP, _ALPHA]}"
-            + hint
-        )
-    adapted = {known[key] for key in found}
-    return {name: _read_one(state_dict, prefix + name, *sizes[name]) for name in sizes if name in adapted}
+
+    def change(self, kernel: Array, multiplier: Multiplier) -> Array:
+        product = jnp.matmul(self.down[...], self._scaled_up(multiplier), precision="highest")
+        return product.reshape(kernel.shape, out_sharding=explicit_sharding(kernel))
+
+
+class Difference(nnx.Module):
+    """Adds a whole array to a weight, as a file's `.diff` and `.diff_b` do. It is float32."""
+
+    def __init__(self, diff: Float32[AnyArray, "..."]) -> None:
+        self.diff = nnx.LoRAParam(diff)
+
+    def place(self, weight: nnx.Variable) -> None:
+        _place(self.diff, sharding_of(weight.get_value()))
+
+    def change(self, weight: Float[Array, "..."], multiplier: Multiplier) -> Array:
+        scaled, sharding = _times(self.diff[...], multiplier), explicit_sharding(weight)
+        return scaled if sharding is None else jax.sharding.reshard(scaled, sharding)
+
+
+def random_low_rank(linear: Any, adapted: np.ndarray, rank: int, alpha: float, key: Array) -> LowRank:
+    """Starts an adapter as torch does. Layers of a stack that are not `adapted` get zeros, which stay."""
+    (inputs, outputs), stack = map(math.prod, features(linear)), adapted.shape
+    bound = inputs**-0.5
+    down = jax.random.uniform(key, (*stack, inputs, rank), jnp.float32, -bound, bound)
+    return LowRank(
+        down if adapted.all() else jnp.where(adapted[..., None, None], down, 0),
+        np.zeros((*stack, rank, outputs), np.float32),
+        np.full(stack, alpha, np.float32),
+    )

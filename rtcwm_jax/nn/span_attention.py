@@ -13,8 +13,9 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
+from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.geometry import DUV, VIDEO, Geometry, check_chunk_role
-from rtcwm_jax.nn.layer import AXES, DEFAULT_INIT, Activations, AttentionLayer, Positions, finite
+from rtcwm_jax.nn.layer import AXES, DEFAULT_INIT, Activations, AttentionLayer, Positions
 from rtcwm_jax.nn.rope import Rope
 from rtcwm_jax.sharding.placement import sharded_as_cache
 from rtcwm_jax.span.parts import close_gap, given_proxy_chunks, part_sizes, split_parts
@@ -72,8 +73,13 @@ class SpanAttention(AttentionLayer):
     CHECKPOINT_VERSION = 1
 
     _NORM_EPSILON = 1e-5
-    _PROJECTIONS: ClassVar = {"qkv_proj": "qkv", "out_proj": "out"}
-    _GAINS = ("q_norm", "k_norm")
+    TORCH_NAMES: ClassVar = {
+        "qkv_proj": "qkv",
+        "out_proj": "out",
+        "q_norm.weight": "q_gain",
+        "k_norm.weight": "k_gain",
+    }
+    DIFFUSERS_NAMES = diffusers_names.H3
 
     def __init__(
         self,
@@ -97,7 +103,7 @@ class SpanAttention(AttentionLayer):
         self.head_dim = checks.static_int("head_dim", head_dim, 1)
         rope = _checked_rope(self.head_dim, rope_dims, rope_frequencies)
         super().__init__(features, rope, backend, sharding, reproducible)
-        self.chunk_time = None if chunk_time is None else finite("chunk_time", chunk_time)
+        self.chunk_time = None if chunk_time is None else checks.finite("chunk_time", chunk_time)
 
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "kernel_init": kernel_init}
         per_row = (self.heads, self.head_dim)
@@ -186,7 +192,7 @@ class SpanAttention(AttentionLayer):
         return self._output(cache.attend(q, k, v, role=role, **self._options), x), (k, v)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:
-        q, k, v = jnp.unstack(self._project("qkv", x), axis=2)
+        q, k, v = jnp.unstack(self.linear("qkv", x), axis=2)
         return q, k, v
 
     def _chunk_time(self, geometry: Geometry) -> float:

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
+from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.nn.layer import DEFAULT_INIT, Activations, AttentionLayer, Positions
 from rtcwm_jax.nn.rope import Rope
 from rtcwm_jax.streaming.rolling_cache import RollingCache, Sees
@@ -38,8 +39,11 @@ class WanAttention(AttentionLayer):
     CHECKPOINT_VERSION = 1
 
     _NORM_EPSILON = 1e-6
-    _PROJECTIONS: ClassVar = {"q": "q", "k": "k", "v": "v", "o": "out"}
-    _GAINS = ("norm_q", "norm_k")
+    TORCH_NAMES: ClassVar = {
+        **{"q": "q", "k": "k", "v": "v", "o": "out"},
+        **{"norm_q.weight": "q_gain", "norm_k.weight": "k_gain"},
+    }
+    DIFFUSERS_NAMES = diffusers_names.WAN
 
     def __init__(
         self,
@@ -94,4 +98,4 @@ class WanAttention(AttentionLayer):
         return self._output(cache.attend(q, k, v, sees=sees, **self._options), x), (k, v)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:
-        return self._project("q", x), self._project("k", x), self._project("v", x)
+        return self.linear("q", x), self.linear("k", x), self.linear("v", x)
