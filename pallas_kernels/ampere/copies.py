@@ -1,4 +1,4 @@
-"""Copies of tiles between global and shared memory, by `cp.async`, or by TMA on the chips that have it.
+"""Copies of tiles between global and shared memory, by `cp.async`, or by TMA on the chips where it pays.
 
 Both read zeros in place of padding and of rows past an array's end, and write nothing past its end. The whole
 CTA takes part in starting each copy and in waiting for it.
@@ -76,25 +76,28 @@ class Copies(abc.ABC):
         """Copies a tile that the CTA has written from shared memory to global memory."""
 
     def sync(self) -> None:
-        """Waits for every warp of the CTA."""
+        """Waits for every warp of the CTA.
+
+        The warpgroups may arrive from different branches, for which PTX defines `barrier` but not `bar`.
+        """
         if interpreting():
             plgpu.barrier_arrive(self._sync_barrier)
             plgpu.barrier_wait(self._sync_barrier)
         else:
-            ptx.inlined(lambda: lanes.run(["bar.sync 0"]))
+            ptx.inlined(lambda: lanes.run(["barrier.sync 0"]))
 
     def signal_p_written(self) -> None:
         """Lets the other warpgroup past `wait_for_p`, without waiting for it."""
         if interpreting():
             plgpu.barrier_arrive(self._p_written)
         else:
-            ptx.inlined(lambda: lanes.run([f"bar.arrive {_P_WRITTEN}, {2 * WARPGROUP}"]))
+            ptx.inlined(lambda: lanes.run([f"barrier.arrive {_P_WRITTEN}, {2 * WARPGROUP}"]))
 
     def wait_for_p(self) -> None:
         if interpreting():
             plgpu.barrier_wait(self._p_written)
         else:
-            ptx.inlined(lambda: lanes.run([f"bar.sync {_P_WRITTEN}, {2 * WARPGROUP}"]))
+            ptx.inlined(lambda: lanes.run([f"barrier.sync {_P_WRITTEN}, {2 * WARPGROUP}"]))
 
     def store(self, values: Array, staging: Ref, array: Ref, head: Index, tile: Index) -> None:
         """Stores registers to global memory, staged through a tile that is no longer needed."""
@@ -199,6 +202,11 @@ class ByCpAsync(Copies):
 class ByTma(Copies):
     """Copies that the first warpgroup issues to TMA. A barrier gets one arrival for each slab."""
 
+    def sync(self) -> None:
+        """Also orders the threads' reads and writes of shared memory before the TMA copies that follow."""
+        ptx.fence_proxy_async()
+        super().sync()
+
     def _in_first_warpgroup(self, action: Callable[[], None]) -> None:
         pl.when(self._warpgroups == 1 or lax.axis_index("warpgroup") == 0)(action)
 
@@ -229,7 +237,6 @@ class ByTma(Copies):
         self.sync()
 
     def store_tile(self, staging: Ref, array: Ref, head: Index, tile: Index) -> None:
-        plgpu.commit_smem()
         self.sync()
 
         @self._in_first_warpgroup

@@ -100,9 +100,7 @@ def _left_from(
 
 
 def _read(tile: Ref) -> Array:
-    matrix = jnp.concatenate(list(tile[...]), axis=1)
-    plgpu.commit_smem()  # The interpreter needs this before TMA refills the tile.
-    return matrix
+    return jnp.concatenate(list(tile[...]), axis=1)
 
 
 def matmul(
@@ -190,11 +188,10 @@ def atomic_add_matmul(accumulator: Ref, a: Ref, b: Ref) -> None:
     add their results in register order, so that each instruction covers one cache line.
     """
     if interpreting():  # The interpreter runs one CTA at a time, so it needs no atomics.
-
-        @pl.when(lax.axis_index("warpgroup") == 0)
-        def _() -> None:
-            accumulator[...] += jnp.dot(_read(a).T, _read(b), preferred_element_type=jnp.float32)
-
+        product = jnp.dot(_read(a).T, _read(b), preferred_element_type=jnp.float32)
+        rows = _WARPGROUP_ROWS // 2
+        first = lax.axis_index("warpgroup") * rows
+        accumulator[pl.ds(first, rows)] += jnp.where(first == 0, product[:rows], product[rows:])
         return
     dtype, depth, columns = a.dtype, a.shape[1], accumulator.shape[1] // _WARPS_ACROSS
 

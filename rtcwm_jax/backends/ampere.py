@@ -6,7 +6,7 @@ from pallas_kernels.operands import Gradients, Outputs, Residuals
 from pallas_kernels.private_jax import interpreting
 from rtcwm_jax.backends.interface import Call
 from rtcwm_jax.backends.mosaic_gpu import MosaicGpu
-from rtcwm_jax.devices import AMPERE, HOPPER, Capability
+from rtcwm_jax.devices import AMPERE, HOPPER, SMALL_BLACKWELL, Capability
 
 
 def _chip(call: Call) -> Any:
@@ -14,7 +14,8 @@ def _chip(call: Call) -> Any:
 
     gpu = call.options.gpu or (HOPPER, 0)  # Mosaic GPU assumes the same when nothing tells it.
     large_smem = gpu in ((8, 0), (8, 7)) or gpu[0] in (9, 10, 11)
-    tma = gpu[0] >= HOPPER or interpreting()  # The interpreter has no cp.async.
+    # On an RTX 50, JAX's TMA load becomes a call into the driver. The interpreter has no cp.async.
+    tma = HOPPER <= gpu[0] < SMALL_BLACKWELL or interpreting()
     return Chip(tma=tma, large_smem=large_smem)
 
 

@@ -80,6 +80,7 @@ def compile_here(sm, make):
 )
 def test_the_real_size_compiles_within_each_chips_limits(monkeypatch, capfd, sm, make, kernels, gib):
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
+    monkeypatch.setenv("MOSAIC_GPU_DUMP_PTX", "1")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
         found, temporaries = process.submit(compile_here, sm, make).result()
     said = "".join(capfd.readouterr())
@@ -88,6 +89,9 @@ def test_the_real_size_compiles_within_each_chips_limits(monkeypatch, capfd, sm,
     )
     spills = [int(count) for count in re.findall(r"stack frame, (\d+) bytes spill stores", said)]
     assert max(spills) <= SPILLED_BYTES, said
+    # On an RTX 50, a TMA load would become a call into the driver.
+    assert ("cp.async.bulk" in said) == ("fence.proxy.async.shared::cta" in said) == (sm == 100)
+    assert "barrier.sync 0" in said and "bar.arrive" not in said
     assert temporaries < gib  # No array is padded or joined in a copy.
 
 
