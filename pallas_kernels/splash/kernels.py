@@ -59,14 +59,21 @@ class Kernels:
     block_q: int
     block_kv: int
     interpret: bool
+    soft_cap: float | None
 
     @property
     def _block_compute(self) -> int:
         return min(self.block_kv, KEYS_AT_ONCE)
 
     def _common(self) -> dict[str, Any]:
-        unused = dict.fromkeys(("segment_ids", "sinks", "mask_function", "attn_logits_soft_cap"))
-        return {**unused, "mask_value": _MASK_VALUE, "is_mqa": False, "interpret": self.interpret}
+        unused = dict.fromkeys(("segment_ids", "sinks", "mask_function"))
+        return {
+            **unused,
+            "mask_value": _MASK_VALUE,
+            "is_mqa": False,
+            "interpret": self.interpret,
+            "attn_logits_soft_cap": self.soft_cap,
+        }
 
     def _backward(self, inputs: SplashBackwardInputs) -> dict[str, Any]:
         return {

@@ -157,7 +157,7 @@ def _each_group(operands: Operands, plan: Plan, compute: Callable[[_HeadGroup], 
 def forward(
     operands: Operands, maps: tuple[TileMap, ...], plan: Plan, interpret: bool, keep_rounding_error: bool
 ) -> Residuals:
-    kernels, tables = Kernels(*plan.tile, interpret), _tables(maps)
+    kernels, tables = Kernels(*plan.tile, interpret, operands.soft_cap), _tables(maps)
 
     def attend(group: _HeadGroup) -> Residuals:
         q, k, v = group.qkv()
@@ -185,7 +185,7 @@ def backward(
     residuals: Residuals,
     cotangents: Outputs,
 ) -> Gradients:
-    kernels, tables = Kernels(*plan.tile, interpret), _tables(maps)
+    kernels, tables = Kernels(*plan.tile, interpret, operands.soft_cap), _tables(maps)
     # This comes before the loop, so that the output and its rounding error need not stay in memory through
     # it.
     stats = lse_and_delta(residuals, cotangents)

@@ -26,6 +26,8 @@ def _each_score(queries: QueryTile, visit: Callable[[KeyTiles, Scores, Any], Any
         scores = queries.scaled(
             queries.matmul("shgqd,shkd->shgqk", q, queries.read_keys(queries.walk.k, tiles))
         )
+        if cap := queries.walk.soft_cap:
+            scores = cap * jnp.tanh(scores / cap)
         return visit(tiles, jnp.where(allowed, scores, -jnp.inf), carry)
 
     return queries.each_step(step, carry)
@@ -88,6 +90,9 @@ def backward(
             (dq, dk, dv), (p, dp) = carry, p_and_dp(tiles, scores)
             p *= inverse_sum[..., None]
             ds = p * (dp - delta[..., None])
+            if cap := walk.soft_cap:
+                tanh = jnp.where(scores == -jnp.inf, 0, scores) / cap
+                ds *= (1 - tanh) * (1 + tanh)
             return (
                 dq + queries.matmul("shgqk,shkd->shgqd", ds, queries.read_keys(walk.k, tiles)),
                 queries.add_to_keys(dk, tiles, queries.scaled(queries.matmul("shgqk,shgqd->shkd", ds, q))),

@@ -37,7 +37,7 @@ class Walk:
     def __init__(self, operands: Operands, maps: tuple[TileMap, ...], wide: bool) -> None:
         tiles = join_keys(maps)
         self.block_q, self.block_kv = tiles.block_q, tiles.block_kv
-        self.scale, self.wide = operands.scale, wide
+        self.scale, self.soft_cap, self.wide = operands.scale, operands.soft_cap, wide
         self.k, self.v = (
             join_rows(arrays, operands.kv_rows, self.block_kv).swapaxes(1, 2)
             for arrays in (operands.k, operands.v)

@@ -11,7 +11,7 @@ def _sizes(call: Call) -> CallSizes:
     _, q_rows, heads, dim = call.q.shape
     keys, _, masks = zip(*call.segments, strict=True)
     kv_rows, mask_per_head = sum(k.shape[1] for k in keys), any(mask.shape[1] > 1 for mask in masks)
-    has_soft_cap = call.operands().soft_cap is not None
+    has_soft_cap = call.options.soft_cap is not None
     return CallSizes(
         q_rows, kv_rows, heads, keys[0].shape[2], dim, mask_per_head, masks[-1]._blocks, has_soft_cap
     )

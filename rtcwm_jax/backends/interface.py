@@ -31,6 +31,7 @@ class Options:
     Attributes:
         known_scale: `Call.scale`, or None if it is traced. It is infinite where only its sign matters.
         is_causal: applies to the last segment, since all earlier ones are the past.
+        has_sinks: `core` will apply sinks to the results, which takes the LSE and its gradient.
         keeps_rounding_error: a backward pass will follow, and needs that field of `Residuals`.
         gpu: the compute capability to compile for, if the platform is CUDA.
         platform: the one that runs the call. It is known in a branch of `auto`, and in every pass.
@@ -42,6 +43,8 @@ class Options:
     is_causal: bool
     return_lse: bool
     reproducible: bool
+    soft_cap: float | None = None
+    has_sinks: bool = False
     keeps_rounding_error: bool = False
     gpu: tuple[int, int] | None = None
     platform: str | None = None
@@ -72,7 +75,7 @@ class Call(NamedTuple):
         """Returns the arrays that a kernel takes, with the lengths that come before their padding."""
         k, v, masks = zip(*self.segments, strict=True)
         q_rows, kv_rows = zip(*(layout_of(mask).real_rows() or (None, None) for mask in masks), strict=True)
-        return Operands(self.q, k, v, self.scale, q_rows[-1], kv_rows)
+        return Operands(self.q, k, v, self.scale, q_rows[-1], kv_rows, self.options.soft_cap)
 
     def tile_maps(self, block_q: int, block_kv: int) -> tuple[TileMap, ...]:
         """Builds each segment's table at a kernel's tile size."""

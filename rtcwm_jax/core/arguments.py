@@ -16,6 +16,9 @@ from rtcwm_jax.checks import check_array, check_keys
 from rtcwm_jax.masks.base import layout_of
 from rtcwm_jax.masks.block_selection import checked_mask
 
+# Within these, a cap, its reciprocal and a logit over it stay in float32's range.
+_SOFT_CAPS = 1e-10, 1e10
+
 
 def _checked_segment(q: Queries, k: Keys, v: Keys, mask: Any) -> Segment:
     check_keys(q, k)
@@ -33,13 +36,48 @@ def _flag(name: str, value: Any) -> bool:
     return bool(value)
 
 
-def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: Any, **flags: Any) -> Call:
+def _is_real(x: Any) -> bool:
+    return jnp.isdtype(x.dtype if x.dtype.kind not in "OUS" else bool, ("integral", "real floating"))
+
+
+def _checked_soft_cap(soft_cap: Any) -> float | None:
+    if soft_cap is None:
+        return None
+    if checks.is_traced(soft_cap):
+        raise TypeError(
+            "soft_cap must be a Python number, got a traced value; make it a static argument of jit"
+        )
+    cap = checks.as_array("soft_cap", soft_cap)
+    if cap.shape != () or not _is_real(cap):
+        raise TypeError(f"soft_cap must be one real number or None, got {soft_cap!r}")
+    if not _SOFT_CAPS[0] <= float(cap) <= _SOFT_CAPS[1]:
+        raise ValueError(
+            f"soft_cap must be between {_SOFT_CAPS[0]:g} and {_SOFT_CAPS[1]:g}, or None for no cap, got {cap}"
+        )
+    return float(cap)
+
+
+def checked_sinks(sinks: Any, q: Queries) -> Any:
+    if sinks is None:
+        return None
+    if not isinstance(sinks, jax.Array | jax.ShapeDtypeStruct):
+        sinks = checks.as_array("sinks", sinks)
+    if not _is_real(sinks):
+        raise TypeError(f"sinks must hold real numbers, got {sinks.dtype}")
+    if sinks.shape != q.shape[2:3]:
+        raise ValueError(
+            f"sinks must have one logit for each of q's {q.shape[2]} heads, got shape {sinks.shape}"
+        )
+    return sinks
+
+
+def check_call(
+    q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: Any, soft_cap: Any = None, **flags: Any
+) -> Call:
     """Validates the arguments. The result still needs `prepare`, since its `scale` is still a scalar."""
     check_array("q", q)
     scale = checks.as_array("scale", q.shape[3] ** -0.5 if scale is None else scale)
-    if scale.shape != () or not jnp.isdtype(
-        scale.dtype if scale.dtype.kind not in "OUS" else bool, ("integral", "real floating")
-    ):
+    if scale.shape != () or not _is_real(scale):
         raise TypeError(f"scale must be one real number, got {scale.dtype} of shape {scale.shape}")
     known_scale = None if checks.is_traced(scale) else float(scale)
     if known_scale is not None and not abs(known_scale) <= float(np.finfo(np.float32).max):
@@ -47,7 +85,9 @@ def check_call(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: 
     if known_scale is not None and abs(known_scale) < float(np.finfo(np.float32).tiny):
         known_scale, scale = 0.0, np.zeros((), np.float32)  # A device flushes a subnormal to zero too.
     checked: dict[str, Any] = {name: _flag(name, value) for name, value in flags.items()}
-    options = Options(known_scale, finite_lse=jax.debug_infs.value, **checked)
+    options = Options(
+        known_scale, soft_cap=_checked_soft_cap(soft_cap), finite_lse=jax.debug_infs.value, **checked
+    )
     return Call(
         q, tuple(_checked_segment(q, *segment) for segment in segments), scale.astype(np.float32), options
     )

@@ -13,15 +13,16 @@ from rtcwm_jax.backends import registry
 from rtcwm_jax.backends.interface import Call
 from rtcwm_jax.checks import is_traced, usual_modes
 from rtcwm_jax.core import shapes
-from rtcwm_jax.core.arguments import check_call, prepare
+from rtcwm_jax.core.arguments import check_call, checked_sinks, prepare
 from rtcwm_jax.core.dispatch import dispatch
+from rtcwm_jax.core.sinks import Sinks, with_sinks
 from rtcwm_jax.sharding.find_split import check_sharding, refuse_gathers, sharding_of
 from rtcwm_jax.sharding.placement import vary_alike
 from rtcwm_jax.sharding.ulysses import sharded_attention
 
 
 @functools.partial(jax.jit, static_argnames=("backend", "sharding"))
-def _attend(call: Call, backend: str, sharding: NamedSharding | None) -> Any:
+def _attend(call: Call, sinks: Sinks | None, backend: str, sharding: NamedSharding | None) -> Any:
     def run(call: Call) -> Outputs:
         return dispatch(prepare(vary_alike(call)), backend)
 
@@ -31,6 +32,8 @@ def _attend(call: Call, backend: str, sharding: NamedSharding | None) -> Any:
         outputs = attend(call)
     else:
         outputs = sharded_attention(attend, call, sharding)
+    if sinks is not None:
+        outputs = with_sinks(outputs, sinks)
     return tuple(outputs) if call.options.return_lse else outputs.out
 
 
@@ -40,26 +43,29 @@ def _checked_arguments(
     *,
     scale: Any = None,
     is_causal: bool = False,
+    soft_cap: float | None = None,
+    sinks: Any = None,
     backend: str = "auto",
     return_lse: bool = False,
     reproducible: bool = False,
     sharding: NamedSharding | None = None,
     **unknown: Any,
-) -> tuple[Call, str, NamedSharding | None]:
+) -> tuple[Call, Sinks | None, str, NamedSharding | None]:
     if unknown:
         options = ", ".join(attention.__kwdefaults__ or ())
         raise TypeError(f"attention has no option {next(iter(unknown))!r}; its options are {options}")
     call = check_call(
-        q, segments, scale, is_causal=is_causal, return_lse=return_lse, reproducible=reproducible
+        q, segments, scale, soft_cap, is_causal=is_causal, return_lse=return_lse, reproducible=reproducible
     )
+    sinks = checked_sinks(sinks, q)
     sharding = sharding_of(call) if sharding is None else sharding
     if sharding is not None:
         check_sharding(sharding, call)
     gpu = devices.capability_for(devices.target_of(q, sharding))
-    call = shapes.without_empty_segments(call).with_options(gpu=gpu)
+    call = shapes.without_empty_segments(call).with_options(gpu=gpu, has_sinks=sinks is not None)
     if backend != "auto":
         registry.named(backend, shapes.backend_shapes(call))
-    return call, backend, sharding
+    return call, sinks, backend, sharding
 
 
 def _without_static_scale(call: Call, backend: str) -> Call:
@@ -78,8 +84,8 @@ def _without_static_scale(call: Call, backend: str) -> Call:
 @usual_modes()
 def attend_segments(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], **options: Any) -> Any:
     """Runs `attention` over several (k, v, mask) that share a softmax. A GPU does not concatenate them."""
-    call, backend, sharding = _checked_arguments(q, segments, **options)
-    return _attend(_without_static_scale(call, backend), backend, sharding)
+    call, sinks, backend, sharding = _checked_arguments(q, segments, **options)
+    return _attend(_without_static_scale(call, backend), sinks, backend, sharding)
 
 
 def attention(
@@ -94,6 +100,8 @@ def attention(
     return_lse: bool = False,
     reproducible: bool = False,
     sharding: NamedSharding | None = None,
+    soft_cap: float | None = None,
+    sinks: Any = None,
 ) -> Any:
     """Computes softmax(q k^T * scale) v over the pairs that `mask` allows.
 
@@ -116,6 +124,9 @@ def attention(
         sharding: `NamedSharding(mesh, P(batch, rows, heads))`, to split the work over devices. Without
             it, the arguments' own split of batch and heads is kept where JAX shows it: on concrete arrays
             and on Explicit mesh axes. Any other call over several devices raises.
+        soft_cap: a Python number c. Each logit s becomes c tanh(s / c), before the mask.
+        sinks: [heads]. Each is one more logit in its head's softmax, and has no value. It is not scaled or
+            capped, counts in the LSE, and gets its gradient. -inf is no sink.
 
     Returns:
         [batch, q rows, heads, dim] in q's dtype, or `(out, lse)`.
@@ -129,6 +140,8 @@ def attention(
         return_lse=return_lse,
         reproducible=reproducible,
         sharding=sharding,
+        soft_cap=soft_cap,
+        sinks=sinks,
     )
 
 
@@ -137,7 +150,7 @@ def backend_for(q: Queries, k: Keys, v: Keys, mask: Any = None, **options: Any) 
 
     q, k and v may be `jax.ShapeDtypeStruct`s. A named `backend` that cannot run there raises.
     """
-    call, backend, sharding = _checked_arguments(q, ((k, v, mask),), **options)
+    call, _, backend, sharding = _checked_arguments(q, ((k, v, mask),), **options)
     platform = devices.platform_of(q, sharding)
     if backend == "auto":
         return registry.fastest(shapes.backend_shapes(call), platform)[0].name

@@ -40,7 +40,15 @@ def max_error(got: Any, wanted: Any) -> float:
 
 
 def baseline_errors(
-    wanted: Any, q: Any, k: Any, v: Any, dout: Any, allowed: Any, scale: float | None, backend: str | None
+    wanted: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    dout: Any,
+    allowed: Any,
+    scale: float | None,
+    backend: str | None,
+    **softmax: Any,
 ) -> list[float]:
     """Returns the baseline's errors in (out, dq, dk, dv), or in out alone if `dout` is None.
 
@@ -48,19 +56,34 @@ def baseline_errors(
     the same.
     """
     pairs = np.broadcast_to(allowed, (q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
-    results = _baseline_passes(q, k, v, dout, pairs, scale, backend == "splash")
+    results = _baseline_passes(q, k, v, dout, pairs, scale, backend == "splash", **softmax)
     return [max_error(got, want) for got, want in zip(results, wanted, strict=False)]
 
 
-def baseline(q: Any, k: Any, v: Any, allowed: Any, scale: float | None = None, prescale: bool = False) -> Any:
+def baseline(
+    q: Any,
+    k: Any,
+    v: Any,
+    allowed: Any,
+    scale: float | None = None,
+    prescale: bool = False,
+    soft_cap: float | None = None,
+    sinks: Any = None,
+) -> Any:
     """Runs `jax.nn.dot_product_attention` on XLA in the inputs' dtype. A row that sees no key gives zeros."""
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if prescale:
         q, scale = (q.astype(jnp.float32) * scale).astype(q.dtype), 1.0
-    if q.dtype == jnp.float16:  # jax.nn asks for a matmul that CPUs lack, so this repeats its arithmetic.
+    # jax.nn has no cap or sinks, and CPUs lack its float16 matmul, so this repeats its arithmetic.
+    if q.dtype == jnp.float16 or soft_cap or sinks is not None:
         k, v = (x.repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
         scores = jnp.einsum("bqhd,bkhd->bhqk", q, k, preferred_element_type=jnp.float32) * scale
-        out = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=allowed).astype(q.dtype), v)
+        scores = soft_cap * jnp.tanh(scores / soft_cap) if soft_cap else scores
+        scores = jnp.where(allowed, scores, jnp.finfo(jnp.float32).min)
+        if sinks is not None:
+            column = jnp.broadcast_to(sinks[None, :, None, None], (*scores.shape[:3], 1))
+            scores = jnp.concatenate([scores, column.astype(jnp.float32)], 3)
+        out = jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores)[..., : k.shape[1]].astype(q.dtype), v)
     else:
         out = jax.nn.dot_product_attention(q, k, v, mask=allowed, scale=scale, implementation="xla")
     return jnp.where(allowed.any(-1).mT[..., None], out, 0)  # jax.nn averages V for a row with no key.
@@ -68,9 +91,9 @@ def baseline(q: Any, k: Any, v: Any, allowed: Any, scale: float | None = None, p
 
 @jax.numpy_dtype_promotion("standard")  # jax.nn needs this for 16 bits.
 @jax.numpy_rank_promotion("allow")
-@functools.partial(jax.jit, static_argnames=("scale", "prescale"))
+@functools.partial(jax.jit, static_argnames=("scale", "prescale", "soft_cap"))
 def _baseline_passes(
-    q: Any, k: Any, v: Any, dout: Any, allowed: Any, scale: float | None, prescale: bool
+    q: Any, k: Any, v: Any, dout: Any, allowed: Any, scale: float | None, prescale: bool, **softmax: Any
 ) -> tuple[Any, ...]:
-    out, pull_back = jax.vjp(lambda q, k, v: baseline(q, k, v, allowed, scale, prescale), q, k, v)
+    out, pull_back = jax.vjp(lambda q, k, v: baseline(q, k, v, allowed, scale, prescale, **softmax), q, k, v)
     return (out,) if dout is None else (out, *pull_back(dout))

@@ -50,6 +50,13 @@ X = np.zeros((2, 8, 4, 16), jnp.bfloat16)
         ({"scale": 1e39}, ValueError, "scale must be finite"),
         ({"scale": [1.0, 2.0]}, TypeError, "scale must be one real number"),
         ({"scale": "1"}, TypeError, "scale must be one real number"),
+        ({"soft_cap": 0}, ValueError, "soft_cap must be between .* or None for no cap, got 0"),
+        ({"soft_cap": float("inf")}, ValueError, "soft_cap must be between"),
+        ({"soft_cap": True}, TypeError, "soft_cap must be one real number or None, got True"),
+        ({"sinks": np.zeros(2)}, ValueError, r"one logit for each of q's 4 heads, got shape \(2,\)"),
+        ({"sinks": True}, TypeError, "sinks must hold real numbers, got bool"),
+        ({"sinks": [0] * 4, "backend": "prefix"}, NotImplementedError, "no soft_cap or sinks"),
+        ({"soft_cap": 30, "backend": "prefix"}, NotImplementedError, "no soft_cap or sinks"),
         ({"is_causal": "no"}, TypeError, "is_causal must be a bool, got 'no'"),
         ({"backend": "triton"}, ValueError, "backend must be one of .*got 'triton'"),
     ],
@@ -71,6 +78,8 @@ def test_a_misspelt_option_is_named_with_those_that_exist():
 def test_a_traced_flag_is_refused():
     with pytest.raises(TypeError, match=r"is_causal must be a Python bool.*static argument"):
         jax.jit(rj.attention)(X, X, X, is_causal=True)
+    with pytest.raises(TypeError, match=r"soft_cap must be a Python number.*static argument"):
+        jax.jit(rj.attention)(X, X, X, soft_cap=30.0)
 
 
 def test_too_many_rows_are_refused():

@@ -44,31 +44,37 @@ def dense_causal(q_rows, kv_rows, diagonal=None):
     return np.tri(q_rows, kv_rows, kv_rows - q_rows if diagonal is None else diagonal, dtype=bool)
 
 
-def tolerances(wanted, q, k, v, dout, allowed=True, scale=None, backend=None):
+def tolerances(wanted, q, k, v, dout, allowed=True, scale=None, backend=None, **softmax):
     """Returns the largest errors allowed in (out, dq, dk, dv), given their exact values.
 
     Where softmax is constant, dq and dk are sums that cancel to exactly zero and have no largest value to
     go by. There the bound is float32's, for terms of size one.
     """
     is_float32 = q.dtype == np.float32
-    errors = [0.0] * 4 if is_float32 else baseline_errors(wanted, q, k, v, dout, allowed, scale, backend)
+    errors = (
+        [0.0] * 4
+        if is_float32
+        else baseline_errors(wanted, q, k, v, dout, allowed, scale, backend, **softmax)
+    )
     return [
         FLOAT32_TOLERANCE if (largest := np.abs(want).max()) < 1e-12 else tolerance(q.dtype, largest, error)
         for want, error in zip(wanted, errors, strict=False)
     ]
 
 
-def assert_accurate(results, q, k, v, dout, allowed=True, scale=None, backend=None):
+def assert_accurate(results, q, k, v, dout, allowed=True, scale=None, backend=None, **softmax):
     """Holds `results`, which are (out,) or (out, dq, dk, dv), to the contract."""
-    wanted = exact(q, k, v, dout, allowed, scale)
-    bounds = tolerances(wanted, q, k, v, dout, allowed, scale, backend)
+    wanted = exact(q, k, v, dout, allowed, scale, **softmax)
+    bounds = tolerances(wanted, q, k, v, dout, allowed, scale, backend, **softmax)
     for got, name, want, bound in zip(results, NAMES, wanted, bounds, strict=False):
         assert (got.shape, got.dtype) == (want.shape, q.dtype), name
         error = max_error(got, want)
         assert error <= bound < np.inf, f"{name} is off by {error:.3g}; the contract allows {bound:.3g}"
 
 
-@functools.partial(jax.jit, static_argnames=("backend", "scale", "is_causal", "reproducible", "sharding"))
+@functools.partial(
+    jax.jit, static_argnames=("backend", "scale", "is_causal", "reproducible", "sharding", "soft_cap")
+)
 def both_passes(q, k, v, dout, mask=None, **options):
     """Computes (out, dq, dk, dv) through the public call."""
     out, pull_back = jax.vjp(lambda *qkv: rj.attention(*qkv, mask, **options), q, k, v)

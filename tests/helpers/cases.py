@@ -28,7 +28,8 @@ class AttentionCase(NamedTuple):
 
     def check(self, backend, **options):
         results = both_passes(*self.inputs, self.mask, backend=backend, **self.options, **options)
-        assert_accurate(results, *self.inputs, self.allowed, self.options.get("scale"), backend)
+        softmax = {name: options[name] for name in ("soft_cap", "sinks") if name in options}
+        assert_accurate(results, *self.inputs, self.allowed, self.options.get("scale"), backend, **softmax)
 
 
 def span():

@@ -92,6 +92,8 @@ class Prefix(Backend):
             return "its calls cannot apply is_causal together with a mask or a cache"
         if call.options.return_lse:
             return "cuDNN's LSE has no gradient, which return_lse promises"
+        if call.options.soft_cap or call.options.has_sinks:
+            return "its cuDNN calls take no soft_cap or sinks"
         if call.options.known_scale is None:
             return "cuDNN needs a scale that is not traced"
         return (static if static.takes(call) else traced).refusal(call)
