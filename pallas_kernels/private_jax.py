@@ -51,6 +51,16 @@ def check_varying_axes(enabled: bool) -> AbstractContextManager[None]:
     return _check_vma(enabled)
 
 
+def cudnn_version() -> int | None:
+    """Returns the version of this host's cuDNN, such as 91501 for 9.15.1, or None if it has none."""
+    from jax._src.cudnn.fused_attention_stablehlo import check_cudnn_version
+
+    try:
+        return check_cudnn_version()
+    except RuntimeError:
+        return None
+
+
 def cudnn_attention(
     qkv: Sequence[Array],
     lengths: Sequence[Array] | None,

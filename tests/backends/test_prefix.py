@@ -1,5 +1,6 @@
 """What is particular to `backend="prefix"`: lengths that only the device knows, and what it refuses."""
 
+import functools
 import re
 
 import chex
@@ -9,8 +10,11 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
+from pallas_kernels.private_jax import cudnn_attention
+from rtcwm_jax import devices
 from rtcwm_jax.backends import prefix
 from rtcwm_jax.backends.prefix import unmasked
+from rtcwm_jax.reference.dense import exact
 from tests.helpers.attention import (
     assert_accurate,
     both_passes,
@@ -19,7 +23,7 @@ from tests.helpers.attention import (
     dense_span,
     random_inputs,
 )
-from tests.helpers.devices import shaped
+from tests.helpers.devices import mesh_of, shaped
 
 # Three video chunks fit, so the last cannot see the first.
 PAIRS, CAPACITY = rj.Geometry(frame_rows=9, chunk_frames=2, span_chunks=2), 71
@@ -157,6 +161,107 @@ def test_on_a_b200_auto_lowers_to_cudnn(mask, options, kind, calls):
     text = both_passes.trace(x, x, x, x, mask, **options).lower(lowering_platforms=("cuda",)).as_text()
     found = re.findall(r"fmhaSoftmax(Backward)?\b.*?mask_type\\22: \\22(\w+)", text)
     assert set(found) == {("", kind), ("Backward", kind)} and len(found) <= 2 * calls
+
+
+def far_below_zero(q_rows, kv_rows, dim):
+    """Returns inputs whose logits are all near -120, so that exp(-LSE) overflows float32."""
+    q, k, v, dout = random_inputs(q_rows, kv_rows, dim=dim)
+    q[..., 0], k[..., 0] = 32, -120 * dim**0.5 / 32
+    return q, k, v, dout
+
+
+def keys_by_half_tiles(q_rows, kv_rows):
+    """Returns masks, with their dense forms, whose calls have `kv_rows` keys or a buffer of that many."""
+    keys = np.arange(kv_rows)
+    return {
+        "none": (None, True),
+        "causal": (rj.masks.causal(q_rows, kv_rows=kv_rows), dense_causal(q_rows, kv_rows)),
+        "static": (rj.run_mask([q_rows], [[True, False]], kv_lengths=[64, kv_rows - 64]), keys < 64),
+        "traced": (rj.run_mask([q_rows], [[True]], kv_lengths=[64], kv_capacity=kv_rows), keys < 64),
+        "filled": (rj.run_mask([q_rows], [[True]], kv_lengths=[kv_rows], kv_capacity=kv_rows), True),
+    }
+
+
+HALF_TILES = [
+    ("none", 64, 64, 64),
+    ("none", 704, 704, 128),
+    ("none", 1, 192, 64),
+    ("none", 1, 128, 64),
+    ("none", 100, 200, 128),
+    ("causal", 192, 192, 128),
+    ("causal", 64, 192, 64),
+    ("static", 100, 256, 128),
+    ("traced", 100, 256, 128),
+    ("filled", 100, 192, 128),
+]
+
+
+@pytest.mark.accelerator("ampere")
+@pytest.mark.parametrize(("name", "q_rows", "kv_rows", "dim"), HALF_TILES)
+def test_cudnn_has_finite_gradients_under_a_very_negative_lse(name, q_rows, kv_rows, dim):
+    inputs, (mask, allowed) = far_below_zero(q_rows, kv_rows, dim), keys_by_half_tiles(q_rows, kv_rows)[name]
+    program = both_passes.lower(*inputs, mask, backend="prefix")
+    assert "fmhaSoftmaxBackward" in program.as_text()
+    # The keys' offset magnifies the rounding of dq's first channel, so that one need only be finite.
+    for got, want in zip(program.compile()(*inputs, mask), exact(*inputs, allowed)[:4], strict=True):
+        got = np.asarray(got, np.float64)
+        assert np.isfinite(got).all()
+        np.testing.assert_allclose(got[..., 1:], want[..., 1:], atol=0.03 * np.abs(want[..., 1:]).max())
+
+
+@pytest.mark.parametrize(("name", "q_rows", "kv_rows", "dim"), HALF_TILES)
+def test_cudnns_backward_never_gets_half_a_tile_of_keys(monkeypatch, name, q_rows, kv_rows, dim):
+    def recorded(qkv, lengths, for_backward, scale, is_causal):
+        if for_backward:
+            calls.append((qkv[1].shape[1], lengths is not None, is_causal))
+        return cudnn_attention(qkv, lengths, for_backward, scale, is_causal)
+
+    calls, (mask, _) = [], keys_by_half_tiles(q_rows, kv_rows)[name]
+    monkeypatch.setattr(unmasked, "cudnn_attention", recorded)
+    q, k = (shaped("NVIDIA B200").update(shape=(1, rows, 3, dim)) for rows in (q_rows, kv_rows))
+    both_passes.trace(q, k, k, q, mask, backend="prefix").lower(lowering_platforms=("cuda",))
+    ((keys, has_lengths, is_causal),) = calls
+    assert is_causal or keys % 128 != 64
+    assert has_lengths == (name in ("traced", "filled") or keys != (64 if name == "static" else kv_rows))
+
+
+@pytest.mark.accelerator("ampere")
+@pytest.mark.parametrize("backend", ["auto", "prefix"])
+def test_a_batch_past_cudnns_limit_runs(backend):
+    inputs = random_inputs(2, batch=2**16, heads=1, dim=136)  # Our own kernels take no head dim this large.
+    results = both_passes(*inputs, backend=backend)
+    assert_accurate([x[-8:] for x in results], *(x[-8:] for x in inputs))
+
+
+@pytest.mark.parametrize(
+    ("shape", "version", "takes"),
+    [
+        ((2**16 - 1, 8, 1, 16), 91501, True),
+        ((2**16, 8, 1, 16), 91900, False),
+        ((1, 8, 2**16, 16), 91900, False),
+        ((1, 8, 1, 16), 91500, False),
+        ((1, 8, 1, 16), None, False),
+    ],
+)
+def test_auto_passes_over_a_cudnn_that_cannot_serve(monkeypatch, shape, version, takes):
+    monkeypatch.setattr(devices, "gpu_generation", lambda: 10)
+    monkeypatch.setattr(prefix, "cudnn_version", lambda: version)
+    x = shaped("NVIDIA B200").update(shape=shape)
+    assert (rj.backend_for(x, x, x) == "prefix") == takes
+
+
+@pytest.mark.filterwarnings("ignore:attention is using the slow")
+@pytest.mark.parametrize("split_by", ["vmap", "devices"])
+def test_a_batch_that_is_past_the_limit_only_as_a_whole_does_not_reach_cudnn(split_by):
+    """A mapped axis joins the batch after `auto` has chosen, and a shard no longer has the scale's value."""
+    mesh = jax.sharding.AbstractMesh((2,), ("x",), abstract_device=mesh_of("NVIDIA H200").abstract_device)
+    sharding = jax.NamedSharding(mesh, jax.P("x"))
+    if split_by == "vmap":
+        x, attend = shaped("NVIDIA H200").update(shape=(256, 256, 2, 1, 136)), jax.vmap(rj.attention)
+    else:
+        x = jax.ShapeDtypeStruct((2**16, 2, 1, 136), jnp.bfloat16, sharding=sharding)
+        attend = functools.partial(rj.attention, sharding=sharding)
+    assert "fmha" not in jax.jit(attend).trace(x, x, x).lower(lowering_platforms=("cuda",)).as_text()
 
 
 def test_forward_mode_is_handed_over():

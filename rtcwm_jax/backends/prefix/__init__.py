@@ -5,12 +5,14 @@ trace time, and `traced.py` where they are not.
 """
 
 import functools
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
 from pallas_kernels.operands import Gradients, Outputs, Residuals, pad_rows, split_rows
+from pallas_kernels.private_jax import cudnn_version
 from rtcwm_jax import devices
 from rtcwm_jax.backends.interface import Backend, Call, Segment
 from rtcwm_jax.backends.prefix import static, traced
@@ -22,6 +24,8 @@ from rtcwm_jax.masks.run_mask import everything
 # cuDNN's causal mask is top-left aligned, so dummy queries are prepended, and cost as much as real ones.
 _MAX_CAUSAL_KEYS_PER_QUERY = 16
 _MIN_CAPACITY = 128  # This is one tile of queries.
+_MAX_BATCH_OR_HEADS = 2**16 - 1  # Each is an axis of cuDNN's CUDA grid.
+_OLDEST_CUDNN = 91501  # Before 9.15.1, its backward can read out of bounds under CUDA graphs.
 
 
 def _with_causal_as_option(call: Call) -> Call:
@@ -39,6 +43,12 @@ def _cudnn_refusal(call: Call) -> str | None:
         return f"cuDNN takes bfloat16 or float16, got {call.q.dtype}"
     if not call.options.gpu or call.options.gpu[0] < devices.AMPERE:
         return "cuDNN needs an NVIDIA GPU from Ampere on"
+    # A host with no GPU compiles for another one, whose cuDNN it cannot know.
+    if devices.gpu_generation() and ((version := cudnn_version()) or 0) < _OLDEST_CUDNN:
+        return f"it needs cuDNN 9.15.1 ({_OLDEST_CUDNN}) or later, and found {version or 'none'}"
+    batch, _, heads, _ = call.q.shape
+    if max(batch, heads) > _MAX_BATCH_OR_HEADS:
+        return f"cuDNN takes a batch and heads of up to {_MAX_BATCH_OR_HEADS} each, got {batch} and {heads}"
     dim = max(call.q.shape[3], call.segments[0].v.shape[3])
     widest = 256 if call.options.gpu[0] == devices.HOPPER else 128  # Its backward sets the limit.
     if dim > widest:
@@ -50,6 +60,9 @@ def _cudnn_refusal(call: Call) -> str | None:
         return f"cuDNN's is_causal would take {kv_rows} queries' time for {q_rows}"
     if call.options.reproducible:
         return "cuDNN's gradients vary from run to run"
+    if call.options.known_scale in (math.inf, -math.inf):
+        # Only the scale's sign was kept, since the whole call was ruled out before it was split over devices.
+        return "cuDNN cannot take the call as a whole"
     return None
 
 

@@ -15,6 +15,7 @@ from rtcwm_jax.backends.prefix.plan import CallLengths, HeadRows
 
 _MAX_SCORES = 2**25  # XLA holds this many scores at once, which is 128 MiB of float32.
 _CUDNN_DIM_MULTIPLE = 8
+_CUDNN_BLOCK_KV = 128
 
 
 class _Unmasked(NamedTuple):
@@ -49,11 +50,15 @@ class Cudnn(_Unmasked):
     def _run(self, *for_backward: Array) -> list[Array]:
         q, k, v = (self._pad_head_dim(x, _CUDNN_DIM_MULTIPLE) for x in (self.q, self.k, self.v))
         q, lengths = self._pad_sequence(q, self._dummy_queries), self.lengths
-        if lengths is None and k.shape[1] == 1:
-            lengths = CallLengths(*(jnp.full(len(q), rows, jnp.int32) for rows in (q.shape[1], 1)))
-        arrays = q, self._pad_sequence(k), self._pad_sequence(v)
+        k, v = self._pad_sequence(k), self._pad_sequence(v)
+        # If the keys end in the middle of a tile, cuDNN's backward leaves the other half unmasked. Under an
+        # LSE below -88.7 its weights overflow, and dq is NaN. A causal mask hides that half already.
+        if for_backward and not self._is_causal and k.shape[1] % _CUDNN_BLOCK_KV == _CUDNN_BLOCK_KV // 2:
+            k, v = pad_rows(k, _CUDNN_BLOCK_KV), pad_rows(v, _CUDNN_BLOCK_KV)
+        if lengths is None and k.shape[1] > self.k.shape[1]:
+            lengths = CallLengths(*(jnp.full(len(q), x.shape[1], jnp.int32) for x in (q, self.k)))
         assert self.options.known_scale is not None
-        return cudnn_attention(arrays, lengths, for_backward, self.options.known_scale, self._is_causal)
+        return cudnn_attention((q, k, v), lengths, for_backward, self.options.known_scale, self._is_causal)
 
     def forward(self) -> Outputs:
         out, lse = self._run()
