@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from rtcwm_jax import compat, export_names, masks, predictor_data
+from rtcwm_jax import compat, devices, export_names, masks, predictor_data
 from rtcwm_jax.core.attention import attention, backend_for
 from rtcwm_jax.geometry import DUV, STATIC, VIDEO, Geometry, df_allows, span_runs
 from rtcwm_jax.images.patches import patchify
@@ -50,6 +50,7 @@ __all__ = [
 ]
 
 export_names.register_all()
+devices.load_gpu_runtime()
 
 
 def __getattr__(name: str) -> Any:

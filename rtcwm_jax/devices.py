@@ -3,13 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import importlib.util
 import re
 from typing import Any, NamedTuple
 
 import jax
 from jax.extend.backend import get_default_device
 
-ACCELERATORS = ("cuda", "rocm", "tpu")
+ACCELERATORS = ("cuda", "rocm", "oneapi", "tpu")
 
 Capability = tuple[int, int]  # This is NVIDIA's compute capability, as (major, minor).
 AMPERE, HOPPER = 8, 9  # Ada, as in an L4 or RTX 40, is also of generation 8.
@@ -29,7 +30,7 @@ _CAPABILITIES = {
 
 
 class Target(NamedTuple):
-    platform: str  # This is the lowering platform: "cpu", "cuda", "rocm" or "tpu".
+    platform: str  # This is the lowering platform: "cpu", or one of `ACCELERATORS`.
     capability: Capability | None = None  # Only an NVIDIA GPU has one, and it may be unknown.
 
 
@@ -47,12 +48,13 @@ def _describe(device: Any) -> Target:
     kind = device.device_kind
     known = (device, get_default_device(), *_gpus())
     same_kind = next((x for x in known if x.device_kind == kind and hasattr(x, "compute_capability")), None)
-    capability = same_kind.compute_capability if same_kind else ""
+    capability = str(same_kind.compute_capability) if same_kind else ""
+    if "Intel" in kind:
+        return Target("oneapi")
     if capability.startswith("gfx") or re.search("AMD|Radeon|Instinct", kind):
         return Target("rocm")
-    if capability:
-        major, minor = map(int, capability.split("."))
-        return Target("cuda", (major, minor))
+    if numbers := re.fullmatch(r"(\d+)\.(\d+)", capability):
+        return Target("cuda", (int(numbers[1]), int(numbers[2])))
     by_name = (value for names, value in _CAPABILITIES.items() if re.search(rf"\b({names})\b", kind))
     return Target("cuda", next(by_name, None))
 
@@ -82,7 +84,7 @@ def platform_of(array: Any, sharding: Any = None) -> str:
 
 def capability_for(target: Target) -> Capability | None:
     """Returns the capability to assume when lowering for CUDA: that of `target`, or else this host's."""
-    return target.capability or next((_describe(gpu).capability for gpu in _gpus()), None)
+    return target.capability or next(filter(None, (_describe(gpu).capability for gpu in _gpus())), None)
 
 
 @functools.cache
@@ -90,6 +92,12 @@ def gpu_generation() -> int | None:
     """Returns the major compute capability of this machine's NVIDIA GPUs, if it has any."""
     capability = capability_for(Target("cpu"))
     return capability[0] if capability else None
+
+
+def load_gpu_runtime() -> None:
+    """Imports Mosaic GPU where JAX has CUDA. A stored export traces nothing, but its kernels call into it."""
+    if any(importlib.util.find_spec(f"jax_cuda{version}_plugin") for version in (12, 13)):
+        importlib.import_module("jax.experimental.mosaic.gpu")
 
 
 @dataclasses.dataclass(frozen=True)

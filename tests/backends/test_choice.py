@@ -66,6 +66,17 @@ def test_the_target_is_the_arrays_or_the_meshs_or_the_hosts(host):
     assert [target.capability for target in seen] == [(8, 9), (10, 0)]
 
 
+@on_cpu
+@pytest.mark.parametrize("capability", ["", "unknown", "PVC", "12.60", "12.60.7", None])
+def test_an_intel_gpu_gets_xla_and_stops_no_call_on_another_device(host, capability):
+    intel = "Intel(R) Data Center GPU Max 1550"
+    host((intel, capability))
+    for x in (shaped(intel), shaped()):
+        assert rj.backend_for(x, x, x) == "xla"
+    host((intel, capability), ("NVIDIA L4", "8.9"))
+    assert devices.capability_for(devices.target_of(shaped())) == (8, 9)
+
+
 @has_kernels
 def test_hopper_refuses_another_gpu():
     with pytest.raises(NotImplementedError, match=r"needs an H100 or H200 .* this GPU's is 8"):
@@ -115,7 +126,10 @@ def test_the_warning_lists_the_refusals_in_the_devices_order(warnings_from, kind
     assert re.findall(r"'(\w+)' cannot take this call", message) == refused
 
 
-@pytest.mark.parametrize(("kind", "platform"), [("AMD Instinct MI300X", "rocm"), ("Tesla T4", "cuda")])
+@pytest.mark.parametrize(
+    ("kind", "platform"),
+    [("AMD Instinct MI300X", "rocm"), ("Intel(R) Arc(TM) B580", "oneapi"), ("Tesla T4", "cuda")],
+)
 def test_gpus_with_no_fast_backend_are_warned_of(warnings_from, kind, platform):
     (message,) = warnings_from(shaped(kind), platform)
     assert f"on {platform}, since the faster ones need a TPU, or an NVIDIA GPU from Ampere on" in message

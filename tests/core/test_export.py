@@ -1,6 +1,9 @@
 """`jax.export`: for any platform, with a symbolic batch, and serialized."""
 
 import functools
+import os
+import subprocess
+import sys
 from pathlib import Path
 
 import chex
@@ -12,8 +15,9 @@ from jax import export
 
 import rtcwm_jax as rj
 from rtcwm_jax import export_names
-from tests.helpers import kinds
+from tests.helpers import gpu_compiler, kinds
 from tests.helpers.attention import assert_accurate, both_passes, dense_runs, random_inputs
+from tests.helpers.paths import ROOT
 from tests.release_0_2 import exported as released
 
 
@@ -105,6 +109,50 @@ def test_an_export_stored_by_version_0_2_runs():
         theirs, ours = stored.call(*arguments), jax.jit(released.function)(*arguments)
     assert jax.tree.structure(theirs) == jax.tree.structure(ours)
     chex.assert_trees_all_close(jax.tree.leaves(theirs), jax.tree.leaves(ours), atol=1e-5)
+
+
+def in_a_new_process(folder, backend, statements):
+    """Exports both passes for a GPU, and runs `statements` in a process that has only read them back."""
+    inputs = random_inputs(48)
+    attend = jax.jit(functools.partial(both_passes, backend=backend))
+    exported = export.export(attend, platforms=["cuda"])(*inputs, two_runs([7, 30]))
+    assert "mosaic_gpu" in exported.mlir_module()
+    (folder / "export.bin").write_bytes(exported.serialize())
+    np.save(folder / "inputs.npy", np.float32(inputs))
+    program = f"""
+import jax, numpy as np, rtcwm_jax as rj
+stored = jax.export.deserialize(bytearray(open("export.bin", "rb").read()))
+mask = rj.run_mask([7, 30], np.tri(2, dtype=bool), capacity=48)
+arguments = *np.load("inputs.npy").astype(jax.numpy.bfloat16), mask
+{statements}
+"""
+    # Importing Mosaic GPU has set variables of its own in this process, which a user's would lack.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("MOSAIC_GPU")}
+    environment["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    subprocess.run([sys.executable, "-c", program], cwd=folder, env=environment, check=True)
+    return inputs
+
+
+@pytest.mark.parametrize(
+    "backend", [pytest.param(name, marks=pytest.mark.accelerator(name)) for name in ("hopper", "ampere")]
+)
+def test_an_export_for_a_gpu_runs_in_a_new_process(tmp_path, backend):
+    inputs = in_a_new_process(
+        tmp_path, backend, 'np.save("results.npy", np.float32(stored.call(*arguments)))'
+    )
+    results = np.load(tmp_path / "results.npy").astype(jnp.bfloat16)
+    assert_accurate(results, *inputs, dense_runs([7, 30], [7, 30], np.tri(2), 48, 48))
+
+
+@pytest.mark.parametrize("backend", [pytest.param("hopper", marks=[pytest.mark.slow, *gpu_compiler.marks])])
+def test_an_export_for_a_gpu_compiles_in_a_new_process(tmp_path, backend):
+    statements = """
+import os
+from tests.helpers.gpu_compiler import described_gpu, placed_on
+assert os.path.exists(os.environ["MOSAIC_GPU_RUNTIME_LIB_PATH"])
+jax.jit(stored.call).lower(*placed_on(described_gpu(90), arguments)).compile()
+"""
+    in_a_new_process(tmp_path, backend, statements)
 
 
 def test_a_later_format_is_refused(monkeypatch):
