@@ -11,7 +11,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from rtcwm_jax.checkpoints.files import load, tensor_files
+from rtcwm_jax.checkpoints.folders import load, tensor_files
 
 VERSION = 1
 COMMITTED = Path(__file__).parent / "fixtures"

@@ -8,7 +8,11 @@ from pathlib import Path
 from tqdm import tqdm
 
 from rtcwm_jax import predictor_data
-from rtcwm_jax.checkpoints.files import load, tensor_files
+from rtcwm_jax.checkpoints.folders import load, tensor_files
+
+# The whole name must be a block's, since a run's may say "block3" of a block of 3 frames.
+_BLOCK_FOLDER = re.compile(r"block[_-]?(\d+)", re.IGNORECASE)
+_BLOCK_FILE = re.compile(r"(?:chunk[_-]?\d+[_-])?block[_-]?(\d+)(?:[_-]chunk[_-]?\d+)?", re.IGNORECASE)
 
 
 def _real_place(path: Path) -> Path:
@@ -24,8 +28,8 @@ def _check(path: Path, tensors: object, block_ids: Sequence[int]) -> None:
         predictor_data.validate_step_tensors(tensors)
     elif {"self_attn_input", "start_frame", "num_frames"}.intersection(names):
         # The file does not say which block it is from; its name or its folder's name may.
-        named = re.findall(r"block[_-]?(\d+)", "/".join(_real_place(path).parts[-2:]), re.IGNORECASE)
-        block = int(named[-1]) if named else predictor_data.CANDIDATE_BLOCK_IDS[0]
+        named = _BLOCK_FILE.fullmatch(path.stem) or _BLOCK_FOLDER.fullmatch(_real_place(path).parent.name)
+        block = int(named[1]) if named else predictor_data.CANDIDATE_BLOCK_IDS[0]
         predictor_data.validate_clean_prefeature(block, tensors)
     elif any(name.startswith("block_") for name in names):
         predictor_data.validate_case_tensors(tensors, block_ids)

@@ -109,6 +109,14 @@ def test_command_names_each_fault_and_goes_on(validate, tmp_path):
     ]
 
 
+def test_a_run_s_name_is_not_taken_for_a_block(validate, tmp_path):
+    (tmp_path / "causal_block3_run").mkdir()
+    for name in ("block3_ema", "chunk_2_block_5"):
+        (tmp_path / f"causal_block3_run/{name}.pt").symlink_to(tmp_path / "data/block_28/chunk_0.safetensors")
+    _, (fault, count), _ = validate("causal_block3_run")
+    assert count == "1 of 2 files are valid" and fault.endswith("got 5")
+
+
 def test_command_fails_on_a_folder_without_data(validate, tmp_path):
     (tmp_path / "empty").mkdir()
     status, lines, _ = validate("empty")

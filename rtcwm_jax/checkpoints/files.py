@@ -11,7 +11,7 @@ import zlib
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
-from typing import Any, BinaryIO, Literal, cast
+from typing import Any, BinaryIO, cast
 
 import numpy as np
 import safetensors
@@ -23,7 +23,10 @@ from rtcwm_jax.checkpoints.placeholder import Placeholder, Unsupported
 # A mapping holds a file descriptor, and faults if the file is overwritten, so small files are just read.
 MAP_FROM_BYTES = 16 << 20
 MAX_INFLATED_BYTES = 1 << 30
-SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".safetensors")
+DISTRIBUTED = (
+    "a distributed checkpoint, or several files end to end. Convert the folder of a distributed one with "
+    "`python -m torch.distributed.checkpoint.format_utils dcp_to_torch FOLDER FILE`"
+)
 
 _LEGACY_START = re.compile(
     rb"\x80[\x02-\x05](\x95.{8})?\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19", re.DOTALL
@@ -31,6 +34,7 @@ _LEGACY_START = re.compile(
 # These are the signature, and the lengths of the name and of the extra field.
 _ZIP_ENTRY_HEADER = struct.Struct("<4s22xHH")
 _LEGACY_COUNT = struct.Struct("<Q")
+_CHECKSUM_STEP = 64 << 20
 _SAFETENSORS_DTYPES = {
     **{
         f"{kind}{bits}": f"{name}{bits}"
@@ -65,23 +69,8 @@ def release_pages(array: np.ndarray) -> None:
         owner.madvise(mmap.MADV_DONTNEED)
 
 
-def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder"] = "raise") -> Any:
-    """Reads a `torch.save` or safetensors file into the same tree of NumPy arrays, without torch.
-
-    Arrays keep their dtype, strides and sharing, and are read-only views of the file. The format is told from
-    the content. No code from the file is run.
-
-    Args:
-        path: the file.
-        unknown: what to do with an object that is not plain data, such as a config saved beside the weights.
-            `"placeholder"` leaves an inert `parity.Placeholder` with its name.
-
-    Raises:
-        ValueError: the file is damaged, has another format, or holds an unknown object that is refused.
-    """
-    if unknown not in ("raise", "placeholder"):
-        raise ValueError(f"unknown must be 'raise' or 'placeholder', got {unknown!r}")
-    placeholders = unknown == "placeholder"
+def read_file(path: Path, placeholders: bool) -> tuple[Any, dict[str, str]]:
+    """Returns a file's tree, and the notes in its header if it is a safetensors file."""
     with open(path, "rb") as file:
         is_large = os.fstat(file.fileno()).st_size >= MAP_FROM_BYTES
         content = _MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
@@ -90,34 +79,17 @@ def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder
         stream = io.BytesIO(content) if isinstance(content, bytes) else cast(BinaryIO, content)
         start = content[:64]
         try:
+            if path.suffix == ".distcp":
+                raise ValueError(DISTRIBUTED)
             if start.startswith(b"PK\x03\x04"):
-                return _read_zip(file if is_large else stream, data, placeholders)
+                return _read_zip(file if is_large else stream, data, placeholders), {}
             if _LEGACY_START.match(start):
-                return _read_legacy(stream, data, placeholders)
+                return _read_legacy(stream, data, placeholders), {}
             if start[8:9] == b"{":
                 return _read_safetensors(path, data, placeholders)
             raise ValueError(_describe_unknown_format(start))
         except (ValueError, Unsupported) as error:
-            raise ValueError(f"{os.fspath(path)}: {error}") from error
-
-
-def tensor_files(folder: Path) -> list[Path]:
-    """Lists the tensor files under `folder`, following links and leaving out hidden files and folders."""
-
-    def fail(error: OSError) -> None:
-        raise error
-
-    found, visited = [], set()
-    for parent, folders, names in os.walk(folder, onerror=fail, followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        found += [Path(parent, n) for n in names if n.lower().endswith(SUFFIXES) and not n.startswith(".")]
-    if not found:
-        raise ValueError(f"{folder}: holds no file that ends in {', '.join(SUFFIXES)}")
-    return sorted(found)
+            raise ValueError(f"{path}: {error}") from error
 
 
 def _describe_unknown_format(start: bytes) -> str:
@@ -157,7 +129,24 @@ def _saved_class(identifier: Any) -> Any:
     return None
 
 
-def _tree(stream: BinaryIO, bytes_of: Callable[[str], np.ndarray], placeholders: bool) -> Any:
+def _memory_limit(data: np.ndarray) -> int:
+    return max(MAX_INFLATED_BYTES, 4 * data.size)
+
+
+def _checked(content: np.ndarray, entry: zipfile.ZipInfo) -> np.ndarray:
+    if entry.CRC:  # torch writes 0 when it is told to compute none.
+        checksum = 0
+        for start in range(0, content.size, _CHECKSUM_STEP):
+            checksum = zlib.crc32(content[start : start + _CHECKSUM_STEP].data, checksum)
+            release_pages(content)
+        if checksum != entry.CRC:
+            raise ValueError(
+                f"damaged: {entry.filename[:80]!r} fails its CRC: copy or download the file again"
+            )
+    return content
+
+
+def _tree(stream: BinaryIO, bytes_of: Callable[[str], np.ndarray], placeholders: bool, limit: int) -> Any:
     def storage(identifier: Any) -> Any:
         if (kind := _saved_class(identifier)) is not None:
             return kind
@@ -173,7 +162,7 @@ def _tree(stream: BinaryIO, bytes_of: Callable[[str], np.ndarray], placeholders:
         first, length = counts(expect(part, tuple, "a storage view")[1:3], "a storage view")
         return elements[first : first + length]
 
-    return unpickle(stream, NAMES, storage, placeholders)
+    return unpickle(stream, NAMES, storage, placeholders, limit)
 
 
 def _read_zip(stream: BinaryIO, data: np.ndarray, placeholders: bool) -> Any:
@@ -191,11 +180,13 @@ def _read_archive(archive: zipfile.ZipFile, data: np.ndarray, placeholders: bool
         raise ValueError(
             f"a zip archive, but not from torch.save: it holds {list(entries)[:3]}, not one data.pkl"
         )
+    if min(entry.header_offset for entry in entries.values()) > 0:  # zipfile finds only the last archive.
+        raise ValueError(DISTRIBUTED)
     folder = pickles[0].removesuffix("data.pkl")
     if folder + "constants.pkl" in entries:
         raise ValueError("a TorchScript program: save torch.jit.load(path).state_dict() instead")
     inflated = sum(entry.file_size for entry in entries.values() if entry.compress_type != zipfile.ZIP_STORED)
-    if inflated > max(MAX_INFLATED_BYTES, 4 * data.size):
+    if inflated > _memory_limit(data):
         raise ValueError(f"declares {inflated} bytes of compressed content: zip it again without compression")
 
     @cache
@@ -209,7 +200,7 @@ def _read_archive(archive: zipfile.ZipFile, data: np.ndarray, placeholders: bool
             raise ValueError(f"{name} is damaged or encrypted")
         start = entry.header_offset + header.size + sum(lengths)
         if entry.compress_type == zipfile.ZIP_STORED:
-            return _slice(data, start, entry.file_size, name)
+            return _checked(_slice(data, start, entry.file_size, name), entry)
         if entry.compress_type != zipfile.ZIP_DEFLATED:
             raise ValueError(f"{name} uses zip compression method {entry.compress_type}, not deflate")
         with archive.open(entry) as member:
@@ -217,7 +208,8 @@ def _read_archive(archive: zipfile.ZipFile, data: np.ndarray, placeholders: bool
 
     if folder + "byteorder" in entries and read("byteorder").tobytes() == b"big":
         raise ValueError(_BIG_ENDIAN)
-    return _tree(io.BytesIO(read("data.pkl").data), lambda key: read(f"data/{key}"), placeholders)
+    pickled = io.BytesIO(read("data.pkl").data)
+    return _tree(pickled, lambda key: read(f"data/{key}"), placeholders, _memory_limit(data))
 
 
 def _read_legacy(stream: BinaryIO, data: np.ndarray, placeholders: bool) -> Any:
@@ -234,7 +226,7 @@ def _read_legacy(stream: BinaryIO, data: np.ndarray, placeholders: bool) -> Any:
     _magic, _version, _platform = (unpickle(stream, {}, note_dtype) for _ in range(3))
     tree_start = stream.tell()
     # The storages' offsets follow from their dtypes, which only the tree gives, so it is read twice.
-    unpickle(stream, NAMES, note_dtype, placeholders)
+    unpickle(stream, NAMES, note_dtype, placeholders, _memory_limit(data))
     keys = expect(unpickle(stream, {}, note_dtype), list, "the list of storages")
     if {expect(key, str, "a storage's key") for key in keys} != dtypes.keys():
         raise ValueError("damaged: its tensors and its list of storages disagree")
@@ -243,14 +235,17 @@ def _read_legacy(stream: BinaryIO, data: np.ndarray, placeholders: bool) -> Any:
         (count,) = _LEGACY_COUNT.unpack(_slice(data, position, _LEGACY_COUNT.size, "a storage's size").data)
         storages[key] = _slice(data, position + _LEGACY_COUNT.size, count * dtypes[key].itemsize, "a storage")
         position += _LEGACY_COUNT.size + storages[key].size
+    if _LEGACY_START.match(data[position : position + 64].tobytes()):
+        raise ValueError(DISTRIBUTED)
     stream.seek(tree_start)
-    return _tree(stream, storages.__getitem__, placeholders)
+    return _tree(stream, storages.__getitem__, placeholders, _memory_limit(data))
 
 
-def _read_safetensors(path: str | os.PathLike[str], data: np.ndarray, placeholders: bool) -> dict[str, Any]:
+def _read_safetensors(path: Path, data: np.ndarray, placeholders: bool) -> tuple[Any, dict[str, str]]:
     """Lets safetensors check the header, but returns views, since its own arrays are copies and lack fp8."""
     try:
         with safetensors.safe_open(path, framework="numpy") as file:
+            header = file.metadata() or {}
             slices = {name: file.get_slice(name) for name in file.offset_keys()}
             layout = [(name, part.get_dtype(), part.get_shape()) for name, part in slices.items()]
     except safetensors.SafetensorError as error:
@@ -273,4 +268,4 @@ def _read_safetensors(path: str | os.PathLike[str], data: np.ndarray, placeholde
         else:
             raise Unsupported(code, f"{name!r}, whose dtype {code} NumPy cannot hold")
         position += content.size
-    return tensors
+    return tensors, header

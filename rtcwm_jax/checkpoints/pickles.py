@@ -11,6 +11,8 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from rtcwm_jax.checkpoints.placeholder import Placeholder, Unsupported
 
 MAX_KEY_DEPTH = 32
@@ -54,10 +56,18 @@ def expect(value: Any, kind: Any, what: str) -> Any:
 
 
 def unpickle(
-    stream: BinaryIO, names: Mapping[str, Name], persistent: Callable[[Any], Any], placeholders: bool = False
+    stream: BinaryIO,
+    names: Mapping[str, Name],
+    persistent: Callable[[Any], Any],
+    placeholders: bool = False,
+    copy_limit: int = 0,
 ) -> Any:
-    """Reads one pickle. What `names` lacks is refused, unless `placeholders` may stand in for it."""
+    """Reads one pickle. What `names` lacks is refused, unless `placeholders` may stand in for it.
+
+    Making its arrays contiguous may take `copy_limit` bytes.
+    """
     machine = _Machine(names, persistent, placeholders)
+    machine.bytes_left = copy_limit
     start = stream.tell()
     for opcode, argument, position in _opcodes(stream):
         machine.allowance = _FREE_WORK + _WORK_PER_BYTE * (position - start)
@@ -98,7 +108,7 @@ class _Machine:
         self.outer_stacks: list[list[Any]] = []
         self.memo: dict[int, Any] = {}
         self.mentioned: dict[Placeholder | type, str] = {}  # These classes and functions may be called.
-        self.work = self.allowance = 0
+        self.work = self.allowance = self.bytes_left = 0
 
     def step(self, opcode: str, argument: Any) -> None:
         match opcode:
@@ -206,9 +216,20 @@ class _Machine:
         for argument in arguments:
             self.spend(len(argument) if isinstance(argument, str | bytes | list | tuple | dict) else 1)
         try:
-            return build(*arguments)
+            return self.contiguous(build(*arguments))
         except Unsupported as unsupported:
             return self.stand_in(unsupported, arguments)
+
+    def contiguous(self, value: Any) -> Any:
+        """Copies a strided view, since safetensors and others write an array's memory as it lies."""
+        if not isinstance(value, np.ndarray) or value.flags.c_contiguous:
+            return value
+        if value.nbytes > self.bytes_left:
+            raise Unsupported("torch.Tensor", f"a view of shape {value.shape}, which is too large to copy")
+        self.bytes_left -= value.nbytes
+        copy = value.copy()
+        copy.flags.writeable = False
+        return copy
 
     def stand_in(self, unsupported: Unsupported, arguments: tuple[Any, ...] = ()) -> Placeholder:
         if not self.placeholders:

@@ -8,7 +8,7 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 
-from rtcwm_jax.checkpoints.files import load
+from rtcwm_jax.checkpoints.folders import load
 
 # This is a path that `parity.load` takes, or what it returns.
 Source = str | os.PathLike[str] | Mapping[str, Any]

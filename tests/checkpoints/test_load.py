@@ -71,9 +71,11 @@ def load(request, monkeypatch):
 def test_checkpoint_comes_back_whole(load, name):
     tree = load(TORCH_FILES / name)
     assert described(tree) == described(checkpoint())
-    grid, transposed, _, _, expanded, *_ = tree["views"]
-    assert np.shares_memory(grid, transposed) and expanded.strides == (0, 4)
-    assert not grid.flags.writeable
+    assert np.shares_memory(tree["views"][0], tree["views"][2])
+    assert not any(view.flags.writeable for view in tree["views"] if view.size)
+    again = safetensors.numpy.load(safetensors.numpy.save(dict(zip("abcdefg", tree["views"], strict=True))))
+    assert described([again[key] for key in "abcdefg"]) == described(tree["views"])
+    assert tree["numpy"][2].flags.c_contiguous
     assert tree["state"]._metadata == {"": {"version": 1}}
 
 

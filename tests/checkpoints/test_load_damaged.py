@@ -7,6 +7,7 @@ import pickletools
 import sys
 import tracemalloc
 import zipfile
+import zlib
 
 import numpy as np
 import pytest
@@ -90,6 +91,11 @@ FAULTS = {
     "not from torch.save": archive(b"N").replace(b"data.pkl", b"data.npy"),
     "TorchScript": archive(b"N", **{"constants.pkl": b""}),
     "big-endian": archive(tensor(), byteorder=b"big"),
+    "'file/data/0' fails its CRC": archive(tensor()).replace(STORAGE[4:8].tobytes(), bytes(16)),
+    "'file/data.pkl' fails its CRC": archive(literal("rate")).replace(b"rate", b"gate"),
+    "a distributed checkpoint": archive(tensor()) + archive(tensor(shape=(3,))),
+    "several files end to end": SAMPLES["legacy_2.pt"] + SAMPLES["legacy_5.pt"],
+    "too large to copy": archive(tensor(shape=(2**20, 2**20), strides=(0, 0))),
     "not deflate": archive(b"N", zipfile.ZIP_BZIP2),
     "needs 25 elements of 24": archive(tensor(offset=1)),
     "reaches outside its storage": archive(tensor(shape=(2**40, 2**40), strides=(2**40, 1))),
@@ -128,6 +134,11 @@ def test_fault_is_named_without_allocating(load, message):
         assert tracemalloc.get_traced_memory()[1] < 16 << 20
     finally:
         tracemalloc.stop()
+
+
+def test_a_file_saved_without_checksums_loads(load):
+    content = archive(tensor()).replace(zlib.crc32(STORAGE).to_bytes(4, "little"), bytes(4))
+    np.testing.assert_array_equal(load(content), STORAGE)
 
 
 def test_absurd_compressed_size_is_refused(load):
