@@ -67,7 +67,8 @@ def add_alphas(tree: Any, header: Mapping[str, str], folder: Path) -> None:
         (tensors, match[1], len(down))
         for tensors in ([tree, *nested] if isinstance(tree, dict) else [])
         for key, down in tensors.items()
-        if isinstance(key, str) and (match := _DOWN.fullmatch(key)) and getattr(down, "ndim", 0)
+        if isinstance(key, str) and isinstance(down, np.ndarray) and down.ndim
+        if (match := _DOWN.fullmatch(key))
         if match[1] + ".alpha" not in tensors
     ]
     if not lacking:

@@ -106,9 +106,9 @@ def _joined_factors(spelling: Spelling, parts: Sequence[Factors | None]) -> Fact
     """Makes one linear's factors from those of its rows, such as q's, k's and v's."""
     given = [part for part in parts if part]
     downs: list[Factors] = []  # The ranks add up, except where parts share their `down`.
-    for part in given:
-        if not any(np.array_equal(part.down, other.down) for other in downs):
-            downs.append(part)
+    for each in given:
+        if not any(np.array_equal(each.down, other.down) for other in downs):
+            downs.append(each)
     scale, ups = given[0].scale, []
     for part in parts:
         blocks = [
@@ -218,7 +218,7 @@ def to_state_dict(
         whole = prefix + name
         return form.prefix + (whole if form.separator == "." else whole.replace(".", form.separator)) + ending
 
-    tensors = {}
+    tensors: dict[str, np.ndarray] = {}
     for name, (down, up, alpha) in _named_factors(adapter, shapes, table):
         tensors |= {key(name, form.down): down, key(name, form.up): up}
         if form.alpha_is_tensor:

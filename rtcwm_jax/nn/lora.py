@@ -17,7 +17,7 @@ from rtcwm_jax.checkpoints.torch_weights import Shape
 from rtcwm_jax.nn.torch_names import features, sharding_of
 from rtcwm_jax.sharding.placement import explicit_sharding
 
-Multiplier = Float32[Array, "*layers"]
+Multiplier = Float32[AnyArray, "*layers"]
 
 
 class LoRAAlpha(nnx.Variable):

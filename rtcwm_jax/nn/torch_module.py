@@ -193,7 +193,7 @@ class TorchModule(nnx.Module):
         Without a `multiplier` it merges at the one that `use_lora` gave it, or at 1 if it is not in use.
         """
         self._require_adapters(name)
-        given = None if multiplier is None else np.float32(checks.finite("multiplier", multiplier))
+        given = None if multiplier is None else np.array(checks.finite("multiplier", multiplier), np.float32)
         modules = [module for module in self._adapted_modules() if name in list(module.lora)]
         choices = [module._choices() for module in modules]
         for group in self._variables():

@@ -12,6 +12,7 @@ from jax.experimental import multihost_utils
 from jax.sharding import NamedSharding
 
 from rtcwm_jax.checkpoints.torch_weights import Shape
+from rtcwm_jax.sharding.placement import explicit_sharding
 
 LINEARS = nnx.Linear | nnx.LinearGeneral
 
@@ -31,9 +32,8 @@ def on_host(x: Any) -> np.ndarray:
 def sharding_of(x: Any) -> Any:
     """Returns where an array or its abstract stand-in was placed, or None if that was left to JAX."""
     if isinstance(x, jax.core.Tracer):
-        sharding = jax.typeof(x).sharding
-        return sharding if sharding.mesh.explicit_axes else None
-    sharding = getattr(x, "sharding", None) if getattr(x, "committed", True) else None
+        return explicit_sharding(x)
+    sharding: Any = getattr(x, "sharding", None) if getattr(x, "committed", True) else None
     if isinstance(getattr(sharding, "mesh", None), jax.sharding.AbstractMesh):  # `eval_shape` on a mesh.
         return NamedSharding(jax.sharding.get_mesh(), sharding.spec) if sharding.mesh.size else None
     return sharding
@@ -44,12 +44,12 @@ def assign(variable: nnx.Variable, values: Sequence[np.ndarray]) -> None:
     old = variable.get_value()
     stack = old.shape[: old.ndim - values[0].ndim]
 
-    def shard(index: tuple[slice, ...]) -> np.ndarray:
+    def shard(index: Any) -> np.ndarray:
         if not stack:
             # This copies, so that no array on a CPU stays a view of a file. JAX transposes it faster.
             return values[0][index].astype(old.dtype)
         layers = np.arange(len(values)).reshape(stack)[index[: len(stack)]]
-        parts = np.stack([values[n][index[len(stack) :]].astype(old.dtype) for n in layers.flat])
+        parts = np.stack([values[int(n)][index[len(stack) :]].astype(old.dtype) for n in layers.flat])
         return parts.reshape(layers.shape + parts.shape[1:])
 
     sharding = None if isinstance(old, jax.core.Tracer) else sharding_of(old)
