@@ -18,7 +18,7 @@ from rtcwm_jax.streaming.kv_cache import KVCache
 from rtcwm_jax.streaming.rolling_cache import RollingCache
 
 if TYPE_CHECKING:
-    from rtcwm_jax import nn
+    from rtcwm_jax import models, nn
 
 __version__ = "0.2.0"
 
@@ -39,6 +39,7 @@ __all__ = [
     "df_allows",
     "df_mask",
     "masks",
+    "models",
     "nn",
     "pack_span",
     "patchify",
@@ -55,8 +56,8 @@ devices.load_gpu_runtime()
 
 def __getattr__(name: str) -> Any:
     """Flax is slow to import, so it waits until it is needed."""
-    if name == "nn":
-        return importlib.import_module("rtcwm_jax.nn")
+    if name in ("models", "nn"):
+        return importlib.import_module(f"rtcwm_jax.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding
+from jax.sharding import PartitionSpec as P
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.operands import Keys, Queries
@@ -41,6 +42,13 @@ def _normed_and_rotated(
     return rope._rotate_and_join(
         [p * scale * w for p, w in zip(pieces, weights, strict=True)], cos, sin, x.dtype
     )
+
+
+@functools.partial(jax.checkpoint, static_argnums=0)
+def _normed(epsilon: float, x: Heads, gain: Float[Array, "*heads dim"]) -> Heads:
+    wide = x.astype(jnp.float32)
+    scale = lax.rsqrt(jnp.square(wide).mean(range(-gain.ndim, 0), keepdims=True) + epsilon)
+    return (wide * scale * lax.expand_dims(gain, range(4 - gain.ndim)).astype(jnp.float32)).astype(x.dtype)
 
 
 @checks.usual_modes()
@@ -78,14 +86,39 @@ class AttentionLayer(TorchModule):
         """
         return self._attend_sequence(x, mask, positions)[0]
 
+    def project(self, x: Activations) -> tuple[Queries, Keys, Keys]:
+        """Returns q, k and v as [batch, rows, heads, dim], through the adapters in use.
+
+        q and k are normed and not yet rotated, which `layer.rope` does. With `output`, this lets you put any
+        attention between the layer's projections.
+        """
+        self._check_rows(x)
+        q, k, v = self._qkv(x)
+        q, k = (
+            _normed(self._NORM_EPSILON, array, self.weight(gain))
+            for array, gain in ((q, "q_gain"), (k, "k_gain"))
+        )
+        return q, k, v
+
+    def output(self, out: Queries) -> Activations:
+        """Projects attention's result, [batch, rows, heads, dim], through the adapters in use."""
+        checks.check_array("out", out)
+        if out.shape[2:] != (per_row := tuple(self.out.in_features)):
+            raise ValueError(f"out must be [batch, rows, {per_row[0]}, {per_row[1]}], got shape {out.shape}")
+        sharding = explicit_sharding(out)
+        return self.linear("out", out, out_sharding=sharding and sharding.update(spec=P(*sharding.spec[:2])))
+
     @property
     def _options(self) -> dict[str, Any]:
         return {"backend": self.backend, "sharding": self.sharding, "reproducible": self.reproducible}
 
-    def _check(self, x: Activations, positions: Positions) -> None:
+    def _check_rows(self, x: Activations) -> None:
         checks.require_array("x", x)
         if len(x.shape) != 3 or x.shape[2] != self.features:
             raise ValueError(f"x must be [batch, rows, {self.features}], got shape {x.shape}")
+
+    def _check(self, x: Activations, positions: Positions) -> None:
+        self._check_rows(x)
         check_positions(positions, *x.shape[:2], AXES)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:

@@ -46,7 +46,7 @@ def check_positions(positions: Any, batch: int, rows: int, axes: int) -> None:
         raise TypeError(f"positions must be float32 or integers, got {positions.dtype}")
 
 
-def _checked_start(start: Any, batch: int) -> Int32[Array, " #batch"]:
+def checked_start(start: Any, batch: int) -> Int32[Array, " #batch"]:
     start = checks.as_array("start", start)
     if start.dtype.kind not in "iu":
         raise TypeError(f"start must hold integers, got {start.dtype}; put a fraction in positions")
@@ -128,7 +128,7 @@ class Rope:
         if x.shape[3] < 2 * sum(self.pairs):
             raise ValueError(f"x must have two channels for each of {sum(self.pairs)} pairs, got {x.shape}")
         check_positions(positions, x.shape[0], x.shape[1], len(self.pairs))
-        return self._apply(x, positions, _checked_start(start, x.shape[0]))
+        return self._apply(x, positions, checked_start(start, x.shape[0]))
 
     @functools.partial(jax.jit, static_argnums=0)
     def _apply(self, x: Heads, positions: Array, start: Array) -> Heads:

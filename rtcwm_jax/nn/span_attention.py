@@ -14,12 +14,15 @@ from jax.typing import DTypeLike
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
 from rtcwm_jax.checkpoints import diffusers_names
+from rtcwm_jax.core.attention import attend_segments
 from rtcwm_jax.geometry import DUV, VIDEO, Geometry, check_chunk_role
+from rtcwm_jax.masks.block_causal import block_causal
 from rtcwm_jax.nn.layer import AXES, DEFAULT_INIT, Activations, AttentionLayer, Positions
 from rtcwm_jax.nn.rope import Rope
 from rtcwm_jax.sharding.placement import sharded_as_cache
 from rtcwm_jax.span.parts import close_gap, given_proxy_chunks, part_sizes, split_parts
 from rtcwm_jax.span.positions import chunk_duration
+from rtcwm_jax.streaming.first_keys import FirstKeys
 from rtcwm_jax.streaming.kv_cache import KVCache
 
 
@@ -160,10 +163,7 @@ class SpanAttention(AttentionLayer):
 
         y, (static_k, static_v), static_rows, (k, v) = self._attend_and_split(x, mask, positions)
         cache = cache.replace_static(static_k, static_v, jnp.where(sees_first, -1, static_rows))
-        # The window's positions start at time 0, and chunks are stored at their time in the stream.
-        shift = self.rope._time_angles(cache._window_start(), self._chunk_time(cache.geometry))
-        proxy_k = self.rope._rotate(k.proxy, shift)
-        return y, cache._with_window_proxy(proxy_k, v.proxy, given_proxy_chunks(mask))
+        return y, self._with_window_proxy(cache, k.proxy, v.proxy, given_proxy_chunks(mask))
 
     def step(
         self, x: Activations, cache: KVCache, positions: Positions, *, role: int = VIDEO
@@ -190,6 +190,23 @@ class SpanAttention(AttentionLayer):
         shift = self.rope._time_angles(cache._window_start(role), chunk_time)
         cache = dataclasses.replace(cache, static_k=self.rope._rotate(cache.static_k, shift))
         return self._output(cache.attend(q, k, v, role=role, **self._options), x), (k, v)
+
+    def _refresh_proxy(
+        self, x: Activations, cache: KVCache, positions: Positions
+    ) -> tuple[Activations, KVCache]:
+        """Does `refresh`'s work for a whole window's proxy alone, on the static rows that the cache holds."""
+        rows, chunks = x.shape[1], cache.geometry.span_chunks
+        q, k, v = self._rotated_qkv(x, self.rope._angles(positions))
+        static = cache.static_k, cache.static_v, FirstKeys(cache.static_rows, rows, cache.static_k.shape[1])
+        out = attend_segments(
+            q, (static, (k, v, block_causal(rows // chunks, [1] * chunks))), **self._options
+        )
+        return self._output(out, x), self._with_window_proxy(cache, k, v, chunks)
+
+    def _with_window_proxy(self, cache: KVCache, k: Keys, v: Keys, chunks: int) -> KVCache:
+        # The window's positions start at time 0, and chunks are stored at their time in the stream.
+        shift = self.rope._time_angles(cache._window_start(), self._chunk_time(cache.geometry))
+        return cache._with_window_proxy(self.rope._rotate(k, shift), v, chunks)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:
         q, k, v = jnp.unstack(self.linear("qkv", x), axis=2)

@@ -11,7 +11,7 @@ from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
 from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.nn.layer import DEFAULT_INIT, Activations, AttentionLayer, Positions
-from rtcwm_jax.nn.rope import Rope
+from rtcwm_jax.nn.rope import Rope, checked_start
 from rtcwm_jax.streaming.rolling_cache import RollingCache, Sees
 
 
@@ -75,7 +75,13 @@ class WanAttention(AttentionLayer):
         self.out = nnx.LinearGeneral(per_row, features, axis=(-2, -1), **common, rngs=rngs)
 
     def step(
-        self, x: Activations, cache: RollingCache, positions: Positions, *, sees: Sees | None = None
+        self,
+        x: Activations,
+        cache: RollingCache,
+        positions: Positions,
+        *,
+        sees: Sees | None = None,
+        start: Any = None,
     ) -> tuple[Activations, tuple[Keys, Keys]]:
         """Returns the next frames' output, and the `(k, v)` to push if they are final.
 
@@ -85,6 +91,8 @@ class WanAttention(AttentionLayer):
             positions: counted from the step's first frame, as `frame_positions` gives them. The layer adds
                 each sample's `cache.frames` to their time.
             sees: as for `RollingCache.attend`.
+            start: int32, one or [batch], traced or not: the time of the step's first frame, in place of
+                `cache.frames`. It changes only the rotation.
         """
         if not isinstance(cache, RollingCache):
             raise TypeError(f"cache must be a RollingCache, got {type(cache).__name__}")
@@ -94,7 +102,8 @@ class WanAttention(AttentionLayer):
                 f"x must have the cache's batch {cache.frames.shape} and whole frames of {cache.frame_rows} "
                 f"rows, got shape {x.shape}"
             )
-        q, k, v = self._rotated_qkv(x, self.rope._angles(positions) + self.rope._time_angles(cache.frames))
+        start = cache.frames if start is None else checked_start(start, len(x))
+        q, k, v = self._rotated_qkv(x, self.rope._angles(positions) + self.rope._time_angles(start))
         return self._output(cache.attend(q, k, v, sees=sees, **self._options), x), (k, v)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:

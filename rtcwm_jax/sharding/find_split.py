@@ -48,13 +48,24 @@ def _spans_devices(mesh: Any, axes: Axes) -> bool:
     return any(mesh.shape[axis] > 1 for axis in axes)
 
 
-def check_sharding(sharding: Any, call: Call) -> None:
+def mesh_in_use(sharding: NamedSharding) -> Any:
+    """Returns the sharding's mesh, with the axis types that a `shard_map` or `auto_axes` has given it."""
+    context, own = jax.sharding.get_abstract_mesh(), sharding.mesh
+    retyped = context.axis_names == own.axis_names and context.axis_types != own.axis_types
+    return context if context.manual_axes or retyped else own
+
+
+def check_form(sharding: Any) -> None:
     if not isinstance(sharding, NamedSharding):
         raise TypeError(f"sharding must be a {_FORM}, got {type(sharding).__name__}")
     spec = sharding.spec
     if spec.reduced or spec.unreduced or len(spec) > 4 or P.UNCONSTRAINED in spec or MeshAxes.of(spec).dim:
         raise ValueError(f"sharding must be a {_FORM}, each a mesh axis, a tuple of them or None, got {spec}")
-    split = MeshAxes.of(spec)
+
+
+def check_sharding(sharding: Any, call: Call) -> None:
+    check_form(sharding)
+    split = MeshAxes.of(sharding.spec)
     if taken := set(sum(split, ())) & set(jax.sharding.get_abstract_mesh().manual_axes):
         raise ValueError(
             f"sharding must not name axes that a shard_map around it has split, got {sorted(taken)}"
@@ -65,13 +76,6 @@ def check_sharding(sharding: Any, call: Call) -> None:
             f"sharding splits the batch {ways} ways, so it must be a multiple of {ways}, got {batch}; "
             "split the rows or the heads, or pad the batch"
         )
-    ways = count_shards(sharding, split.rows)
-    for name, capacity, x in (("q", "capacity", call.q), ("k", "kv_capacity", call.segments[-1].k)):
-        if (rows := x.shape[1]) % ways:
-            raise ValueError(
-                f"sharding splits the rows {ways} ways, so {name} needs a multiple of {ways}, got {rows}; "
-                f"pad the arrays and give the mask {capacity}={rows + -rows % ways}, or split the heads"
-            )
 
 
 def _ask_for_sharding(reason: str) -> NoReturn:

@@ -10,7 +10,7 @@ from jax.sharding import PartitionSpec as P
 from jaxtyping import Array
 
 from pallas_kernels.operands import Keys
-from rtcwm_jax.sharding.find_split import MeshAxes, count_shards
+from rtcwm_jax.sharding.find_split import Axes, MeshAxes, count_shards, mesh_in_use
 
 
 def explicit_sharding(x: Array) -> NamedSharding | None:
@@ -48,15 +48,8 @@ def vary_alike(tree: Any) -> Any:
     return jax.tree.map(lambda leaf: lax.pcast(leaf, tuple(sorted(axes - axes_of(leaf))), to="varying"), tree)
 
 
-def sharded_as_cache(x: Keys, sharding: NamedSharding | None) -> Keys:
-    """Shards `x` as `attention` reads a cache: by heads, over the mesh axes of both heads and rows."""
-    if sharding is None:
-        return x
-    context = jax.sharding.get_abstract_mesh()
-    mesh: Any = context if context.manual_axes else sharding.mesh
-    split = MeshAxes.of(sharding.spec)
-    heads = split.heads + split.rows
-    wanted = split.batch, (), () if x.shape[2] % count_shards(sharding, heads) else heads
+def sharded_over(x: Array, mesh: Any, wanted: Iterable[Axes]) -> Array:
+    """Shards each axis of `x` over its mesh axes in `wanted`, whether those are Explicit or Auto."""
     for axes_of_type, apply_sharding in (
         (mesh.explicit_axes, jax.sharding.reshard),
         (mesh.auto_axes, lax.with_sharding_constraint),
@@ -66,3 +59,14 @@ def sharded_as_cache(x: Keys, sharding: NamedSharding | None) -> Keys:
                 x, NamedSharding(mesh, P(*(tuple(a for a in axes if a in axes_of_type) for axes in wanted)))
             )
     return x
+
+
+def cache_axes(x: Keys, sharding: NamedSharding) -> tuple[Axes, Axes, Axes]:
+    """Returns how `attention` reads a cache: by heads, over the mesh axes of both heads and rows."""
+    split = MeshAxes.of(sharding.spec)
+    heads = split.heads + split.rows
+    return split.batch, (), () if x.shape[2] % count_shards(sharding, heads) else heads
+
+
+def sharded_as_cache(x: Keys, sharding: NamedSharding | None) -> Keys:
+    return x if sharding is None else sharded_over(x, mesh_in_use(sharding), cache_axes(x, sharding))

@@ -19,7 +19,7 @@ from jaxtyping import Array
 
 from pallas_kernels.operands import Outputs
 from rtcwm_jax.backends.interface import Call, Segment
-from rtcwm_jax.sharding.find_split import Axes, MeshAxes, count_shards
+from rtcwm_jax.sharding.find_split import Axes, MeshAxes, count_shards, mesh_in_use
 
 
 class _HeadPadding(NamedTuple):
@@ -90,20 +90,40 @@ def _in_specs(call: Call, split: MeshAxes) -> Call:
     return Call._make((by_rows, tuple(segments), P(), call.options))
 
 
-def _attend_with_all_to_all(attend: Callable[[Call], Outputs], row_axes: Axes, call: Call) -> Outputs:
-    def all_to_all(x: Array, split_axis: int = 2, concat_axis: int = 1) -> Array:
-        return lax.all_to_all(x, row_axes, split_axis, concat_axis, tiled=True) if row_axes else x
+def _with_rows(x: Array, rows: int) -> Array:
+    """Pads `x` with zeros to `rows`."""
+    if rows == x.shape[1]:
+        return x
+    return lax.pad(x, jnp.zeros((), x.dtype), [(0, (rows - x.shape[1]) * (i == 1), 0) for i in range(x.ndim)])
 
-    *cache, (k, v, mask) = call.segments
-    own = Segment(all_to_all(k), all_to_all(v), mask)
-    outputs = attend(call._replace(q=all_to_all(call.q), segments=(*cache, own)))
-    return Outputs(*(all_to_all(x, 1, 2) for x in outputs))
+
+def _map_own_arrays(function: Callable[[Array, Array], Array], call: Call, like: Call) -> Call:
+    """Maps q and the last segment's k and v, each together with its counterpart in `like`."""
+    (*cache, (k, v, mask)), kv = call.segments, like.segments[-1].k
+    return call._replace(
+        q=function(call.q, like.q), segments=(*cache, Segment(function(k, kv), function(v, kv), mask))
+    )
+
+
+def _attend_with_all_to_all(
+    attend: Callable[[Call], Outputs], row_axes: Axes, unpadded: Call, call: Call
+) -> Outputs:
+    """The rows are padded only while they are split, so masks and kernels never see that padding."""
+    if not row_axes:
+        return attend(call)
+
+    def whole_rows(x: Array, like: Array) -> Array:
+        return lax.all_to_all(x, row_axes, 2, 1, tiled=True)[:, : like.shape[1]]
+
+    outputs = attend(_map_own_arrays(whole_rows, call, unpadded))
+    rows = call.q.shape[1] * lax.axis_size(row_axes)
+    return Outputs(*(lax.all_to_all(_with_rows(x, rows), row_axes, 1, 2, tiled=True) for x in outputs))
 
 
 def sharded_attention(attend: Callable[[Call], Outputs], call: Call, sharding: NamedSharding) -> Outputs:
     """Runs `attend` on each device's shard of a checked call."""
     context = jax.sharding.get_abstract_mesh()
-    given: Any = context if context.manual_axes else sharding.mesh
+    given: Any = mesh_in_use(sharding)
     free = tuple(axis for axis in given.axis_names if axis not in given.manual_axes)
     if not free:
         return attend(call)
@@ -117,20 +137,24 @@ def sharded_attention(attend: Callable[[Call], Outputs], call: Call, sharding: N
             scale=jax.shard_map(lambda x: x, mesh=given, in_specs=P(), out_specs=P())(call.scale)
         )
     split = MeshAxes.of(sharding.spec)
-    head_shards = count_shards(sharding, split.heads)
-    heads = _HeadPadding.fit(call, head_shards, head_shards * count_shards(sharding, split.rows))
-    out_axes = split[:2] if call.q.shape[2] % head_shards else split[:3]
+    head_shards, row_shards = count_shards(sharding, split.heads), count_shards(sharding, split.rows)
+    heads = _HeadPadding.fit(call, head_shards, head_shards * row_shards)
+    rows = call.q.shape[1]
+    out_axes = split.batch, split.rows, () if call.q.shape[2] % head_shards else split.heads
 
     def run(call: Call) -> Outputs:
-        call = heads.pad(call)
-        specs, per_device = (
-            _in_specs(call, split),
-            functools.partial(_attend_with_all_to_all, attend, split.rows),
+        padded = _map_own_arrays(
+            lambda x, _: _with_rows(x, x.shape[1] + -x.shape[1] % row_shards), call, call
         )
-        outputs = jax.shard_map(per_device, mesh=mesh, in_specs=(specs,), out_specs=specs.q)(call)
-        outputs = Outputs(*map(heads.unpad, outputs))
+        padded = heads.pad(padded)
+        specs = _in_specs(padded, split)
+        per_device = functools.partial(_attend_with_all_to_all, attend, split.rows, call)
+        outputs = jax.shard_map(per_device, mesh=mesh, in_specs=(specs,), out_specs=specs.q)(padded)
+        outputs = Outputs(*(heads.unpad(x)[:, :rows] for x in outputs))
         return lax.with_sharding_constraint(outputs, NamedSharding(mesh, P(*out_axes)))
 
-    explicit_spec = P(*(tuple(axis for axis in axes if axis in given.explicit_axes) for axes in out_axes))
+    # An Explicit axis must divide what it splits.
+    typed = out_axes[0], () if rows % row_shards else out_axes[1], out_axes[2]
+    explicit_spec = P(*(tuple(axis for axis in axes if axis in given.explicit_axes) for axes in typed))
     out_sharding = NamedSharding(given.abstract_mesh, explicit_spec)
     return jax.sharding.auto_axes(run, axes=free, out_sharding=out_sharding)(call)

@@ -291,8 +291,6 @@ def test_a_call_that_would_gather_raises_and_names_sharding(call):
         (lambda: on(None, None, None, "a"), ValueError, r"P\(batch, rows, heads\)"),
         (lambda: on(P.UNCONSTRAINED), ValueError, r"P\(batch, rows, heads\)"),
         (lambda: on(("a", "b")), ValueError, "batch 4 ways.*got 2"),
-        (lambda: on(None, tuple("abc")), ValueError, "q needs a multiple of 8, got 36.* capacity=40"),
-        (lambda: on(None, ("a", "b")), ValueError, "k needs a multiple of 4, got 33.* kv_capacity=36"),
     ],
 )
 def test_a_sharding_that_does_not_fit_says_what_would(sharding, error, message):

@@ -1,0 +1,97 @@
+"""What the models share: their options, running their blocks, and compiling their calls for a mesh."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import NamedSharding
+from jax.typing import DTypeLike
+
+from rtcwm_jax import checks
+from rtcwm_jax.models.parts import Rows
+from rtcwm_jax.models.weight_sharding import shard_weights
+from rtcwm_jax.nn.torch_module import TorchModule
+from rtcwm_jax.sharding.auto_axes import sharded_by_rows, with_auto_axes
+from rtcwm_jax.sharding.find_split import check_form
+
+Remat = bool | Callable[..., bool]
+
+
+def check_sizes(config: Any) -> None:
+    """Raises unless each field of a config that is declared as an integer is a positive one."""
+    for field in dataclasses.fields(config):
+        if field.type is int:
+            lowest = field.metadata.get("lowest", 1)
+            size = checks.static_int(field.name, getattr(config, field.name), lowest)
+            object.__setattr__(config, field.name, size)
+    if config.freq_dim % 2:
+        raise ValueError(f"freq_dim must be even, got {config.freq_dim}")
+
+
+def compiled(
+    *static: str, consumes: bool = False, placed: bool = True
+) -> Callable[[Callable[..., Any]], Any]:
+    """Compiles a model's method for the model's mesh. Its keyword arguments are the `static` ones.
+
+    With `consumes`, its first argument is donated, even the leaves that it only replaces. Unless `placed`,
+    its results are not activations or caches, and are replicated.
+    """
+
+    def decorate(method: Callable[..., Any]) -> Any:
+        @functools.wraps(method)
+        def run(model: "VideoModel", *arguments: Any, **options: Any) -> Any:
+            with checks.usual_modes():
+                function = functools.partial(method, **options)
+                return with_auto_axes(function, model.sharding, (model, *arguments), placed)
+
+        return jax.jit(run, static_argnames=static, donate_argnums=(1,) * consumes, keep_unused=consumes)
+
+    return decorate
+
+
+class VideoModel(TorchModule):
+    """A diffusion transformer over video latents."""
+
+    blocks: nnx.List
+
+    def __init__(self, dtype: DTypeLike, sharding: NamedSharding | None, remat: Remat) -> None:
+        super().__init__()
+        if jnp.dtype(dtype) not in (jnp.bfloat16, jnp.float16, jnp.float32):
+            raise TypeError(f"dtype must be bfloat16, float16 or float32, got {dtype}")
+        if sharding is not None:
+            check_form(sharding)
+        if not isinstance(remat, bool) and not callable(remat):
+            raise TypeError(f"remat must be a bool or one of jax.checkpoint_policies, got {remat!r}")
+        self.dtype, self.sharding, self.remat = jnp.dtype(dtype), sharding, remat
+
+    def shard_weights(self, sharding: NamedSharding) -> None:
+        """Splits the weights and the adapters over a mesh. It also takes a model from `nnx.eval_shape`.
+
+        Args:
+            sharding: `NamedSharding(mesh, P(fsdp_axes, tensor_axes))`. The first axes split each linear
+                along the residual stream, and the second along the heads or the MLP's hidden features.
+        """
+        shard_weights(self, sharding)
+        self._place_adapters()
+
+    def _through_blocks(self, x: Rows, contexts: Iterable[Any]) -> tuple[Rows, tuple[Any, ...]]:
+        """Runs each block with its context. Returns the last one's output, and what each one kept."""
+        kept = []
+        for block, context in zip(self.blocks, contexts, strict=True):
+
+            def run(block: Any, x: Rows, context: Any = context) -> tuple[Rows, Any]:
+                return block(sharded_by_rows(x, self.sharding), context)
+
+            policy = self.remat if callable(self.remat) else None
+            x, own = (jax.checkpoint(run, policy=policy) if self.remat else run)(block, x)
+            kept.append(own)
+        return sharded_by_rows(x, self.sharding), tuple(kept)
+
+
+def part_of(block: nnx.Module, kind: type) -> Any:
+    """Returns a block's first module of this kind, wherever a wrapper has put it, or None."""
+    return next((module for _, module in nnx.iter_modules(block) if isinstance(module, kind)), None)

@@ -1,0 +1,52 @@
+"""The small parts from which both models' blocks are built. Norms run in float32 and round once."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jaxtyping import Array, Float, Float32
+
+from rtcwm_jax.nn.rope import Rope
+from rtcwm_jax.nn.torch_module import TorchModule
+
+Rows = Float[Array, "batch rows features"]
+
+# The weights that a model keeps in float32 also compute in it, on any device.
+FLOAT32: dict[str, Any] = {"dtype": jnp.float32, "param_dtype": jnp.float32, "precision": "highest"}
+
+
+class MLP(TorchModule):
+    """Two linears with an activation between them. A subclass gives their torch names."""
+
+    def __init__(
+        self, inputs: int, hidden: int, outputs: int, activation: Callable[[Array], Array], **options: Any
+    ) -> None:
+        super().__init__()
+        self.fc1, self.fc2 = nnx.Linear(inputs, hidden, **options), nnx.Linear(hidden, outputs, **options)
+        self.activation = activation
+
+    def __call__(self, x: Rows) -> Rows:
+        return self.linear("fc2", self.activation(self.linear("fc1", x)))
+
+
+def sinusoids(time: Float32[Array, "batch times"], features: int) -> Float32[Array, "batch times features"]:
+    """Returns the cosines and then the sines of time * 10000^(-n / half the features)."""
+    angles = Rope((features // 2,))._angles(time[..., None])
+    return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1)
+
+
+def rms_norm(x: Rows, epsilon: float) -> Float32[Array, "batch rows features"]:
+    x = x.astype(jnp.float32)
+    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+
+
+def layer_norm(x: Rows, epsilon: float) -> Float32[Array, "batch rows features"]:
+    x = x.astype(jnp.float32)
+    return rms_norm(x - x.mean(-1, keepdims=True), epsilon)
+
+
+def gelu(x: Array) -> Array:
+    return jax.nn.gelu(x, approximate=True)

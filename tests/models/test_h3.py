@@ -1,0 +1,151 @@
+"""`H3`'s stream against its own masked forward. Agreement with the torch code is in parity/."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx, serialization
+
+import rtcwm_jax as rj
+from tests.helpers.toy_models import CHANNELS, TEXT_FEATURES, assert_same, normal, toy_h3
+
+SIZE, PROXY_SIZE, CHUNKS, SIGMAS = (2, 4), (2, 2), 8, (1.0, 0.625)
+TEXT, OTHER_TEXT = normal(0, 2, 2, 5, TEXT_FEATURES)
+TEXT[1, 3:] = np.nan
+CAPTION = {"text_tags": np.array([[1, 0, 0, 1, 1], [0, 1, 1, 9, 9]]), "text_rows": np.array([5, 3])}
+STATIC = {"picture": normal(1, 2, CHANNELS, 1, 4, 2), "audio": normal(2, 1, 5, 2, 3)}
+NOISE = normal(3, CHUNKS, len(SIGMAS), 2, CHANNELS, 5, *SIZE)
+PROXY = normal(4, CHUNKS, 2, CHANNELS, 5, *PROXY_SIZE)
+X = NOISE[0, 0]
+
+
+@pytest.fixture(autouse=True)
+def full_precision_projections():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture(scope="module")
+def h3():
+    return toy_h3()
+
+
+def start(h3, **options):
+    return h3.start(TEXT, SIZE, **STATIC, **CAPTION, **options)
+
+
+def rollout(h3, stream, numbers):
+    chunks = []
+    for number in numbers:
+        chunk, stream = h3.generate(stream, NOISE[number], PROXY[number], sigmas=SIGMAS)
+        chunks.append(chunk)
+    return np.stack(chunks), stream
+
+
+def joined(chunks):
+    return np.concatenate(chunks, 2)
+
+
+def test_a_span_of_the_stream_is_the_masked_forward_on_the_history_that_it_keeps(h3):
+    """Chunk 0 is kept clean, and each later one as its last step saw it."""
+    video, stream = rollout(h3, start(h3), range(6))
+    sigma = np.repeat([0, *[SIGMAS[1]] * 5], 5)[None].astype(np.float32)
+
+    def last_guess(history):
+        given = {"proxy": joined(PROXY[:6]), **STATIC, **CAPTION}
+        return np.split(np.asarray(h3(joined(history), sigma, TEXT, **given)), 6, 2)
+
+    history = [video[0], *NOISE[1:6, 0]]
+    for number in range(1, 6):
+        sigma[0, 5 * number : 5 * number + 5] = 1
+        guess = NOISE[number, 0] + last_guess(history)[number]
+        sigma[0, 5 * number : 5 * number + 5] = SIGMAS[1]
+        history[number] = (1 - SIGMAS[1]) * guess + SIGMAS[1] * NOISE[number, 1]
+        assert_same(video[number], history[number] + SIGMAS[1] * last_guess(history)[number])
+    assert stream.chunk == 6
+
+
+def test_a_stored_stream_slides_with_the_same_bits_and_nothing_recompiles(h3):
+    stream = rollout(h3, start(h3), range(3))[1]
+    programs = rj.models.H3._generate._cache_size()
+    restored = serialization.from_bytes(start(h3, proxy_size=PROXY_SIZE), serialization.to_bytes(stream))
+    np.testing.assert_array_equal(*(rollout(h3, x, range(3, CHUNKS))[0] for x in (restored, stream)))
+    assert rj.models.H3._generate._cache_size() == programs
+
+
+@pytest.mark.slow
+def test_the_public_calls_under_scan_are_generate(h3):
+    def chunk(stream, given):
+        noise, proxy = given
+        stream, guess = h3.push_proxy(stream, proxy), 0
+        for sigma, own in zip(SIGMAS, noise, strict=True):
+            noisy = (1 - sigma) * guess + sigma * own
+            velocity, kept = h3.denoise(stream, noisy, sigma)
+            guess = noisy + sigma * velocity
+        return h3.push(stream, guess, kept), guess
+
+    scanned = jax.lax.scan(chunk, start(h3, proxy_size=PROXY_SIZE), (NOISE, PROXY))[1]
+    assert_same(scanned, rollout(h3, start(h3), range(CHUNKS))[0])
+
+
+@pytest.mark.slow
+def test_a_new_prompt_replaces_the_conditions_and_keeps_the_video(h3):
+    """With one block, the video's keys do not depend on the caption, so they are those of a new stream."""
+    h3, short = toy_h3({"blocks": 1}), OTHER_TEXT[:, :4]
+    streams = start(h3), h3.start(short, SIZE, **STATIC)
+    old, new = (h3.push(h3.push_proxy(stream, PROXY[0]), X) for stream in streams)
+    shapes = jax.tree.map(jnp.shape, old)
+    changed = h3.new_prompt(old, short)
+    assert jax.tree.leaves(jax.tree.map(jnp.shape, changed)) == jax.tree.leaves(shapes)
+    assert_same(*(h3.denoise(h3.push_proxy(x, PROXY[1]), X, 0.5)[0] for x in (changed, new)))
+
+
+def test_folding_is_exact_and_other_levels_are_refused(h3):
+    folded, sigma = toy_h3(), np.array([[0, 1, 0.625, 1, 0]], np.float32)
+    folded.fold_adaln(SIGMAS)
+    given = {"proxy": PROXY[0], **STATIC, **CAPTION, "causal": False}
+    assert_same(folded(X, sigma, TEXT, **given), h3(X, sigma, TEXT, **given), 1e-6)
+    built = nnx.eval_shape(lambda: rj.models.H3(folded.config, backend="xla", rngs=nnx.Rngs(0)))
+    assert jax.tree.map(jnp.shape, nnx.state(built)) == jax.tree.map(jnp.shape, nnx.state(folded))
+    with pytest.raises(ValueError, match=r"must be 0 or among \(1.0, 0.625\)"):
+        folded(X, 0.5, TEXT, **given)
+    assert np.isnan(jax.jit(lambda sigma: folded(X, sigma, TEXT, **given))(sigma / 2)).all()
+
+
+def test_an_adapter_of_adaln_must_be_merged_before_folding():
+    h3 = toy_h3()
+    h3.add_lora(rank=1, targets=".*0.adaln.*", rngs=nnx.Rngs(0))
+    with pytest.raises(ValueError, match="merge them first"):
+        h3.fold_adaln()
+    assert h3.config.folded_sigmas is None
+
+
+@pytest.mark.parametrize(("sigmas", "billions"), [(None, 33.12), (rj.models.SIGMAS, 20.08)])
+def test_the_released_size_has_the_released_count(sigmas, billions):
+    config = rj.models.H3Config(blocks=1, folded_sigmas=sigmas)
+    h3 = nnx.eval_shape(lambda: rj.models.H3(config, rngs=nnx.Rngs(0)))
+    whole, block = (sum(x.size for x in jax.tree.leaves(part)) for part in (h3, h3.blocks))
+    assert round((whole + 49 * block) / 1e9, 2) == billions
+
+
+def forward(h3, latents=X, **options):
+    return h3(latents, 1, TEXT, **{"proxy": PROXY[0], **STATIC} | options)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda h3: forward(h3, X[:, :, :4]), "whole chunks of 5 frames, got 4"),
+        (lambda h3: forward(h3, joined(NOISE[:2, 0])), "from 10 to 30 frames for this video, got 5"),
+        (lambda h3: forward(h3, proxy=PROXY[0, ..., :1]), "even height and width, got 2 x 1; pad with zeros"),
+        (lambda h3: forward(h3, picture=X), "frames=1"),
+        (lambda h3: forward(h3, audio=np.ones((1, 5, 6))), "audio_channels=5, stereo=2"),
+        (lambda h3: forward(h3, text_tags=[2] * 5), "1 for text and 0 for vision tokens"),
+        (lambda h3: forward(h3, text_rows=6), "text_rows must be between 0 and 5"),
+        (lambda h3: h3.denoise(start(h3), X, 1), "chunk 0 has no proxy yet"),
+        (lambda h3: h3.generate(start(h3, proxy_size=PROXY_SIZE), NOISE[0], X), "height=2, width=2"),
+    ],
+)
+def test_bad_arguments_are_named(h3, call, message):
+    with pytest.raises(ValueError, match=message):
+        call(h3)

@@ -1,0 +1,182 @@
+"""`Wan`'s stream against its own masked forward. Agreement with the torch models is in parity/."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx, serialization
+
+import rtcwm_jax as rj
+from tests.helpers.toy_models import CHANNELS, TEXT_FEATURES, assert_same, normal, toy_wan
+
+SIZE, ROWS, WINDOW, SINK, FRAMES = (2, 4), 2, 5, 1, 2
+TEXT, OTHER_TEXT = normal(0, 2, 2, 4, TEXT_FEATURES)
+SIGMAS = (1.0, 0.6)
+NOISE = normal(1, 6, len(SIGMAS), 2, CHANNELS, FRAMES, *SIZE)
+FIRST = np.array([True, False])
+
+
+@pytest.fixture(autouse=True)
+def full_precision_projections():
+    with jax.default_matmul_precision("highest"):
+        yield
+
+
+@pytest.fixture(scope="module")
+def wan():
+    return toy_wan()
+
+
+def start(wan, text=TEXT):
+    return wan.start(text, SIZE, window=WINDOW, sink=SINK)
+
+
+def rollout(wan, stream, noises, **options):
+    chunks = []
+    for noise in noises:
+        chunk, stream = wan.generate(stream, noise, sigmas=SIGMAS, **options)
+        chunks.append(chunk)
+    return np.concatenate(chunks, 2), stream
+
+
+def test_a_stream_past_its_window_is_the_teacher_forced_forward(wan):
+    video, stream = rollout(wan, start(wan), NOISE)
+    mask, guess = rj.masks.teacher_forcing(ROWS, [FRAMES] * 6, window=WINDOW, sink=SINK), 0
+    for sigma, noise in zip(SIGMAS, np.concatenate(NOISE, 3), strict=True):
+        noisy = (1 - sigma) * guess + sigma * noise
+        guess = noisy - sigma * np.asarray(wan(noisy, sigma, TEXT, mask, clean=video))
+    assert_same(video, guess)
+    assert stream.frames.tolist() == [12, 12]
+
+
+def test_generate_consumes_its_stream_and_compiles_once(wan):
+    first, text = start(wan), jnp.asarray(TEXT)
+    stream = rollout(wan, first, NOISE[:1])[1]
+    programs = rj.models.Wan._generate._cache_size()
+    rollout(wan, stream, NOISE)
+    assert rj.models.Wan._generate._cache_size() == programs
+    assert all(x.is_deleted() for x in jax.tree.leaves(first)) and not text.is_deleted()
+    with pytest.raises(ValueError, match="consumed by an earlier call"):
+        rollout(wan, first, NOISE)
+
+
+def test_a_restarted_sample_starts_anew_while_the_other_goes_on(wan):
+    wanted = (
+        rollout(wan, start(wan), NOISE)[0][1, :, 6:],
+        rollout(wan, start(wan, OTHER_TEXT), NOISE[3:])[0][0],
+    )
+    spoiled = np.where(FIRST[:, None, None, None, None], np.nan, NOISE[:3])
+    stream = wan.restart(rollout(wan, start(wan), spoiled)[1], FIRST, OTHER_TEXT)
+    video, stream = rollout(wan, stream, NOISE[3:])
+    assert_same((video[1], video[0]), wanted)
+    assert stream.frames.tolist() == [6, 12]
+
+
+def test_a_stored_stream_goes_on_with_the_same_bits(wan):
+    stream = rollout(wan, start(wan), NOISE[:3])[1]
+    state, stored = serialization.to_state_dict(stream), serialization.to_bytes(stream)
+    assert {"caches.1.sink_k", "caches.0.frames", "text.1.0", "latents"} <= state["arrays"].keys()
+    restored = serialization.from_bytes(start(wan, OTHER_TEXT), stored)
+    np.testing.assert_array_equal(*(rollout(wan, x, NOISE[3:])[0] for x in (restored, stream)))
+    with pytest.raises(ValueError, match="has version 99"):
+        serialization.from_state_dict(start(wan), state | {"version": 99})
+
+
+@pytest.mark.parametrize(
+    ("keep_sink", "chunks"),
+    [(False, 4), (False, 1), (False, 0), *(pytest.param(True, n, marks=pytest.mark.slow) for n in (4, 1))],
+)
+def test_a_new_prompt_runs_the_last_frames_again_unmasked(keep_sink, chunks):
+    wan, frames = toy_wan(), chunks * FRAMES
+    past, stream = normal(2, 2, CHANNELS, frames, *SIZE), start(wan)
+    for first in range(0, frames, FRAMES):
+        stream = wan.push(stream, past[:, :, first : first + FRAMES])
+    unchanged = wan.denoise(stream, NOISE[0, 0], 0.5)[0]
+    old_sinks = jax.device_get([(cache.sink_k, cache.sink_v) for cache in stream.caches])
+    stream = wan.new_prompt(stream, OTHER_TEXT, keep_sink=keep_sink, where=FIRST)
+    assert stream.frames.tolist() == [frames] * 2
+
+    # Only differences of time count, so the frames can start a stream, with the old sink moved back as far.
+    rerun, fresh = past[:, :, -WINDOW:], start(wan, OTHER_TEXT)
+    if keep_sink:
+        rope, back = wan.blocks[0].self_attn.rope, rerun.shape[2] - frames
+        moved = [(rope(k, np.zeros((1, ROWS, 3)), start=back), v) for k, v in old_sinks]
+        fresh, rerun = wan.push(fresh, rerun[:, :, :SINK], moved), rerun[:, :, SINK:]
+    wanted = wan.denoise(wan.push(fresh, rerun) if frames else fresh, NOISE[0, 0], 0.5)[0]
+    got = wan.denoise(stream, NOISE[0, 0], 0.5)[0]
+    assert_same((got[0], got[1]), (wanted[0], unchanged[1]))
+
+
+@pytest.mark.slow
+def test_a_key_gives_normal_noise_and_samples_can_wait(wan):
+    key = jax.random.key(3)
+    chunk, stream = wan.generate(start(wan), key, frames=FRAMES, sigmas=SIGMAS, where=FIRST)
+    assert_same(chunk, rollout(wan, start(wan), [jax.random.normal(key, NOISE.shape[1:])])[0])
+    assert stream.frames.tolist() == [FRAMES, 0] and not stream.latents[1].any()
+
+
+class Steered(nnx.Module):
+    def __init__(self, block):
+        self.block = block
+
+    def __call__(self, x, context):
+        x, kept = self.block(x, context)
+        return x + context.extra, kept
+
+
+@pytest.mark.slow
+def test_a_wrapped_block_gets_extra_in_training_and_in_a_stream(wan):
+    steered, action, x = toy_wan(), normal(3, 24), NOISE[0, 0]
+    steered.blocks[0] = Steered(steered.blocks[0])
+    flow = steered(x, 1.0, TEXT, extra=action)
+    assert_same(steered.generate(start(steered), NOISE[0, :1], sigmas=[1], extra=action)[0], x - flow)
+    assert np.abs(flow - wan(x, 1.0, TEXT)).max() > 0.1
+
+
+@pytest.mark.slow
+def test_remat_changes_no_gradient_and_saves_less():
+    mask, sigma = rj.masks.block_causal(ROWS, [1, 1]), np.array([[0.2, 0.9]])
+
+    def loss(wan):
+        return jnp.square(wan(NOISE[0, 0], sigma, TEXT, mask)).sum()
+
+    models = toy_wan(), toy_wan(remat=True)
+    plain, remat = (jax.jit(jax.grad(loss))(wan) for wan in models)
+    assert_same(remat, plain)
+    saved = [jax.eval_shape(lambda wan: jax.vjp(loss, wan)[1], wan) for wan in models]
+    assert len(jax.tree.leaves(saved[1])) < len(jax.tree.leaves(saved[0]))
+
+
+def test_the_released_size_has_the_released_count_and_bfloat16_stays_bfloat16():
+    config = rj.models.WanConfig(blocks=1)
+    wan = nnx.eval_shape(lambda: rj.models.Wan(config, param_dtype=jnp.bfloat16, rngs=nnx.Rngs(0)))
+    whole, block = (sum(x.size for x in jax.tree.leaves(part)) for part in (wan, wan.blocks))
+    assert whole + 29 * block == 1_418_996_800
+    stream = jax.eval_shape(lambda wan: wan.start(np.zeros((1, 9, 4096), np.float32), (60, 104)), wan)
+    assert (stream.text[0][0].dtype, stream.text[0][0].shape) == (jnp.bfloat16, (1, 512, 12, 128))
+
+
+X = NOISE[0, 0]
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda wan: wan(X, np.ones(2), TEXT), ValueError, r"pass sigma\[:, None\] for each sample"),
+        (lambda wan: wan(X, 937.5, TEXT), ValueError, "is not a timestep"),
+        (lambda wan: wan(X, np.ones((), jnp.bfloat16), TEXT), TypeError, "too coarse for a timestep"),
+        (lambda wan: wan(X.swapaxes(1, 2), 1, TEXT), ValueError, r"latents must be \[batch, channels=3,"),
+        (lambda wan: wan(X[..., :3], 1, TEXT), ValueError, "even height and width, got 2 x 3"),
+        (lambda wan: wan(X, 1, TEXT, clean=X), ValueError, "clean needs a mask"),
+        (lambda wan: wan(X, 1, np.tile(TEXT, (1, 2, 1))), ValueError, "at most text_len=6 rows, got 8"),
+        (lambda wan: wan.generate(None, NOISE[0]), TypeError, "must be a WanStream"),
+        (lambda wan: wan.generate(start(wan), NOISE[0]), ValueError, r"\[steps=4, batch=2,"),
+        (lambda wan: wan.generate(start(wan), 0), TypeError, "if it is not one PRNG key"),
+        (lambda wan: wan.denoise(start(wan), X.swapaxes(3, 4), 1), ValueError, "height=2, width=4"),
+        (lambda wan: wan.restart(start(wan), [0, 1]), TypeError, "a boolean for each sample"),
+        (lambda wan: rj.models.WanConfig(blocks=0), ValueError, "blocks must be between 1"),
+    ],
+)
+def test_bad_arguments_are_named(wan, call, error, message):
+    with pytest.raises(error, match=message):
+        call(wan)
