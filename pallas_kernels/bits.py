@@ -4,13 +4,16 @@ These functions take NumPy arrays (static masks, at trace time) and JAX arrays a
 `tables.py`.
 """
 
+import functools
+import operator
 from types import ModuleType
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Int, UInt32
+from jax import lax
+from jaxtyping import Array, Bool, Int, UInt32
 
 WORD = 32
 
@@ -51,18 +54,30 @@ def leading_ones(count: Int[AnyArray, "*rest"], words: int) -> UInt32[AnyArray, 
     return xp.where(in_word >= WORD, ~np.uint32(0), some)
 
 
+def _transpose_by_bit(words: UInt32[Array, "*rest rows words"]) -> UInt32[Array, "*rest columns row_words"]:
+    """Gathers each bit on its own. That is one kernel on a GPU, where swapping quarters is six."""
+    *rest, rows, width = words.shape
+    by_word = jnp.pad(words.swapaxes(-1, -2), [(0, 0)] * (words.ndim - 1) + [(0, -rows % WORD)])
+    # The barrier keeps XLA from computing `words` again for each bit.
+    squares = lax.optimization_barrier(by_word).reshape(*rest, width, -1, WORD).swapaxes(-2, -3)
+    column = jnp.arange(WORD, dtype=np.uint32)
+    by_row = ((squares[..., row, None] >> column & 1) << row for row in range(WORD))
+    return lax.collapse(functools.reduce(operator.or_, by_row), -2).swapaxes(-1, -2)
+
+
 def transpose(
     words: UInt32[AnyArray, "*rest rows words"], columns: int | None = None
 ) -> UInt32[AnyArray, "*rest columns row_words"]:
     """Transposes bit matrices of any size without unpacking them. `columns` defaults to all the bits."""
-    xp = namespace(words)
-    words = xp.pad(words, [(0, 0)] * (words.ndim - 2) + [(0, -words.shape[-2] % WORD), (0, 0)])
+    if isinstance(words, jax.Array):
+        return _transpose_by_bit(words)[..., :columns, :]
+    words = np.pad(words, [(0, 0)] * (words.ndim - 2) + [(0, -words.shape[-2] % WORD), (0, 0)])
     *rest, rows, width = words.shape
     # Each 32 x 32 square swaps its off-diagonal quarters, then theirs, down to single bits.
     for side, left in ((16, 0x0000FFFF), (8, 0x00FF00FF), (4, 0x0F0F0F0F), (2, 0x33333333), (1, 0x55555555)):
         halves = words.reshape(*rest, rows // (2 * side), 2, side, width)
         upper, lower = halves[..., 0, :, :], halves[..., 1, :, :]
         difference = ((upper >> side) ^ lower) & np.uint32(left)
-        words = xp.stack([upper ^ (difference << side), lower ^ difference], axis=-3)
+        words = np.stack([upper ^ (difference << side), lower ^ difference], axis=-3)
     squares = words.reshape(*rest, rows // WORD, WORD, width)
-    return xp.swapaxes(squares, -1, -3).reshape(*rest, width * WORD, rows // WORD)[..., :columns, :]
+    return np.swapaxes(squares, -1, -3).reshape(*rest, width * WORD, rows // WORD)[..., :columns, :]

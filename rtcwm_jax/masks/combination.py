@@ -13,14 +13,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.bits import AnyArray, namespace
-from pallas_kernels.tables import FULL, TileMap
+from pallas_kernels.tables import TileMap
 from rtcwm_jax import checks
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.block_selection import pair_mask
 from rtcwm_jax.masks.pictures.outline import Outline, outline_of, with_padding
 from rtcwm_jax.masks.tables.algebra import Inverted, Joined
 from rtcwm_jax.masks.tables.intervals import Intervals, overlap
-from rtcwm_jax.masks.tables.layout import Layout, RealLengths
+from rtcwm_jax.masks.tables.layout import Diagonal, Layout, RealLengths, unmasked_if_invalid
 from rtcwm_jax.masks.tables.runs import Runs
 
 MAX_OPERANDS = 1024
@@ -65,11 +65,11 @@ class _TracedExpression(Layout):
         return self._with_padding_masked().allowed(queries, keys)
 
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
-        """Leaves an invalid sample unmasked, so that NaN reaches all its results."""
-        tiles = self._with_padding_masked().tile_map(block_q, block_kv)
-        return dataclasses.replace(
-            tiles, mask_index=jnp.where(self.valid()[:, None, None, None], tiles.mask_index, FULL)
-        )
+        return unmasked_if_invalid(self._with_padding_masked().tile_map(block_q, block_kv), self.valid())
+
+    def exact_map(self, block_q: int, block_kv: int, kv_rows: int, diagonal: Diagonal) -> TileMap:
+        layout = self._with_padding_masked()
+        return unmasked_if_invalid(layout.exact_map(block_q, block_kv, kv_rows, diagonal), self.valid())
 
 
 @jax.tree_util.register_dataclass

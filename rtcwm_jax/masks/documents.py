@@ -20,8 +20,7 @@ from rtcwm_jax.masks.tables.layout import prevent_folding
 
 
 def _own_document(lengths: Int32[AnyArray, "batch documents"], rows: int) -> Intervals:
-    own = namespace(lengths).arange(lengths.shape[1], dtype=np.int32)[None]
-    return run_intervals(lengths, lengths, own, own + 1, rows, rows)
+    return run_intervals(lengths, lengths, rows, rows)
 
 
 def _outline(lengths: Int32[np.ndarray, " documents"], rows: int) -> Outline:

@@ -132,7 +132,7 @@ class PaddedRunMask(Mask):
         allows = prevent_folding(allows)
         first = allows.argmax(2).astype(jnp.int32)
         end = first + allows.astype(jnp.int32).sum(2, dtype=jnp.int32)
-        intervals = run_intervals(q_lengths, kv_lengths, first, end, *self._capacities)
+        intervals = run_intervals(q_lengths, kv_lengths, *self._capacities, (first, end))
         return dataclasses.replace(intervals, run_structure=runs.runs())
 
     def _outline(self, sample: int, head: int) -> Outline:

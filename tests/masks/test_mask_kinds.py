@@ -12,7 +12,7 @@ from rtcwm_jax import masks
 from rtcwm_jax.masks.base import layout_of
 from rtcwm_jax.masks.block_selection import checked_mask
 from rtcwm_jax.masks.tables import tabulate
-from rtcwm_jax.masks.tables.layout import rank
+from rtcwm_jax.masks.tables.scans import rank, running
 from tests.helpers.expressions import dense_frames
 from tests.helpers.tables import TILES, assert_exact
 
@@ -214,11 +214,36 @@ def test_tiles_may_be_far_larger_than_the_mask():
     assert (full.tolist(), partial.tolist()) == ([[[[False]]]], [[[[True]]]])
 
 
-def test_long_searches_for_known_values_are_right():
-    ascending = np.sort(np.random.default_rng(0).integers(3000, size=(2, 2100), dtype=np.int32))
-    values = np.arange(-1, 3001, dtype=np.int32)
-    found = jax.jit(jax.vmap(lambda ascending: rank(ascending, values)))(ascending)
-    np.testing.assert_array_equal(found, (ascending[..., None] <= values).sum(1))
+@pytest.mark.parametrize("items", [7, 2100, 200_000])
+def test_running_totals_and_searches_of_any_length(items):
+    steps = np.random.default_rng(0).integers(3, size=(2, items), dtype=np.int32)
+    values = np.arange(-1, 10_000, dtype=np.int32) * (1 + items // 9000)
+
+    @jax.jit
+    @jax.vmap
+    def scans(steps):
+        total = running("sum", steps)
+        return total, running("max", total * (steps > 1)), rank(total, values)
+
+    total, highest, found = scans(steps)
+    np.testing.assert_array_equal(total, steps.cumsum(1))
+    np.testing.assert_array_equal(highest, np.maximum.accumulate(total * (steps > 1), 1))
+    np.testing.assert_array_equal(found, [x.searchsorted(values, "right") for x in steps.cumsum(1)])
+
+
+def test_many_traced_documents_in_fine_tiles():
+    """At these sizes the table is found by searching, and not by brute force."""
+    lengths = np.random.default_rng(0).integers(3, size=2100)
+    document = np.repeat(np.arange(2100), lengths)
+    dense = np.pad(document[:, None] == document, (0, 2200 - len(document)))
+    assert_exact(masks.documents(lengths, capacity=2200), dense[None, None], (1, 8))
+
+
+def test_lengths_whose_sum_wraps_round_are_invalid():
+    def valid(lengths):
+        return layout_of(masks.documents(lengths, capacity=2**20)).valid()
+
+    assert jax.jit(valid)(np.int32([[2**20] * 4096, [256] * 4096])).tolist() == [False, True]
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,8 @@ from pallas_kernels.tables import (
     index_tiles,
 )
 from rtcwm_jax.masks.tables.layout import Layout, RunStructure, built_once, each_sample
-from rtcwm_jax.masks.tables.partial_masks import check_size, compact, deduplicate, distinct
+from rtcwm_jax.masks.tables.partial_masks import check_size, deduplicate, distinct
+from rtcwm_jax.masks.tables.scans import compact
 
 Sign = Literal["&", "|"]
 

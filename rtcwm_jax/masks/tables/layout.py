@@ -21,8 +21,6 @@ RealLengths = tuple[Int32[AnyArray, " batch"], Int32[AnyArray, " batch"]] | None
 Diagonal = Int32[AnyArray, " batch"] | None  # Query i sees no key after i + diagonal.
 
 TILE = 128  # This is the side of a tile in stored tables and in pictures.
-# Up to this many comparisons, making them all in one short kernel is quicker than a binary search.
-_FEW_COMPARISONS = 2**22
 
 
 class RunGroup(NamedTuple):
@@ -117,6 +115,12 @@ def equal_runs(layout: Layout, q_runs: int, q_rows: int, kv_rows: int) -> RunStr
     return RunStructure(q_runs, keys_by_run=keys_by_run)
 
 
+def unmasked_if_invalid(tiles: TileMap, valid: Bool[AnyArray, " batch"]) -> TileMap:
+    """Leaves an invalid sample unmasked, so that NaN reaches all its results."""
+    mask_index = jnp.where(valid[:, None, None, None], tiles.mask_index, FULL)
+    return TileMap(mask_index, tiles.partial_masks, tiles.block_kv)
+
+
 def built_once(tile_map: Callable[[Any, int, int], TileMap]) -> Callable[[Any, int, int], TileMap]:
     """Caches a static layout's tables, since every layer and pass asks for them again."""
 
@@ -136,17 +140,6 @@ def tile_rows(rows: int, block: int, stride: int = 1) -> Int32[np.ndarray, "tile
     return np.minimum(starts, rows - 1).reshape(-1, block // stride)
 
 
-def rank(ascending: Int32[AnyArray, " items"], values: AnyArray) -> AnyArray:
-    """Counts, for each value, the entries of `ascending` that are no greater."""
-    if isinstance(ascending, np.ndarray):
-        return np.searchsorted(ascending, values, side="right")
-    if ascending.size * values.size <= _FEW_COMPARISONS:
-        return jnp.searchsorted(ascending, values, side="right", method="compare_all")
-    return jnp.searchsorted(
-        ascending, prevent_folding(jnp.asarray(values)), side="right", method="scan_unrolled"
-    )
-
-
 def each_sample(function: Callable[..., Any], *arrays: AnyArray) -> Any:
     """Maps `function` over the batch, which broadcasts. NumPy arrays are static, and have one sample."""
     if namespace(*arrays) is np:
@@ -158,8 +151,3 @@ def each_sample(function: Callable[..., Any], *arrays: AnyArray) -> Any:
 def prevent_folding(x: AnyArray) -> AnyArray:
     """Keeps XLA from constant-folding what is computed from `x`, which can take minutes."""
     return x if isinstance(x, np.ndarray) else lax.optimization_barrier(x)
-
-
-def lengths_fit(lengths: Int32[AnyArray, "batch runs"], rows: int) -> Bool[AnyArray, " batch"]:
-    # Checking every partial sum catches an excess before it can overflow.
-    return ((lengths >= 0) & (lengths <= rows) & (lengths.cumsum(1) <= rows)).all(1)

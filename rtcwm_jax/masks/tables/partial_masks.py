@@ -1,12 +1,10 @@
 """Keeps `partial_masks` small: a static table stores equal masks once, and a traced one a bounded number."""
 
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int32, Shaped
+from jaxtyping import Int32, Shaped
 
 from pallas_kernels.bits import WORD
 from pallas_kernels.tables import FIRST_PARTIAL, TileMap, count_tiles
-from rtcwm_jax.masks.tables.layout import rank
 
 # Building partial masks takes twice their size, so this many bytes fill the largest common accelerator.
 MAX_BYTES = 2**35
@@ -48,10 +46,3 @@ def deduplicate(tiles: TileMap) -> TileMap:
     new_index = np.zeros(len(used), np.int32)
     partial_masks, new_index[used] = distinct(tiles.partial_masks[0, used])
     return TileMap(new_index[tiles.mask_index], partial_masks[None], tiles.block_kv)
-
-
-def compact(flags: Bool[Array, "*grid"], limit: int) -> tuple[Int32[Array, "*grid"], Int32[Array, " limit"]]:
-    """Returns each set flag's index among the set flags, and the flat positions of the first `limit`."""
-    running_count = jnp.cumsum(flags.reshape(-1), dtype=jnp.int32)
-    entries = jnp.minimum(rank(running_count, np.arange(limit, dtype=np.int32)), flags.size - 1)
-    return running_count.reshape(flags.shape) - 1, entries

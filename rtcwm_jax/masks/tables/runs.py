@@ -26,10 +26,9 @@ from rtcwm_jax.masks.tables.layout import (
     TileFlags,
     built_once,
     each_sample,
-    lengths_fit,
-    rank,
 )
-from rtcwm_jax.masks.tables.partial_masks import check_size, compact, deduplicate
+from rtcwm_jax.masks.tables.partial_masks import check_size, deduplicate
+from rtcwm_jax.masks.tables.scans import compact, rank, run_ends, running
 
 Lengths = Int32[AnyArray, " runs"]
 Allows = Bool[AnyArray, "q_runs kv_runs"]
@@ -43,7 +42,8 @@ def _max_kinds(runs: int, rows: int, block: int) -> int:
 
 def _run_of_row(lengths: Int32[AnyArray, "batch runs"], rows: int) -> Int32[AnyArray, "batch rows"]:
     """Returns the index of each row's run. The padding counts as one more run."""
-    return each_sample(lambda each: rank(each.cumsum(), np.arange(rows, dtype=np.int32)), lengths)
+    row = namespace(lengths).arange(rows, dtype=np.int32)
+    return each_sample(lambda each: rank(running("sum", each), row), lengths)
 
 
 class _Axis(NamedTuple):
@@ -56,10 +56,10 @@ class _Axis(NamedTuple):
     @classmethod
     def cut(cls, lengths: Lengths, rows: int, block: int) -> "_Axis":
         xp = namespace(lengths)
-        ends = xp.cumsum(lengths)
+        ends = running("sum", lengths)
         starts = np.arange(count_tiles(rows, block), dtype=np.int32) * block
         first, last = rank(ends, starts), rank(ends, np.minimum(starts + block, rows) - 1)
-        kind_of_tile = xp.cumsum(xp.pad(first[:-1] != last[1:], (1, 0)), dtype=xp.int32)
+        kind_of_tile = running("sum", xp.pad(first[:-1] != last[1:], (1, 0)))
         kinds = kind_of_tile[-1] + 1 if xp is np else _max_kinds(len(lengths) - 1, rows, block)
         example = rank(kind_of_tile, np.arange(kinds, dtype=np.int32) - 1)
         example_rows = example[:, None] * block + np.arange(block, dtype=np.int32)
@@ -72,7 +72,8 @@ class _Axis(NamedTuple):
         if isinstance(flags, np.ndarray):
             return np.stack([(flags[np.unique(runs)] == value).any(0) for runs in self.run_of_row])
         counted = (flags == value) & (self.lengths > 0)[:, None]
-        running_count = jnp.cumsum(jnp.pad(counted, [(1, 0), (0, 0)]), 0, dtype=jnp.int32)
+        # `allows` may be large, and 16 bits count `MAX_RUNS`.
+        running_count = jnp.cumsum(jnp.pad(counted, [(1, 0), (0, 0)]), 0, dtype=jnp.int16)
         return running_count[self.run_of_row[:, -1] + 1] > running_count[self.run_of_row[:, 0]]
 
 
@@ -138,7 +139,7 @@ class Runs(Layout):
         return isinstance(self.allows, np.ndarray)
 
     def valid(self) -> Bool[AnyArray, " batch"]:
-        return lengths_fit(self.q_lengths, self.q_rows) & lengths_fit(self.kv_lengths, self.kv_rows)
+        return run_ends(self.q_lengths, self.q_rows)[1] & run_ends(self.kv_lengths, self.kv_rows)[1]
 
     def _sanitized(self) -> tuple[AnyArray, AnyArray, AnyArray]:
         """Returns the lengths and `allows`, broadcast to one batch size.
