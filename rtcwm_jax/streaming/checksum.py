@@ -17,7 +17,7 @@ def checksum(x: Shaped[Array, "..."]) -> UInt32[Array, ""]:
     Unlike a CRC, a sum needs no order, so an array that is split over devices and hosts stays where it is.
     The hash is a bijection, so a change within one element always shows.
     """
-    index = np.uint32(0)
+    index = jnp.zeros((), jnp.uint32)
     for axis, size in enumerate(x.shape):
         along = [size if other == axis else 1 for other in range(x.ndim)]
         index = index * np.uint32(size) + lax.broadcasted_iota(jnp.uint32, along, axis)
