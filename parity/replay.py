@@ -88,6 +88,7 @@ def _options(check: Check) -> dict[str, Any]:
     return {"backend": check.backend, name: check.case[name]}
 
 
+@jax.default_matmul_precision("highest")
 def refusal(check: Check) -> str | None:
     """Returns why the backend cannot run this check here, if it cannot."""
     capacity = _capacity(check)
@@ -123,6 +124,7 @@ def _run(arrays: list[Any], mask: Any, kind: str, **options: Any) -> dict[str, A
     return _with_gradients(lambda q, k, v: _ENTRY_POINTS[kind](q, k, v, mask, **options), *arrays)
 
 
+@jax.default_matmul_precision("highest")  # The originals were recorded in true float32.
 def replay(check: Check) -> Arrays:
     """Returns out, and dq, dk and dv if the case has a dout."""
     case, capacity = check.case, _capacity(check)

@@ -117,7 +117,7 @@ def refusal(check: LayerCheck) -> str | None:
     (batch, rows, features), heads = check.case.shape("x"), check.case["heads"]
     x: Any = jax.ShapeDtypeStruct((batch, rows, heads, features // heads), check.dtype)
     try:
-        rj.backend_for(x, x, x, _mask(check), backend=check.backend)
+        rj.backend_for(x, x, x, _mask(check), backend=check.backend, precision="highest")
     except NotImplementedError as error:
         return str(error)
     return None

@@ -29,6 +29,13 @@ def _compile_quickly(request):
 
 
 @pytest.fixture(autouse=True)
+def _float32_as_on_a_cpu():
+    """Tests hold float32 to 1e-5, which an accelerator gives only if asked. Others pass a `precision`."""
+    with jax.default_matmul_precision(None if jax.default_backend() == "cpu" else "highest"):
+        yield
+
+
+@pytest.fixture(autouse=True)
 def _count_traces_afresh():
     """chex counts by a function's source, so a parametrized test would inherit its last run's count."""
     chex.clear_trace_counter()

@@ -127,11 +127,7 @@ class _HeadGroup:
         if len(mask_index) > 1:
             heads = len(mask_index) // self.groups
             mask_index = lax.dynamic_slice_in_dim(mask_index, self.index * heads, heads)
-        # The TPU's default precision would round float32 operands to bfloat16, and it refuses "highest" for
-        # bfloat16 operands.
-        with jax.default_matmul_precision(
-            "highest" if kernel_dtype(self.operands.q.dtype) == jnp.float32 else "default"
-        ):
+        with jax.default_matmul_precision("default" if self.plan.in_bfloat16 else "highest"):
             results = in_rounds(
                 kernel,
                 mask_index,
@@ -186,6 +182,11 @@ def backward(
     cotangents: Outputs,
 ) -> Gradients:
     kernels, tables = Kernels(*plan.tile, interpret, operands.soft_cap), _tables(maps)
+    if plan.in_bfloat16 and operands.q.dtype == jnp.float32:
+        # delta cancels against dP only if both come from the same rounded dO.
+        cotangents = cotangents._replace(
+            out=lax.reduce_precision(cotangents.out, exponent_bits=8, mantissa_bits=7)
+        )
     # This comes before the loop, so that the output and its rounding error need not stay in memory through
     # it.
     stats = lse_and_delta(residuals, cotangents)

@@ -54,6 +54,7 @@ class Plan:
     kv_heads: int
     row_bytes: int
     tables_per_head: bool
+    in_bfloat16: bool  # The matmuls round their operands to bfloat16, as a TPU does at its default precision.
 
     @property
     def grid(self) -> Tile:

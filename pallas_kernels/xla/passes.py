@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float32
 
 from pallas_kernels.operands import Gradients, Operands, Outputs, Residuals, split_rows, zero_padding
@@ -33,8 +34,8 @@ def _each_score(queries: QueryTile, visit: Callable[[KeyTiles, Scores, Any], Any
     return queries.each_step(step, carry)
 
 
-def forward(operands: Operands, maps: tuple[TileMap, ...], wide: bool) -> Residuals:
-    walk = Walk(operands, maps, wide)
+def forward(operands: Operands, maps: tuple[TileMap, ...], wide: bool, precision: lax.Precision) -> Residuals:
+    walk = Walk(operands, maps, wide, precision)
 
     def attend(queries: QueryTile, results: Outputs) -> Outputs:
         def online_step(tiles: KeyTiles, scores: Scores, carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -58,9 +59,14 @@ def forward(operands: Operands, maps: tuple[TileMap, ...], wide: bool) -> Residu
 
 
 def backward(
-    operands: Operands, maps: tuple[TileMap, ...], wide: bool, residuals: Residuals, cotangents: Outputs
+    operands: Operands,
+    maps: tuple[TileMap, ...],
+    wide: bool,
+    precision: lax.Precision,
+    residuals: Residuals,
+    cotangents: Outputs,
 ) -> Gradients:
-    walk = Walk(operands, maps, wide)
+    walk = Walk(operands, maps, wide, precision)
     fully_masked = residuals.lse == -jnp.inf
     per_query = (
         walk.q,

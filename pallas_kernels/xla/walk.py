@@ -34,10 +34,13 @@ _MIN_STEPS = 4
 class Walk:
     """The operands, padded and head-major, with their tile lists and the size of a step."""
 
-    def __init__(self, operands: Operands, maps: tuple[TileMap, ...], wide: bool) -> None:
+    def __init__(
+        self, operands: Operands, maps: tuple[TileMap, ...], wide: bool, precision: lax.Precision
+    ) -> None:
         tiles = join_keys(maps)
         self.block_q, self.block_kv = tiles.block_q, tiles.block_kv
-        self.scale, self.soft_cap, self.wide = operands.scale, operands.soft_cap, wide
+        self.scale, self.soft_cap = operands.scale, operands.soft_cap
+        self.wide, self.precision = wide, precision
         self.k, self.v = (
             join_rows(arrays, operands.kv_rows, self.block_kv).swapaxes(1, 2)
             for arrays in (operands.k, operands.v)
@@ -102,8 +105,8 @@ class QueryTile(abc.ABC):
         return x * lax.expand_dims(scale, range(1, x.ndim))
 
     def matmul(self, subscripts: str, left: Array, right: Array) -> Array:
-        """Multiplies in float32, at an accelerator's faster precision if the input `right` has 16 bits."""
-        precision = "highest" if right.dtype == jnp.float32 else "high"
+        """Multiplies in float32. `right` is an input, and HIGH loses nothing of one that has 16 bits."""
+        precision = self.walk.precision if right.dtype == jnp.float32 else lax.Precision.HIGH
         return jnp.einsum(subscripts, left, right, precision=precision, preferred_element_type=jnp.float32)
 
     @abc.abstractmethod

@@ -2,10 +2,11 @@
 
 import abc
 import dataclasses
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float32
 
 from pallas_kernels.operands import Gradients, Keys, Operands, Outputs, Queries, Residuals
@@ -31,6 +32,7 @@ class Options:
     Attributes:
         known_scale: `Call.scale`, or None if it is traced. It is infinite where only its sign matters.
         is_causal: applies to the last segment, since all earlier ones are the past.
+        precision: that of matmuls on float32 input, on an accelerator. A CPU always has the highest.
         has_sinks: `core` will apply sinks to the results, which takes the LSE and its gradient.
         keeps_rounding_error: a backward pass will follow, and needs that field of `Residuals`.
         gpu: the compute capability to compile for, if the platform is CUDA.
@@ -43,6 +45,7 @@ class Options:
     is_causal: bool
     return_lse: bool
     reproducible: bool
+    precision: lax.Precision = lax.Precision.HIGHEST
     soft_cap: float | None = None
     has_sinks: bool = False
     keeps_rounding_error: bool = False
@@ -71,6 +74,15 @@ class Call(NamedTuple):
 
         return self._replace(segments=tuple(Segment(repeat(k), repeat(v), m) for k, v, m in self.segments))
 
+    def arrays(self) -> Gradients:
+        """Returns q, k and v in the pytree structure of their gradients."""
+        k, v, _ = zip(*self.segments, strict=True)
+        return Gradients(self.q, k, v)
+
+    def with_arrays(self, arrays: Gradients) -> "Call":
+        masks = (segment.mask for segment in self.segments)
+        return self._replace(q=arrays.dq, segments=tuple(map(Segment, arrays.dk, arrays.dv, masks)))
+
     def operands(self) -> Operands:
         """Returns the arrays that a kernel takes, with the lengths that come before their padding."""
         k, v, masks = zip(*self.segments, strict=True)
@@ -86,6 +98,16 @@ class Call(NamedTuple):
         )
 
 
+class Passes(Protocol):
+    """A backend's own passes, or ones that scale the arrays around those."""
+
+    def forward(self, call: Call) -> Residuals: ...
+
+    def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients: ...
+
+    def tangent(self, call: Call, tangents: Tangents) -> tuple[Outputs, Outputs]: ...
+
+
 class Backend(abc.ABC):
     """One way to compute attention. `core` builds `grad`, `jvp`, `vmap` and sharding on its passes.
 
@@ -93,7 +115,7 @@ class Backend(abc.ABC):
 
     Attributes:
         needs_rounding_error: whether `backward` wants that field of `Residuals`.
-        has_tangent: whether it implements `tangent`. If not, forward mode runs on `xla`.
+        has_tangent: whether `tangent` is a kernel of its own. If not, forward mode runs on `xla`.
     """
 
     name: str
@@ -124,6 +146,10 @@ class Backend(abc.ABC):
     def adapt(self, call: Call) -> Call:
         """Returns an equivalent call that suits the passes. It may pad the head dim."""
         return call
+
+    def passes_for(self, call: Call) -> Passes:
+        """Returns the passes that `core` runs for the call's dtype."""
+        return self
 
     @abc.abstractmethod
     def forward(self, call: Call) -> Residuals: ...

@@ -6,12 +6,15 @@ from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import count_tiles
 from rtcwm_jax import devices
-from rtcwm_jax.backends.interface import Backend, Call, Segment
+from rtcwm_jax.backends.float16 import Float16Passes
+from rtcwm_jax.backends.float32 import Float32Passes
+from rtcwm_jax.backends.interface import Backend, Call, Passes, Segment
 
 _OLDEST_JAX = (0, 11, 2)
 _DIMS = (64, 128)  # Other head dims are padded to the next of these.
@@ -38,8 +41,8 @@ class MosaicGpu(Backend):
             return f"it needs jax 0.11.2 or later, and so Python 3.12; this is jax {jax.__version__}"
         if (gpu := call.options.gpu) and gpu[0] not in self.generations:
             return f"it needs {self.gpus}, and this GPU's is {gpu[0]}"
-        if call.q.dtype not in (jnp.bfloat16, jnp.float16):
-            return f"it takes bfloat16 or float16, got {call.q.dtype}"
+        if call.q.dtype.itemsize > 2 and call.options.precision == lax.Precision.HIGHEST:
+            return "it computes float32 with TF32's accuracy, and the precision asked for is 'highest'"
         if dim > _DIMS[-1]:
             return f"it takes head dims up to {_DIMS[-1]}, got {dim}"
         tables = math.prod(map(max, zip(*(segment.mask.shape[:2] for segment in call.segments), strict=True)))
@@ -63,6 +66,11 @@ class MosaicGpu(Backend):
 
         segments = tuple(Segment(pad(k), pad(v), mask) for k, v, mask in call.segments)
         return call._replace(q=pad(call.q), segments=segments)
+
+    def passes_for(self, call: Call) -> Passes:
+        if call.q.dtype == jnp.bfloat16:
+            return self
+        return Float16Passes(self) if call.q.dtype == jnp.float16 else Float32Passes(self)
 
     @contextlib.contextmanager
     def _compiling(self, call: Call) -> Iterator[None]:

@@ -4,6 +4,8 @@ import math
 
 # This import changes `jit`'s cache key, so doing it during a call would recompile the caller once.
 import jax.experimental.pallas.tpu  # noqa: F401
+import jax.numpy as jnp
+from jax import lax
 
 from pallas_kernels.operands import Gradients, Outputs, Residuals
 from pallas_kernels.splash.plan import LANES, MAX_DIM, MAX_STEPS, Plan, Tile, fit_rows, largest_tile
@@ -39,8 +41,18 @@ def plan_for(call: Call) -> Plan:
     if blocks := call.segments[-1].mask._blocks:
         tile = _tile_aligned_to(blocks, tile) or tile
     per_head = any(segment.mask.shape[1] > 1 for segment in call.segments)
+    # Pallas has no matmul between a TPU's default precision and its highest.
+    is_fast = call.options.platform == "tpu" and call.options.precision == lax.Precision.DEFAULT
+    in_bfloat16 = call.q.dtype == jnp.bfloat16 or (call.q.dtype == jnp.float32 and is_fast)
     return Plan(
-        tile, q_rows, kv_rows, heads, call.segments[0].k.shape[2], max(dim, LANES) * itemsize, per_head
+        tile,
+        q_rows,
+        kv_rows,
+        heads,
+        call.segments[0].k.shape[2],
+        max(dim, LANES) * itemsize,
+        per_head,
+        in_bfloat16,
     )
 
 

@@ -1,9 +1,13 @@
 """`backend="xla"`: plain JAX over the tables. It takes every call, and `jax.jvp` can differentiate it."""
 
+import jax
+from jax import lax
+
 from pallas_kernels.operands import Gradients, Operands, Outputs, Residuals
 from pallas_kernels.tables import TileMap
 from pallas_kernels.xla import passes
-from rtcwm_jax.backends.interface import Backend, Call
+from rtcwm_jax.backends.interface import Backend, Call, Tangents
+from rtcwm_jax.devices import ACCELERATORS
 
 # This is large enough to hide the loop's overhead, and small enough for a tile to stay in a CPU's cache.
 _BLOCK = 256
@@ -14,7 +18,7 @@ _GPUS = ("cuda", "rocm")
 _SMALLEST_BLOCK = 16
 
 
-def _arguments(call: Call) -> tuple[Operands, tuple[TileMap, ...], bool]:
+def _arguments(call: Call) -> tuple[Operands, tuple[TileMap, ...], bool, lax.Precision]:
     on_gpu = call.options.platform in _GPUS
     largest = _GPU_BLOCK if on_gpu else _BLOCK
     blocks = call.segments[-1].mask._blocks or (largest, largest)
@@ -23,7 +27,8 @@ def _arguments(call: Call) -> tuple[Operands, tuple[TileMap, ...], bool]:
         min(block if _SMALLEST_BLOCK <= block <= largest else largest, length)
         for block, length in zip(blocks, rows, strict=True)
     )
-    return call.operands(), call.tile_maps(block_q, block_kv), on_gpu
+    precision = call.options.precision if call.options.platform in ACCELERATORS else lax.Precision.HIGHEST
+    return call.operands(), call.tile_maps(block_q, block_kv), on_gpu, precision
 
 
 class Xla(Backend):
@@ -34,6 +39,11 @@ class Xla(Backend):
 
     def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients:
         return passes.backward(*_arguments(call), residuals, cotangents)
+
+    def tangent(self, call: Call, tangents: Tangents) -> tuple[Outputs, Outputs]:
+        return jax.jvp(
+            lambda x: Outputs(*self.forward(call.with_arrays(x))[:2]), (call.arrays(),), (tangents,)
+        )
 
 
 XLA = Xla()

@@ -57,22 +57,44 @@ def _checked_soft_cap(soft_cap: Any) -> float | None:
     return float(cap)
 
 
-def checked_sinks(sinks: Any, q: Queries) -> Any:
+def _checked_precision(precision: Any) -> lax.Precision:
+    """Reads `precision` as `jnp.matmul` does. A pair gives its higher one."""
+    if precision is None:
+        precision = jax.default_matmul_precision.value
+        if precision in lax.DotAlgorithmPreset.__members__.keys() - {"DEFAULT"}:
+            return lax.Precision.HIGHEST  # The setting is for all matmuls, so a more accurate one must do.
+    if precision in (lax.DotAlgorithmPreset.DEFAULT, "DEFAULT"):
+        return lax.Precision.DEFAULT
+    pair = precision if isinstance(precision, tuple | list) and len(precision) == 2 else [precision]
+    try:
+        return max(map(lax.Precision, pair), key=lambda each: each.value)
+    except (TypeError, ValueError):
+        raise ValueError(
+            f"precision must be None, 'default', 'high', 'highest' or a jax.lax.Precision, got {precision!r}"
+        ) from None
+
+
+def checked_sinks(sinks: Any, heads: int) -> Any:
     if sinks is None:
         return None
     if not isinstance(sinks, jax.Array | jax.ShapeDtypeStruct):
         sinks = checks.as_array("sinks", sinks)
     if not _is_real(sinks):
         raise TypeError(f"sinks must hold real numbers, got {sinks.dtype}")
-    if sinks.shape != q.shape[2:3]:
+    if sinks.shape != (heads,):
         raise ValueError(
-            f"sinks must have one logit for each of q's {q.shape[2]} heads, got shape {sinks.shape}"
+            f"sinks must have one logit for each of the {heads} query heads, got shape {sinks.shape}"
         )
     return sinks
 
 
 def check_call(
-    q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], scale: Any, soft_cap: Any = None, **flags: Any
+    q: Queries,
+    segments: tuple[tuple[Keys, Keys, Any], ...],
+    scale: Any,
+    soft_cap: Any = None,
+    precision: Any = None,
+    **flags: Any,
 ) -> Call:
     """Validates the arguments. The result still needs `prepare`, since its `scale` is still a scalar."""
     check_array("q", q)
@@ -85,6 +107,9 @@ def check_call(
     if known_scale is not None and abs(known_scale) < float(np.finfo(np.float32).tiny):
         known_scale, scale = 0.0, np.zeros((), np.float32)  # A device flushes a subnormal to zero too.
     checked: dict[str, Any] = {name: _flag(name, value) for name, value in flags.items()}
+    precision = _checked_precision(precision)
+    if q.dtype.itemsize > 2:  # For 16 bits it changes nothing, and so must not compile again.
+        checked["precision"] = precision
     options = Options(
         known_scale, soft_cap=_checked_soft_cap(soft_cap), finite_lse=jax.debug_infs.value, **checked
     )

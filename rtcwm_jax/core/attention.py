@@ -43,6 +43,7 @@ def _checked_arguments(
     *,
     scale: Any = None,
     is_causal: bool = False,
+    precision: Any = None,
     soft_cap: float | None = None,
     sinks: Any = None,
     backend: str = "auto",
@@ -55,9 +56,16 @@ def _checked_arguments(
         options = ", ".join(attention.__kwdefaults__ or ())
         raise TypeError(f"attention has no option {next(iter(unknown))!r}; its options are {options}")
     call = check_call(
-        q, segments, scale, soft_cap, is_causal=is_causal, return_lse=return_lse, reproducible=reproducible
+        q,
+        segments,
+        scale,
+        soft_cap,
+        precision,
+        is_causal=is_causal,
+        return_lse=return_lse,
+        reproducible=reproducible,
     )
-    sinks = checked_sinks(sinks, q)
+    sinks = checked_sinks(sinks, q.shape[2])
     sharding = sharding_of(call) if sharding is None else sharding
     if sharding is not None:
         check_sharding(sharding, call)
@@ -100,6 +108,7 @@ def attention(
     return_lse: bool = False,
     reproducible: bool = False,
     sharding: NamedSharding | None = None,
+    precision: Any = None,
     soft_cap: float | None = None,
     sinks: Any = None,
 ) -> Any:
@@ -124,6 +133,9 @@ def attention(
         sharding: `NamedSharding(mesh, P(batch, rows, heads))`, to split the work over devices. Without
             it, the arguments' own split of batch and heads is kept where JAX shows it: on concrete arrays
             and on Explicit mesh axes. Any other call over several devices raises.
+        precision: for float32 input, as in `jnp.matmul`. None follows `jax.default_matmul_precision`. The
+            default has TF32's accuracy on a GPU and bfloat16's on a TPU. "highest" has float32's, as a CPU
+            always does, and on a GPU is many times slower.
         soft_cap: a Python number c. Each logit s becomes c tanh(s / c), before the mask.
         sinks: [heads]. Each is one more logit in its head's softmax, and has no value. It is not scaled or
             capped, counts in the LSE, and gets its gradient. -inf is no sink.
@@ -140,6 +152,7 @@ def attention(
         return_lse=return_lse,
         reproducible=reproducible,
         sharding=sharding,
+        precision=precision,
         soft_cap=soft_cap,
         sinks=sinks,
     )

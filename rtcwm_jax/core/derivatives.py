@@ -18,7 +18,7 @@ from jaxtyping import Array
 from pallas_kernels.operands import Gradients, Outputs
 from pallas_kernels.private_jax import prefer_known_operand
 from rtcwm_jax.backends.interface import Backend, Call, Tangents
-from rtcwm_jax.core.primitive import Derivative, arrays_of, attention_p, bind, restore_infinite_lse
+from rtcwm_jax.core.primitive import Derivative, attention_p, bind, restore_infinite_lse
 
 RESIDUAL_NAME = "rtcwm_attention"
 
@@ -73,7 +73,7 @@ def _spliced(directions: tuple[Tangents, ...], index: int, *new: Tangents) -> tu
 
 def _jvp(leaves: Sequence[Array], tangents: Sequence[Any], *, backend: Backend, tree: Any) -> Any:
     derivative, tangent = tree.unflatten(leaves), tree.unflatten(_zeros_to_none(tangents))
-    direction = arrays_of(tangent.call)  # A traced scale's tangent is already part of q's.
+    direction = tangent.call.arrays()  # A traced scale's tangent is already part of q's.
     if derivative.order == 0 and jax.tree.leaves(direction):
         return _jvp_of_attention(backend, derivative.call, direction)
 
@@ -95,7 +95,7 @@ def _jvp(leaves: Sequence[Array], tangents: Sequence[Any], *, backend: Backend, 
 def _transpose_in_v(backend: Backend, tree: Any, leaves: Sequence[Any], cotangents: Outputs) -> list[Any]:
     """Transposes attention itself, which is linear only in v. Zeros stand in for v, since dv ignores it."""
     is_linear = [ad.is_undefined_primal(x) for x in leaves]
-    v_indices = arrays_of(tree.unflatten(range(len(leaves))).call).dv
+    v_indices = tree.unflatten(range(len(leaves))).call.arrays().dv
     if cotangents.lse is not None or any(x and i not in v_indices for i, x in enumerate(is_linear)):
         raise TypeError("attention is linear only in v, so only its output can be transposed, and only in v")
     call = tree.unflatten(ad.zeros_like_aval(x.aval) if ad.is_undefined_primal(x) else x for x in leaves).call
@@ -123,7 +123,7 @@ def _transpose(cotangents: Sequence[Any], *leaves: Any, backend: Backend, tree: 
             cotangents=Outputs(*given[-2:]), directions=_spliced(derivative.directions, index)
         )
     else:
-        direction: Gradients = jax.tree.unflatten(jax.tree.structure(arrays_of(derivative.call)), given)
+        direction: Gradients = jax.tree.unflatten(jax.tree.structure(derivative.call.arrays()), given)
         derivative = derivative._replace(
             cotangents=derivative.cotangents if index < len(derivative.directions) else None,
             directions=_spliced(derivative.directions, index, direction),

@@ -48,7 +48,8 @@ def _raise(error: Exception) -> None:
 def _run_on(backend: Backend, call: Call) -> Outputs:
     dim, call = call.q.shape[3], backend.adapt(call)
     if backend.is_interpreted():
-        call = call.with_options(effects=external_effects(jax.make_jaxpr(backend.forward)(call).effects))
+        forward = jax.make_jaxpr(backend.passes_for(call).forward)(call)
+        call = call.with_options(effects=external_effects(forward.effects))
     out, lse = differentiable_attention(backend, call)
     return Outputs(out[..., :dim], lse)
 

@@ -22,7 +22,7 @@ from jaxtyping import Array
 
 from pallas_kernels.operands import Gradients, Outputs, PerQuery, Residuals
 from pallas_kernels.private_jax import check_varying_axes, lower_for_one_platform
-from rtcwm_jax.backends.interface import Backend, Call, Segment, Tangents
+from rtcwm_jax.backends.interface import Backend, Call, Tangents
 from rtcwm_jax.backends.xla import XLA
 from rtcwm_jax.checks import usual_modes
 from rtcwm_jax.devices import ACCELERATORS
@@ -59,17 +59,6 @@ class JvpResult(NamedTuple):
     tangent: Outputs
 
 
-def arrays_of(call: Call) -> Gradients:
-    """Returns q, k and v in the pytree structure of their gradients."""
-    k, v, _ = zip(*call.segments, strict=True)
-    return Gradients(call.q, k, v)
-
-
-def _with_arrays(call: Call, arrays: Gradients) -> Call:
-    masks = (segment.mask for segment in call.segments)
-    return call._replace(q=arrays.dq, segments=tuple(map(Segment, arrays.dk, arrays.dv, masks)))
-
-
 def restore_infinite_lse(call: Call, lse: PerQuery) -> PerQuery:
     """Restores the -inf that `Options.finite_lse` replaced with the lowest float32."""
     return jnp.where(lse == _LOWEST, -jnp.inf, lse) if call.options.finite_lse else lse
@@ -82,7 +71,7 @@ def _output_types(q: Any) -> Outputs:
 
 def _result_types(backend: Backend, derivative: Derivative) -> Residuals | JvpResult | Gradients:
     """Returns the abstract results of a `derivative` whose leaves are abstract values."""
-    arrays = jax.tree.map(lambda x: x.update(weak_type=False), arrays_of(derivative.call))
+    arrays = jax.tree.map(lambda x: x.update(weak_type=False), derivative.call.arrays())
     outputs = _output_types(arrays.dq)
     if derivative.order == 0:
         return Residuals(*outputs, outputs.out if derivative.call.options.keeps_rounding_error else None)
@@ -108,14 +97,14 @@ def _by_forward_mode(derivative: Derivative) -> JvpResult | Gradients:
     call = derivative.call
 
     def outputs(arrays: Gradients) -> Outputs:
-        return Outputs(*XLA.forward(_with_arrays(call, arrays))[:2])
+        return Outputs(*XLA.forward(call.with_arrays(arrays))[:2])
 
     def gradients(arrays: Gradients) -> Gradients:
         assert derivative.cotangents is not None
-        return XLA.backward(_with_arrays(call, arrays), XLA.forward(call), derivative.cotangents)
+        return XLA.backward(call.with_arrays(arrays), XLA.forward(call), derivative.cotangents)
 
     function: Callable[[Gradients], Any] = outputs if derivative.cotangents is None else gradients
-    result = functools.reduce(_jvp_along, derivative.directions, function)(arrays_of(call))
+    result = functools.reduce(_jvp_along, derivative.directions, function)(call.arrays())
     return JvpResult(None, result) if derivative.cotangents is None else result
 
 
@@ -130,21 +119,23 @@ def _computed_once(call: Call, results: Any) -> Any:
 
 
 def _compute(backend: Backend, derivative: Derivative) -> Residuals | JvpResult | Gradients:
-    call = derivative.call
+    call, passes = derivative.call, backend.passes_for(derivative.call)
     if derivative.order == 0:
-        residuals = _computed_once(call, backend.forward(call))
+        residuals = _computed_once(call, passes.forward(call))
         if call.options.finite_lse:
             return residuals._replace(lse=jnp.maximum(residuals.lse, _LOWEST))
         return residuals
     cotangents = derivative.cotangents and _with_zeros(
         derivative.cotangents, _output_types(jax.typeof(call.q))
     )
-    directions = tuple(_with_zeros(direction, arrays_of(call)) for direction in derivative.directions)
+    directions = tuple(_with_zeros(direction, call.arrays()) for direction in derivative.directions)
     if derivative.residuals and cotangents:
         lse = restore_infinite_lse(call, derivative.residuals.lse)
-        return backend.backward(call, derivative.residuals._replace(lse=lse), cotangents)
+        # XLA would skip a cast to 16 bits that it fuses into delta, which then does not cancel against dP.
+        cotangents = cotangents._replace(out=lax.optimization_barrier(cotangents.out))
+        return passes.backward(call, derivative.residuals._replace(lse=lse), cotangents)
     if derivative.order == 1 and backend.has_tangent:
-        return JvpResult(*_computed_once(call, backend.tangent(call, *directions)))
+        return JvpResult(*_computed_once(call, passes.tangent(call, *directions)))
     if backend is not XLA and call.options.platform in ACCELERATORS:
         what = "forward mode" if derivative.order == 1 else "second derivatives"
         message = (

@@ -95,7 +95,7 @@ def _normed_across_heads(x: Keys, gain: Array) -> Keys:
 class WanCrossAttention(TorchModule):
     """Attention from the video to the text. It has `WanAttention`'s weights, and no RoPE."""
 
-    TORCH_NAMES: ClassVar = WanAttention.TORCH_NAMES
+    TORCH_NAMES: ClassVar = {name: own for name, own in WanAttention.TORCH_NAMES.items() if own != "sinks"}
 
     def __init__(self, features: int, heads: int, options: dict[str, Any], **common: Any) -> None:
         super().__init__()

@@ -79,14 +79,16 @@ def attention_fn(
     backend: str = "auto",
     sharding: NamedSharding | None = None,
     reproducible: bool = False,
+    soft_cap: float | None = None,
+    sinks: Any = None,
 ) -> Float[Array, "*batch q_rows heads dim"]:
     """The `attention_fn=` for `nnx.MultiHeadAttention` and linen's `MultiHeadDotProductAttention`.
 
     `mask` is one of this library's masks, or an array that broadcasts to `[*batch, heads, q rows, kv rows]`
-    and is nonzero where a pair is allowed. Set `backend`, `sharding` and `reproducible` with
-    `functools.partial`. Softmax is always float32, and matmuls have the full precision of their inputs,
-    which meets any `force_fp32_for_softmax` and `precision`. Options that need the attention weights, which
-    are never built, raise `NotImplementedError`. `is_causal` needs as many queries as keys.
+    and is nonzero where a pair is allowed. Set `backend`, `sharding`, `reproducible`, `soft_cap` and
+    `sinks` with `functools.partial`. The layer's `precision` goes to `attention`, and softmax is always
+    float32. Options that need the attention weights, which are never built, raise `NotImplementedError`.
+    `is_causal` needs as many queries as keys.
     """
     unsupported = {
         f"dropout on the attention weights (dropout_rate={dropout_rate})": dropout_rate and not deterministic,
@@ -114,5 +116,6 @@ def attention_fn(
     dtype = jnp.result_type(query, key, value) if dtype is None else dtype
     q, k, v = (jnp.asarray(x, dtype).reshape(math.prod(batch), *x.shape[-3:]) for x in (query, key, value))
     options: dict[str, Any] = {"backend": backend, "sharding": sharding, "reproducible": reproducible}
+    options |= {"precision": precision, "soft_cap": soft_cap, "sinks": sinks}
     out = attention(q, k, v, _flat_mask(mask, batch), is_causal=is_causal, **options)
     return out.reshape(*batch, *out.shape[1:])

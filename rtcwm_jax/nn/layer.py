@@ -10,10 +10,12 @@ from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding
 from jax.sharding import PartitionSpec as P
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
+from rtcwm_jax.core.arguments import checked_sinks
 from rtcwm_jax.core.attention import attention
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.nn.rope import Angles, Heads, Rope, check_positions
@@ -70,11 +72,23 @@ class AttentionLayer(TorchModule):
     out: nnx.LinearGeneral
 
     def __init__(
-        self, features: int, rope: Rope, backend: str, sharding: NamedSharding | None, reproducible: bool
+        self,
+        features: int,
+        rope: Rope,
+        backend: str,
+        sharding: NamedSharding | None,
+        reproducible: bool,
+        precision: Any,
+        soft_cap: float | None,
     ) -> None:
         super().__init__()
         self.features, self.rope = features, nnx.static(rope)
         self.backend, self.sharding, self.reproducible = backend, sharding, reproducible
+        self.precision, self.soft_cap = precision, soft_cap
+
+    def _add_sinks(self, sinks: Any, heads: int, dtype: DTypeLike) -> None:
+        sinks = checked_sinks(sinks, heads)
+        self.sinks = None if sinks is None else nnx.Param(jnp.array(sinks, dtype))
 
     def __call__(self, x: Activations, mask: Any, positions: Positions) -> Activations:
         """Attends over a whole sequence. Padding rows may hold anything, and give zeros.
@@ -110,7 +124,9 @@ class AttentionLayer(TorchModule):
 
     @property
     def _options(self) -> dict[str, Any]:
-        return {"backend": self.backend, "sharding": self.sharding, "reproducible": self.reproducible}
+        names = "backend", "sharding", "reproducible", "precision", "soft_cap"
+        sinks = None if self.sinks is None else self.weight("sinks")
+        return {"sinks": sinks, **{name: getattr(self, name) for name in names}}
 
     def _check_rows(self, x: Activations) -> None:
         checks.require_array("x", x)

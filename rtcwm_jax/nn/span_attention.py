@@ -67,7 +67,9 @@ class SpanAttention(AttentionLayer):
         dtype: what the layer computes in. By default the promotion of the input and the parameters.
         param_dtype: what it stores.
         kernel_init: for the projections' weights.
-        backend, sharding, reproducible: passed to `attention`.
+        backend, sharding, reproducible, soft_cap: passed to `attention`.
+        precision: for the projections, and for `attention`.
+        sinks: [heads], the first values of learned sinks. They are the parameter and torch key `sinks`.
         rngs: for the initial weights.
     """
 
@@ -81,6 +83,7 @@ class SpanAttention(AttentionLayer):
         "out_proj": "out",
         "q_norm.weight": "q_gain",
         "k_norm.weight": "k_gain",
+        "sinks": "sinks",
     }
     DIFFUSERS_NAMES = diffusers_names.H3
 
@@ -99,16 +102,21 @@ class SpanAttention(AttentionLayer):
         backend: str = "auto",
         sharding: NamedSharding | None = None,
         reproducible: bool = False,
+        precision: Any = None,
+        soft_cap: float | None = None,
+        sinks: Any = None,
         rngs: nnx.Rngs,
     ) -> None:
         features = checks.static_int("features", features, 1)
         self.heads = checks.static_int("heads", heads, 1)
         self.head_dim = checks.static_int("head_dim", head_dim, 1)
         rope = _checked_rope(self.head_dim, rope_dims, rope_frequencies)
-        super().__init__(features, rope, backend, sharding, reproducible)
+        super().__init__(features, rope, backend, sharding, reproducible, precision, soft_cap)
+        self._add_sinks(sinks, self.heads, param_dtype)
         self.chunk_time = None if chunk_time is None else checks.finite("chunk_time", chunk_time)
 
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "kernel_init": kernel_init}
+        common["precision"] = precision
         per_row = (self.heads, self.head_dim)
         self.qkv = nnx.LinearGeneral(features, (3, *per_row), use_bias=False, **common, rngs=rngs)
         self.q_gain = nnx.Param(jnp.ones(self.head_dim, param_dtype))

@@ -27,7 +27,9 @@ class WanAttention(AttentionLayer):
         dtype: what the layer computes in. By default the promotion of the input and the parameters.
         param_dtype: what it stores.
         kernel_init: for the projections' weights.
-        backend, sharding, reproducible: passed to `attention`.
+        backend, sharding, reproducible, soft_cap: passed to `attention`.
+        precision: for the projections, and for `attention`.
+        sinks: [heads], the first values of learned sinks. They are the parameter and torch key `sinks`.
         rngs: for the initial weights.
 
     Attributes:
@@ -41,7 +43,7 @@ class WanAttention(AttentionLayer):
     _NORM_EPSILON = 1e-6
     TORCH_NAMES: ClassVar = {
         **{"q": "q", "k": "k", "v": "v", "o": "out"},
-        **{"norm_q.weight": "q_gain", "norm_k.weight": "k_gain"},
+        **{"norm_q.weight": "q_gain", "norm_k.weight": "k_gain", "sinks": "sinks"},
     }
     DIFFUSERS_NAMES = diffusers_names.WAN
 
@@ -56,6 +58,9 @@ class WanAttention(AttentionLayer):
         backend: str = "auto",
         sharding: NamedSharding | None = None,
         reproducible: bool = False,
+        precision: Any = None,
+        soft_cap: float | None = None,
+        sinks: Any = None,
         rngs: nnx.Rngs,
     ) -> None:
         features, heads = checks.static_int("features", features, 1), checks.static_int("heads", heads, 1)
@@ -64,10 +69,12 @@ class WanAttention(AttentionLayer):
         head_dim = features // heads
         spatial_pairs = head_dim // 6
         rope = Rope((head_dim // 2 - 2 * spatial_pairs, spatial_pairs, spatial_pairs), interleaved=True)
-        super().__init__(features, rope, backend, sharding, reproducible)
+        super().__init__(features, rope, backend, sharding, reproducible, precision, soft_cap)
+        self._add_sinks(sinks, heads, param_dtype)
         self.heads, self.head_dim = heads, head_dim
 
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "kernel_init": kernel_init}
+        common["precision"] = precision
         per_row = (heads, head_dim)
         self.q, self.k, self.v = (nnx.LinearGeneral(features, per_row, **common, rngs=rngs) for _ in "qkv")
         self.q_gain = nnx.Param(jnp.ones(per_row, param_dtype))

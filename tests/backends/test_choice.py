@@ -46,9 +46,29 @@ def test_auto_follows_the_arrays_device_and_not_the_hosts(host, kinds, unmasked,
     host(("NVIDIA H100 PCIe", "9.0"))
     mask = rj.BlockSelection(np.eye(2, dtype=bool)[None, None], 4, 4, 8, 8)
     for kind in kinds:
-        x, exact = shaped(kind), shaped(kind, dtype=jnp.float32)
+        x, wide = shaped(kind), shaped(kind, dtype=jnp.float32)
         assert (rj.backend_for(x, x, x), rj.backend_for(x, x, x, mask)) == (unmasked, selection), kind
-        assert rj.backend_for(exact, exact, exact) == "xla"
+        assert rj.backend_for(wide, wide, wide, precision="default") == selection
+        assert rj.backend_for(wide, wide, wide, precision="highest") == "xla"
+
+
+@has_kernels
+@pytest.mark.parametrize(
+    ("setting", "precision", "wanted"),
+    [
+        (None, None, "hopper"),
+        ("tensorfloat32", None, "hopper"),
+        ("float32", None, "xla"),
+        ("F32_F32_F32", None, "xla"),
+        ("highest", jax.lax.Precision.DEFAULT, "hopper"),
+        (None, ("high", "highest"), "xla"),
+    ],
+)
+def test_the_precision_is_the_arguments_or_else_jaxs(setting, precision, wanted):
+    x, narrow = shaped("NVIDIA H200", dtype=jnp.float32), shaped("NVIDIA H200")
+    with jax.default_matmul_precision(setting):
+        assert rj.backend_for(x, x, x, precision=precision) == wanted
+        assert rj.backend_for(narrow, narrow, narrow, precision=precision) == "hopper"
 
 
 @on_cpu
@@ -104,7 +124,8 @@ def warnings_from(recwarn):
 
     def lower(x, platform):
         recwarn.clear()
-        jax.jit(rj.attention).trace(x, x, x).lower(lowering_platforms=(platform,))
+        with jax.default_matmul_precision("highest"):
+            jax.jit(rj.attention).trace(x, x, x).lower(lowering_platforms=(platform,))
         return [str(warning.message) for warning in recwarn if "slow 'xla'" in str(warning.message)]
 
     return lower

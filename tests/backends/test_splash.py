@@ -13,6 +13,7 @@ from jax.experimental.pallas.ops.tpu.splash_attention import (
 
 import rtcwm_jax as rj
 from pallas_kernels.splash import kernels, passes, plan, steps
+from pallas_kernels.splash.kernels import Kernels
 from pallas_kernels.tables import EMPTY, FULL
 from rtcwm_jax.backends import splash
 from rtcwm_jax.core.arguments import check_call
@@ -167,6 +168,17 @@ def test_auto_builds_nothing_for_a_tpu_when_it_compiles_for_another_platform(mon
     lowered_for("cpu", *shapes(131, dtype=np.float32))
     with pytest.raises(AssertionError, match="splash was traced"):
         lowered_for("tpu", *shapes(131, dtype=np.float32))
+
+
+@pytest.mark.parametrize(("precision", "is_rounded"), [("default", True), ("high", False)])
+def test_float32_takes_a_tpus_fast_matmuls_at_the_default_precision(precision, is_rounded, monkeypatch):
+    seen, common = set(), Kernels._common
+    monkeypatch.setattr(
+        Kernels, "_common", lambda self: seen.add(jax.default_matmul_precision.value) or common(self)
+    )
+    program = lowered_for("tpu", *shapes(133, dtype=np.float32), precision=precision)
+    assert program.count("@tpu_custom_call") == 3
+    assert (seen, "reduce_precision" in program) == ({"default" if is_rounded else "highest"}, is_rounded)
 
 
 def test_a_static_span_has_constant_tables_of_under_15_megabytes():

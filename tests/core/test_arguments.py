@@ -50,10 +50,11 @@ X = np.zeros((2, 8, 4, 16), jnp.bfloat16)
         ({"scale": 1e39}, ValueError, "scale must be finite"),
         ({"scale": [1.0, 2.0]}, TypeError, "scale must be one real number"),
         ({"scale": "1"}, TypeError, "scale must be one real number"),
+        ({"precision": "fp32"}, ValueError, "precision must be None, 'default', .*got 'fp32'"),
         ({"soft_cap": 0}, ValueError, "soft_cap must be between .* or None for no cap, got 0"),
         ({"soft_cap": float("inf")}, ValueError, "soft_cap must be between"),
         ({"soft_cap": True}, TypeError, "soft_cap must be one real number or None, got True"),
-        ({"sinks": np.zeros(2)}, ValueError, r"one logit for each of q's 4 heads, got shape \(2,\)"),
+        ({"sinks": np.zeros(2)}, ValueError, r"one logit for each of the 4 query heads, got shape \(2,\)"),
         ({"sinks": True}, TypeError, "sinks must hold real numbers, got bool"),
         ({"sinks": [0] * 4, "backend": "prefix"}, NotImplementedError, "no soft_cap or sinks"),
         ({"soft_cap": 30, "backend": "prefix"}, NotImplementedError, "no soft_cap or sinks"),
@@ -126,8 +127,8 @@ def test_without_a_gpu_auto_takes_xla_and_hopper_says_why_not():
 def test_the_public_names():
     names = """
         BlockSelection DUV DenseDF Geometry KVCache Mask PackedSpan RollingCache STATIC VIDEO attention
-        backend_for compat df_allows df_mask masks nn pack_span patchify plot_mask predictor_data run_mask
-        select_blocks span_runs
+        backend_for compat df_allows df_mask masks models nn pack_span patchify plot_mask predictor_data
+        run_mask select_blocks span_runs
     """
     assert sorted(rj.__all__) == names.split()
     assert all(hasattr(rj, name) for name in rj.__all__)

@@ -40,7 +40,7 @@ def test_each_kind_of_call_is_accurate_or_refused(backend, make, request):
         with pytest.raises(NotImplementedError, match=r"prefix form|is_causal"):
             case.check(backend)
     elif backend in GPU_KERNELS and case.inputs[0].dtype == np.float32:
-        with pytest.raises(NotImplementedError, match="bfloat16 or float16, got float32"):
+        with pytest.raises(NotImplementedError, match="precision asked for is 'highest'"):
             case.check(backend)
     else:
         case.check(backend)

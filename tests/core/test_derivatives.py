@@ -9,11 +9,9 @@ import pytest
 from jax import lax
 
 import rtcwm_jax as rj
-from pallas_kernels.operands import Outputs
 from rtcwm_jax.backends import registry
 from rtcwm_jax.backends.interface import Backend
 from rtcwm_jax.backends.xla import XLA
-from rtcwm_jax.core.primitive import arrays_of
 from rtcwm_jax.reference.dense import exact
 from rtcwm_jax.reference.tolerance import FLOAT32_TOLERANCE
 from tests.helpers.attention import TOY, dense_span, random_inputs
@@ -72,14 +70,7 @@ class Fused(Backend):
     name, has_tangent = "fused", True
     forward = staticmethod(jax.named_scope("own_forward")(XLA.forward))
     backward = staticmethod(jax.named_scope("own_backward")(XLA.backward))
-
-    @jax.named_scope("own_tangent")
-    def tangent(self, call, tangents):
-        def outputs(q, k, v):
-            segment = call.segments[0]._replace(k=k[0], v=v[0])
-            return Outputs(*XLA.forward(call._replace(q=q, segments=(segment,)))[:2])
-
-        return jax.jvp(outputs, tuple(arrays_of(call)), tuple(tangents))
+    tangent = staticmethod(jax.named_scope("own_tangent")(XLA.tangent))
 
 
 @pytest.fixture

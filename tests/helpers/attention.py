@@ -73,7 +73,8 @@ def assert_accurate(results, q, k, v, dout, allowed=True, scale=None, backend=No
 
 
 @functools.partial(
-    jax.jit, static_argnames=("backend", "scale", "is_causal", "reproducible", "sharding", "soft_cap")
+    jax.jit,
+    static_argnames=("backend", "scale", "is_causal", "reproducible", "sharding", "soft_cap", "precision"),
 )
 def both_passes(q, k, v, dout, mask=None, **options):
     """Computes (out, dq, dk, dv) through the public call."""

@@ -1,6 +1,7 @@
 """`attention_fn` inside Flax's own layers, against the same layers with Flax's attention."""
 
 import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -126,3 +127,11 @@ def test_flax_cannot_combine_our_masks_so_they_are_never_lost_there():
         for masks in ((SPANS, SPANS_DENSE), (SPANS_DENSE, SPANS), (SPANS, None)):
             with pytest.raises(AttributeError, match="'PaddedSpanMask' object has no attribute 'ndim'"):
                 combine_masks(*masks)
+
+
+@both_layers
+def test_flaxs_precision_reaches_attention(layer):
+    mine = functools.partial(rj.nn.attention_fn, backend="xla")
+    traced = jax.jit(lambda x: layer(mine, x, None, precision="high")).trace(X[0])
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert set(re.findall(r"precision = \[(\w+)", program)) == {"HIGH"}

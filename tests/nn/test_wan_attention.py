@@ -4,6 +4,8 @@ Agreement with Self-Forcing's own code is in parity/.
 """
 
 import dataclasses
+import functools
+import re
 
 import jax
 import jax.numpy as jnp
@@ -206,3 +208,28 @@ def test_kernel_init_reaches_every_projection_of_both_layers():
 def test_bad_arguments_are_named(call, error, message):
     with pytest.raises(error, match=message):
         jax.eval_shape(call)
+
+
+def test_a_soft_cap_and_learned_sinks_reach_a_sequence_and_a_step(monkeypatch):
+    sinks, frames = np.float32([1, -2]), VIDEO[:2]
+    layer = rj.nn.WanAttention(FEATURES, HEADS, backend="xla", soft_cap=0.7, sinks=[0, 0], rngs=nnx.Rngs(0))
+    layer.load_torch({**WAN.weights, "sinks": sinks})
+    assert nnx.state(layer, nnx.Param)["sinks"].shape == (HEADS,)
+    monkeypatch.setattr(dense, "exact", functools.partial(dense.exact, soft_cap=0.7, sinks=sinks))
+
+    @nnx.jit
+    def both(layer):
+        whole = layer(rows(frames)[None], None, rj.nn.frame_positions(2, GRID))
+        return whole[0], step(empty(3, 0), frames, layer)[0][0]
+
+    for got in both(layer):
+        dense.assert_close(got, WAN(rows(frames), range(2), rows(frames), range(2)))
+
+
+def test_the_precision_reaches_the_projections_and_attention():
+    def precisions(precision):
+        layer = new_layer(backend="xla", precision=precision)
+        traced = jax.jit(lambda x: step(empty(3, 0), x, layer)).trace(VIDEO[:1])
+        return set(re.findall(r"precision = \[(\w+)", traced.lower(lowering_platforms=("cuda",)).as_text()))
+
+    assert (precisions("high"), precisions(None)) == ({"HIGH"}, {"HIGHEST"})
