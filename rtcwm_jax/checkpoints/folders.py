@@ -38,8 +38,9 @@ def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder
     parts = [read_file(file, unknown == "placeholder") for file in files]
     header = {key: value for _, own in parts for key, value in own.items()}
     try:
-        is_sharded = listed or len(files) > 1
-        tree = _joined([part for part, _ in parts], files, listed) if is_sharded else parts[0][0]
+        tree = (
+            _joined([part for part, _ in parts], files, listed) if listed or len(files) > 1 else parts[0][0]
+        )
         add_alphas(tree, header, files[0].parent)
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from error
@@ -119,6 +120,11 @@ def checkpoint_files(path: Path) -> tuple[list[Path], dict[str, str]]:
         return [path], {}
     listed = _weight_map(path)
     return _shards(path, sorted(set(listed.values()))), listed
+
+
+def is_sharded(path: Path) -> bool:
+    files, listed = checkpoint_files(path)
+    return bool(listed or _SHARD.fullmatch(files[0].name))
 
 
 def tensor_files(folder: Path) -> list[Path]:

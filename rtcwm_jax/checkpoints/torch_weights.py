@@ -1,16 +1,20 @@
 """A network's weights by their native keys, whichever names and number format its file has."""
 
+import os
 import re
 from collections.abc import Mapping
+from pathlib import Path
 
 import numpy as np
 
 from rtcwm_jax.checkpoints.diffusers_names import NATIVE, NameTable, Spelling
 from rtcwm_jax.checkpoints.files import release_pages
+from rtcwm_jax.checkpoints.folders import is_sharded
 from rtcwm_jax.checkpoints.state_dicts import Source, float_tensor, is_adapter_key, select, some, unwrapped
 
 Shape = tuple[int, ...]
 
+_QKV, _QKV_ORDERS = "qkv_proj.weight", ("stacked", "interleaved")
 _SCALES = (".scale_weight", ".weight_scale")
 # Float8 files have these for float8 matmuls. They say nothing of the weights' values.
 _FLOAT8_NOTES = re.compile(r"scaled_fp8|.*\.(scale_input|input_scale|comfy_quant)")
@@ -34,12 +38,31 @@ def refuse_other_kinds(keys: list[str]) -> None:
             raise ValueError(f"the checkpoint {reason}. Its keys include {some(found)}")
 
 
+def _hint(keys: list[str]) -> str:
+    return ". An adapter goes to load_lora" if any(map(is_adapter_key, keys)) else ""
+
+
 class StoredWeights:
     """One network of a checkpoint. A tensor's bytes are only touched by `read`."""
 
-    def __init__(self, source: Source, prefix: str, network: str | None, diffusers: NameTable) -> None:
-        self._prefix, self._tables = prefix, (NATIVE, diffusers)
+    def __init__(
+        self,
+        source: Source,
+        prefix: str,
+        network: str | None,
+        diffusers: NameTable,
+        qkv_order: str | None = None,
+    ) -> None:
+        if qkv_order not in (None, *_QKV_ORDERS):
+            raise ValueError(f"qkv_order must be one of {_QKV_ORDERS}, got {qkv_order!r}")
+        self._prefix, self._tables, self._qkv_order = prefix, (NATIVE, diffusers), qkv_order
         self._tensors = select(source, prefix, network)
+        is_open = qkv_order is None and any(name.endswith(_QKV) for name in self._tensors)
+        if is_open and isinstance(source, str | os.PathLike) and is_sharded(Path(source)):
+            raise ValueError(
+                "shards do not say in which order qkv_proj has its rows. Pass qkv_order='interleaved' for "
+                "[heads, 3, dim], as in MiniMaxAI's shards, or 'stacked' for [3, heads, dim], as in single files"
+            )
 
     def __contains__(self, native: str) -> bool:
         return self._spelling(native) is not None
@@ -48,20 +71,30 @@ class StoredWeights:
     def file_keys(self) -> list[str]:
         return [key for key, _ in self._tensors.values()]
 
-    def has_native_name(self, native: str) -> bool:
-        return unwrapped(native) in self._tensors
-
-    def shape(self, native: str) -> Shape:
+    def shape(self, native: str, axes: int = 1) -> Shape:
+        """Returns a weight's native shape, which must have this many axes."""
         if (spelling := self._spelling(native)) is None:
-            raise ValueError(f"the checkpoint lacks {native}; it has {some(self.file_keys)}")
-        shape = np.shape(self._tensors[spelling.names[0]][1])
-        return (shape[0] * len(spelling.names), *shape[1:]) if shape else shape
+            refuse_other_kinds(self.file_keys)
+            raise ValueError(
+                f"the checkpoint lacks {native}; it has {some(self.file_keys)}{_hint(self.file_keys)}"
+            )
+        key, tensor = self._tensors[spelling.names[0]]
+        if len(shape := float_tensor(key, tensor).shape) != axes or not all(shape):
+            raise ValueError(f"{key} must have {axes} axes, none empty, got shape {shape}")
+        return (shape[0] * len(spelling.names), *shape[1:])
 
-    def check(self, shapes: Mapping[str, Shape]) -> None:
-        """Raises unless the file holds exactly these weights, so that no later `read` fails."""
+    def check(self, shapes: Mapping[str, Shape], constants: Mapping[str, np.ndarray]) -> None:
+        """Raises unless the file holds exactly these weights, so that no later `read` fails.
+
+        It may also hold `constants`, with the same values.
+        """
         spellings = {native: self._spelling(native) for native in shapes}
         used = {name for spelling in spellings.values() if spelling for name in spelling.names}
-        used |= {scale for name in used for scale in self._scales(name)[:1]}
+        used |= {scale for name in used for scale in self._scales(name)[:1]} | constants.keys()
+        for name in constants.keys() & self._tensors.keys():
+            theirs, ours = self.read(name).astype(np.float64), constants[name]
+            if theirs.shape != ours.shape or not np.allclose(theirs, ours, rtol=1e-6, atol=0):
+                raise ValueError(f"the checkpoint's {name} is {theirs}, but the module was built with {ours}")
         unused = [
             key
             for name, (key, _) in self._tensors.items()
@@ -94,7 +127,11 @@ class StoredWeights:
             tensor, scale = np.asarray(self._tensors[name][1]), self._scale(name)
             release_pages(tensor)  # Otherwise all that was read so far counts as the process's memory.
             parts.append(tensor if scale is None else tensor.astype(np.float32) * scale)
-        return spelling.join(parts)
+        rows = spelling.join(parts)
+        if self._qkv_order == "interleaved" and spelling.names[0].endswith(_QKV):
+            (dim,) = self.shape(native.removesuffix(_QKV) + "q_norm.weight")
+            rows = rows.reshape(-1, 3, dim, rows.shape[1]).swapaxes(0, 1).reshape(rows.shape)
+        return rows
 
     def _spelling(self, native: str) -> Spelling | None:
         for table in self._tables:
@@ -130,5 +167,4 @@ class StoredWeights:
             faults.append(f"has {len(unused)} keys that the module has no place for: {some(unused)}")
         else:
             faults.append(f"has {some(self.file_keys)}")
-        hint = ". An adapter goes to load_lora" if any(map(is_adapter_key, unused)) else ""
-        return f"under prefix={self._prefix!r}, the checkpoint {', and '.join(faults)}{hint}"
+        return f"under prefix={self._prefix!r}, the checkpoint {', and '.join(faults)}{_hint(unused)}"

@@ -1,13 +1,13 @@
 """Turns an adapter in torch's layout into the entries that modules keep under `lora[name]`, and back."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from rtcwm_jax.checkpoints.lora_files import Factors, TorchAdapter
 from rtcwm_jax.nn.lora import Difference, LowRank
-from rtcwm_jax.nn.torch_names import TorchWeight, by_variable, on_host
+from rtcwm_jax.nn.torch_names import TorchWeight, assign, on_host
 
 
 class AdapterEntry(NamedTuple):
@@ -32,57 +32,50 @@ def entry_key(attribute: str, part: str | None) -> str:
 
 def entries_of(weight: TorchWeight, name: str) -> list[AdapterEntry]:
     """Returns what the adapter `name` keeps for a weight."""
-    held = dict(weight.module.lora[name]) if name in list(weight.module.lora) else {}
+    own = dict(weight.module.lora[name]) if name in list(weight.module.lora) else {}
     keys = [entry_key(weight.attribute, weight.part), *[weight.attribute] * (weight.part == "kernel")]
-    return [AdapterEntry(weight, held[key]) for key in keys if key in held]
+    return [AdapterEntry(weight, own[key]) for key in keys if key in own]
 
 
-def _stacked_low_rank(weight: TorchWeight, layers: Sequence[Factors | None]) -> LowRank:
-    """Pads each layer's factors with zeros to the largest rank, at the same scale."""
-    widest = max((factors for factors in layers if factors), key=lambda factors: len(factors.down))
-    (rank, inputs), outputs = widest.down.shape, len(widest.up)
-    down, up = (np.zeros((len(layers), *shape), np.float32) for shape in ((inputs, rank), (rank, outputs)))
-    alpha = np.full(len(layers), widest.alpha, np.float32)
-    for n, factors in enumerate(layers):
-        if factors:
-            own = len(factors.down)
-            down[n, :, :own], up[n, :own], alpha[n] = (
-                factors.down.T,
-                factors.up.T,
-                factors.alpha * (rank / own),
-            )
-    return LowRank(*(x.reshape(weight.stack + x.shape[1:]) for x in (down, up, alpha)))
-
-
-def from_torch(adapter: TorchAdapter, weights: Mapping[str, TorchWeight]) -> list[AdapterEntry]:
-    entries = []
-    for group in by_variable(weights):
-        weight = next(iter(group.values()))
-        if group.keys() & adapter.factors.keys():
-            layers = [adapter.factors.get(key) for key in group]
-            entries.append(AdapterEntry(weight, _stacked_low_rank(weight, layers)))
-        if group.keys() & adapter.differences.keys():
-            zeros = np.zeros(weight.shape, np.float32)
-            stacked = np.stack([weight.from_torch(adapter.differences.get(key, zeros)) for key in group])
-            entries.append(AdapterEntry(weight, Difference(stacked.reshape(weight.variable.shape))))
+def from_torch(adapter: TorchAdapter, weights: Mapping[str, TorchWeight]) -> dict[str, AdapterEntry]:
+    entries = {}
+    for key, (down, up, alpha) in adapter.factors.items():
+        entries[key] = AdapterEntry(weights[key], LowRank(down.T, up.T, np.array(alpha, np.float32)))
+    for key, difference in adapter.differences.items():
+        entries[f"{key}.diff"] = AdapterEntry(weights[key], Difference(weights[key].from_torch(difference)))
     return entries
 
 
-def to_torch(name: str, weights: Mapping[str, TorchWeight]) -> TorchAdapter:
-    """Gathers an adapter. It leaves out the layers of a stack that only have zeros to fill their place."""
-    adapter = TorchAdapter()
-    for group in by_variable(weights):
-        for _, change in entries_of(next(iter(group.values())), name):
-            parts: Any = (
-                (change.down, change.up, change.alpha) if isinstance(change, LowRank) else [change.diff]
+def held(name: str, weights: Mapping[str, TorchWeight]) -> dict[str, AdapterEntry]:
+    """Returns the entries of the adapter `name`, under the keys that `from_torch` would give them."""
+    return {
+        key if isinstance(entry.change, LowRank) else f"{key}.diff": entry
+        for key, weight in weights.items()
+        for entry in entries_of(weight, name)
+    }
+
+
+def overwrite(name: str, old: Mapping[str, AdapterEntry], new: Mapping[str, AdapterEntry]) -> None:
+    """Gives an adapter new values in its own variables, which an optimizer may hold."""
+    for key in (*old, *new):
+        ours, theirs = (getattr(x[key].change, "rank", "full") if key in x else 0 for x in (old, new))
+        if ours != theirs:
+            raise ValueError(
+                f"for {key} the module's adapter {name!r} has the rank {ours}, but the file's has {theirs}; "
+                "load it under another name"
             )
-            arrays = [on_host(part.get_value()) for part in parts]
-            for key, weight in group.items():
-                first, *rest = (array[weight.layer] for array in arrays)
-                if weight.layer and not first.any():
-                    continue
-                if isinstance(change, LowRank):
-                    adapter.factors[key] = Factors(first.T, rest[0].T, float(rest[1]))
-                else:
-                    adapter.differences[key] = weight.to_torch(first)
+    for key, (_, change) in new.items():
+        for part in ("down", "up", "alpha") if isinstance(change, LowRank) else ("diff",):
+            assign(getattr(old[key].change, part), getattr(change, part).get_value())
+
+
+def to_torch(name: str, weights: Mapping[str, TorchWeight]) -> TorchAdapter:
+    adapter = TorchAdapter()
+    for key, weight in weights.items():
+        for _, change in entries_of(weight, name):
+            if isinstance(change, LowRank):
+                down, up, alpha = (on_host(x.get_value()) for x in (change.down, change.up, change.alpha))
+                adapter.factors[key] = Factors(down.T, up.T, float(alpha))
+            else:
+                adapter.differences[key] = weight.to_torch(on_host(change.diff.get_value()))
     return adapter

@@ -143,13 +143,8 @@ class Difference(nnx.Module):
         return scaled if sharding is None else jax.sharding.reshard(scaled, sharding)
 
 
-def random_low_rank(linear: Any, adapted: np.ndarray, rank: int, alpha: float, key: Array) -> LowRank:
-    """Starts an adapter as torch does. Layers of a stack that are not `adapted` get zeros, which stay."""
-    (inputs, outputs), stack = map(math.prod, features(linear)), adapted.shape
-    bound = inputs**-0.5
+def random_low_rank(linear: Any, stack: Shape, rank: int, alpha: float, key: Array) -> LowRank:
+    inputs, outputs = map(math.prod, features(linear))
+    bound = inputs**-0.5  # This is how torch initialises a linear layer.
     down = jax.random.uniform(key, (*stack, inputs, rank), jnp.float32, -bound, bound)
-    return LowRank(
-        down if adapted.all() else jnp.where(adapted[..., None, None], down, 0),
-        np.zeros((*stack, rank, outputs), np.float32),
-        np.full(stack, alpha, np.float32),
-    )
+    return LowRank(down, np.zeros((*stack, rank, outputs), np.float32), np.full(stack, alpha, np.float32))

@@ -20,8 +20,8 @@ from rtcwm_jax.checkpoints.state_dicts import Source, check_prefix, some
 from rtcwm_jax.checkpoints.torch_weights import Shape, StoredWeights
 from rtcwm_jax.nn import adapters, torch_names
 from rtcwm_jax.nn.adapters import AdapterEntry, entry_key
-from rtcwm_jax.nn.lora import LoRAChoice, LowRank, Multiplier, add_product, random_low_rank
-from rtcwm_jax.nn.torch_names import TorchWeight
+from rtcwm_jax.nn.lora import LoRAChoice, Multiplier, add_product, random_low_rank
+from rtcwm_jax.nn.torch_names import TorchWeight, torch_shapes
 from rtcwm_jax.sharding.placement import sharded_like
 
 
@@ -33,10 +33,6 @@ def _check_name(name: Any) -> None:
         raise ValueError(f"name must be another than {name!r}, which is an attribute of nnx.Dict")
 
 
-def _shapes(weights: Mapping[str, TorchWeight]) -> dict[str, Shape]:
-    return {key: weight.shape for key, weight in weights.items()}
-
-
 class TorchModule(nnx.Module):
     """A module that knows its weights by their torch names, so that it loads files and takes adapters.
 
@@ -46,7 +42,7 @@ class TorchModule(nnx.Module):
     Attributes:
         TORCH_NAMES: maps each torch name to an attribute: an `nnx.Linear` or `nnx.LinearGeneral`, an
             `nnx.Param` (by its whole key), a module, or None. A name with `{}`, such as `"blocks.{}"`,
-            numbers the modules of an `nnx.List` or of a stack.
+            numbers the modules of an `nnx.List`.
         lora: the adapters of its own weights, by name.
     """
 
@@ -82,18 +78,26 @@ class TorchModule(nnx.Module):
         """Returns the parameter `attribute`, with the changes of the adapters in use."""
         return self._changed(getattr(self, attribute)[...], self._changes(attribute))
 
-    def load_torch(self, state_dict: Source, prefix: str = "", *, network: str | None = None) -> None:
+    def load_torch(
+        self,
+        state_dict: Source,
+        prefix: str = "",
+        *,
+        network: str | None = None,
+        qkv_order: str | None = None,
+    ) -> None:
         """Takes a torch module's weights, under its own names or diffusers'. On an error nothing changes.
 
         Args:
             state_dict: a path that `parity.load` takes, or what it returns.
             prefix: the keys after it must be exactly the module's. Other keys are ignored.
             network: which of a training checkpoint's networks. By default its generator.
+            qkv_order: the rows of H3's joined qkv, as for `H3.from_pretrained`.
         """
         weights = self._torch_weights()
-        stored = StoredWeights(state_dict, prefix, network, self.DIFFUSERS_NAMES)
-        stored.check(_shapes(weights))
-        torch_names.fill(weights, stored.read)
+        stored = StoredWeights(state_dict, prefix, network, self.DIFFUSERS_NAMES, qkv_order)
+        stored.check(torch_shapes(weights), self._torch_constants())
+        torch_names.fill(weights, stored)
 
     def add_lora(
         self,
@@ -119,16 +123,14 @@ class TorchModule(nnx.Module):
         rank = checks.static_int("rank", rank, 1)
         alpha = rank if alpha is None else checks.finite("alpha", alpha) or rank
         pattern = re.compile(self.LORA_TARGETS if targets is None else targets)
-        entries, linears = [], []
-        for group in self._variables():
-            if (weight := next(iter(group.values()))).part == "kernel":
-                linears += (names := [key.removesuffix(".weight") for key in group])
-                adapted = np.array([bool(pattern.fullmatch(each)) for each in names])
-                adapted = np.resize(adapted, weight.stack)
-                if adapted.any():
-                    linear = getattr(weight.module, weight.attribute)
-                    change = random_low_rank(linear, adapted, rank, alpha, rngs.params())
-                    entries.append(AdapterEntry(weight, change))
+        linears = {key.removesuffix(".weight"): x for key, x in torch_names.walk(self) if x.part == "kernel"}
+        entries = [
+            AdapterEntry(
+                x, random_low_rank(getattr(x.module, x.attribute), x.stack, rank, alpha, rngs.params())
+            )
+            for key, x in linears.items()
+            if pattern.fullmatch(key)
+        ]
         if not entries:
             raise ValueError(f"targets={pattern.pattern!r} matches no linear; there are {some(linears)}")
         self._install(name, entries)
@@ -149,28 +151,14 @@ class TorchModule(nnx.Module):
         weights = self._torch_weights()
         linears = [key for key, weight in weights.items() if weight.part == "kernel"]
         read = lora_files.read_adapter(
-            state_dict, prefix, network, _shapes(weights), linears, self.DIFFUSERS_NAMES
+            state_dict, prefix, network, torch_shapes(weights), linears, self.DIFFUSERS_NAMES
         )
         entries = adapters.from_torch(read, weights)
-        if name not in self._adapter_names():
-            return self._install(name, entries)
-        old = self._entries(name)
-        keys = {id(weight.variable): key for key, weight in reversed(weights.items())}
-        ours, theirs = (
-            {(keys[id(weight.variable)], type(change)): change for weight, change in x}
-            for x in (old, entries)
-        )
-        ranks = [{key: getattr(change, "rank", "diff") for key, change in x.items()} for x in (ours, theirs)]
-        if differing := [key for key in ours | theirs if ranks[0].get(key) != ranks[1].get(key)]:
-            key = differing[0]
-            raise ValueError(
-                f"for {key[0]} the module's adapter {name!r} has the rank {ranks[0].get(key)}, but the one "
-                f"under prefix={prefix!r} has {ranks[1].get(key)}; load it under another name"
-            )
-        for key, change in theirs.items():
-            for part in ("down", "up", "alpha") if isinstance(change, LowRank) else ("diff",):
-                torch_names.assign(getattr(ours[key], part), [getattr(change, part).get_value()])
-        self.use_lora(name)
+        if name in self._adapter_names():
+            adapters.overwrite(name, adapters.held(name, weights), entries)
+            self.use_lora(name)
+        else:
+            self._install(name, list(entries.values()))
 
     def use_lora(self, which: str | Mapping[str, float] | None) -> None:
         """Chooses the adapters in use: one by name, several with their multipliers, or none.
@@ -196,8 +184,7 @@ class TorchModule(nnx.Module):
         given = None if multiplier is None else np.array(checks.finite("multiplier", multiplier), np.float32)
         modules = [module for module in self._adapted_modules() if name in list(module.lora)]
         choices = [module._choices() for module in modules]
-        for group in self._variables():
-            weight = next(iter(group.values()))
+        for _, weight in torch_names.walk(self):
             if entries := adapters.entries_of(weight, name):
                 scale = weight.module.lora_choice[name].multiplier if given is None else given
                 old = weight.variable[...]
@@ -239,30 +226,27 @@ class TorchModule(nnx.Module):
         """Returns the shapes of the keys that torch has neither as [out, in] nor flat."""
         return {}
 
+    def _torch_constants(self) -> Mapping[str, np.ndarray]:
+        """Returns what a file may store but the module computes, by key. The two must agree."""
+        return {}
+
     def _torch_weights(self) -> dict[str, TorchWeight]:
-        if stack := torch_names.stack_of(self):
+        weights = dict(torch_names.walk(self))
+        if stack := max((weight.stack for weight in weights.values()), default=()):
             raise ValueError(
                 f"torch keys are for one layer, but this is a stack of {stack}. Take the layers one by "
                 "one, and stack them with jax.tree.map"
             )
-        return dict(torch_names.walk(self))
-
-    def _variables(self) -> list[dict[str, TorchWeight]]:
-        """Returns each variable's keys. If this module is itself a stack, they are its first layer's."""
-        return torch_names.by_variable(dict(torch_names.walk(self, (0,) * len(torch_names.stack_of(self)))))
-
-    def _entries(self, name: str) -> list[AdapterEntry]:
-        weights = (next(iter(group.values())) for group in self._variables())
-        return [entry for weight in weights for entry in adapters.entries_of(weight, name)]
+        return weights
 
     def _torch_adapter(self, name: str, prefix: str) -> tuple[lora_files.TorchAdapter, dict[str, Shape]]:
         weights = self._torch_weights()
         check_prefix(prefix)
         self._require_adapters(name)
-        return adapters.to_torch(name, weights), _shapes(weights)
+        return adapters.to_torch(name, weights), torch_shapes(weights)
 
     def _adapted_modules(self) -> list["TorchModule"]:
-        modules = (weight.module for group in self._variables() for weight in group.values())
+        modules = (weight.module for _, weight in torch_names.walk(self))
         return list({id(module): module for module in modules if len(module.lora)}.values())
 
     def _adapter_names(self) -> list[str]:
@@ -288,7 +272,7 @@ class TorchModule(nnx.Module):
     def _place_adapters(self) -> None:
         """Splits all adapters as their weights now are."""
         for name in self._adapter_names():
-            for entry in self._entries(name):
+            for entry in adapters.held(name, dict(torch_names.walk(self))).values():
                 entry.place()
 
     def _choose(self, choices: Mapping[str, tuple[Any, bool]]) -> None:
