@@ -39,9 +39,7 @@ def _json_object(text: str | bytes, what: str) -> dict[str, Any]:
 def _header_config(header: Mapping[str, str]) -> dict[str, Any]:
     if DIFFUSERS_HEADER in header:
         config = _json_object(header[DIFFUSERS_HEADER], f"its header's {DIFFUSERS_HEADER}")
-        # A pipeline's file has a config for each of its networks.
-        config |= {key.removeprefix("transformer."): value for key, value in config.items()}
-        if "lora_alpha" in config:
+        if any(key.endswith("lora_alpha") for key in config):
             return config
     for key in _PLAIN_HEADERS:
         if header.get(key, "None") != "None":
@@ -49,12 +47,16 @@ def _header_config(header: Mapping[str, str]) -> dict[str, Any]:
     return {}
 
 
-def _alpha(config: Mapping[str, Any], module: str, rank: int) -> float:
-    name = re.sub(r"^(base_model\.model|transformer|diffusion_model)\.", "", module)
-    patterns = config.get("alpha_pattern") or {}
+def _alpha(config: Mapping[str, Any], module: str, rank: int) -> float | None:
+    # A pipeline's file has the options of each of its networks after that network's name.
+    starts = (module.partition(".")[0] + ".", "", "transformer.")
+    if (start := next((each for each in starts if each + "lora_alpha" in config), None)) is None:
+        return None
+    name = re.sub(r"^(base_model\.model|transformer(_ref|_2)?|diffusion_model)\.", "", module)
+    patterns = config.get(start + "alpha_pattern") or {}
     matches = (value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", name))
-    alpha = float(next(matches, config["lora_alpha"]))
-    return alpha * math.sqrt(rank) if config.get("use_rslora") else alpha
+    alpha = float(next(matches, config[start + "lora_alpha"]))
+    return alpha * math.sqrt(rank) if config.get(start + "use_rslora") else alpha
 
 
 def add_alphas(tree: Any, header: Mapping[str, str], folder: Path) -> None:
@@ -76,8 +78,9 @@ def add_alphas(tree: Any, header: Mapping[str, str], folder: Path) -> None:
     config, beside = _header_config(header), folder / PEFT_CONFIG
     if not config and beside.exists():
         config = _json_object(beside.read_bytes(), f"the {PEFT_CONFIG} beside it")
-    for tensors, module, rank in lacking if "lora_alpha" in config else ():
+    for tensors, module, rank in lacking:
         try:
-            tensors[module + ".alpha"] = np.array(_alpha(config, module, rank), np.float32)
+            if (alpha := _alpha(config, module, rank)) is not None:
+                tensors[module + ".alpha"] = np.array(alpha, np.float32)
         except (ValueError, TypeError, AttributeError, re.error) as error:
             raise ValueError(f"the alpha in its header or {PEFT_CONFIG} cannot be read ({error})") from error

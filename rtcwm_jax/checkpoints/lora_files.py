@@ -5,7 +5,7 @@ import math
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,7 +15,8 @@ import safetensors.numpy
 
 from rtcwm_jax.checkpoints import lora_alpha
 from rtcwm_jax.checkpoints.diffusers_names import NATIVE, NameTable, Spelling
-from rtcwm_jax.checkpoints.state_dicts import Source, float_tensor, select, some, unwrapped
+from rtcwm_jax.checkpoints.qkv_order import QKV, check_order, gain_key, stacked
+from rtcwm_jax.checkpoints.state_dicts import float_tensor, some, unwrapped
 from rtcwm_jax.checkpoints.torch_weights import Shape, refuse_other_kinds
 
 
@@ -49,6 +50,8 @@ _ENDINGS = {
 }
 _KEY = re.compile("(?P<module>.+?)(?:" + "|".join(f"(?P<{k}>{end})" for k, end in _ENDINGS.items()) + ")")
 _TWINS = {"lora_up": "lora_down", "lora_down": "lora_up", "lora_A": "lora_B", "lora_B": "lora_A"}
+# DiffSynth-Studio's keys have the adapter's name and no prefix. It alone keeps the shards' order of qkv.
+_DIFFSYNTH_QKV = re.compile(r"(token_refiner\.)?blocks\.\d+\.attn\.qkv_proj\.lora_B\.default\.weight")
 
 _Parts = dict[str, tuple[str, Any]]  # This maps a kind of `_ENDINGS` to the file's key and tensor.
 
@@ -122,12 +125,6 @@ def _joined_factors(spelling: Spelling, parts: Sequence[Factors | None]) -> Fact
     return Factors(down, spelling.join(ups), given[0].alpha * (len(down) / len(given[0].down)))
 
 
-def _read_difference(key: str, value: Any, shape: Shape) -> np.ndarray:
-    if (difference := float_tensor(key, value)).shape != shape:
-        raise ValueError(f"{key} must have shape {shape}, got {difference.shape}")
-    return difference.astype(np.float32)
-
-
 def _by_module(tensors: Mapping[str, tuple[str, Any]]) -> dict[str, _Parts]:
     """Groups tensors by module. Its name gets underscores for dots, since kohya's cannot be told apart."""
     modules: dict[str, _Parts] = defaultdict(dict)
@@ -143,62 +140,79 @@ def _by_module(tensors: Mapping[str, tuple[str, Any]]) -> dict[str, _Parts]:
     return modules
 
 
-def read_adapter(
-    source: Source,
-    prefix: str,
-    network: str | None,
-    shapes: Mapping[str, Shape],
-    linears: Sequence[str],
-    diffusers: NameTable,
-) -> TorchAdapter:
-    """Reads all keys under `prefix`. `shapes` has each native key, and `linears` those that take factors."""
-    tensors = select(source, prefix, network, adapter=True)
-    modules, adapter = _by_module(tensors), TorchAdapter()
-    unused, has_factors = dict.fromkeys(key for key, _ in tensors.values()), set(linears)
-
-    def take(parts: _Parts, *kinds: str) -> _Parts:
-        taken = {kind: parts[kind] for kind in kinds if kind in parts and parts[kind][0] in unused}
-        for key, _ in taken.values():
-            del unused[key]
-        return taken
-
-    for table in (NATIVE, diffusers):
-        for native, whole_shape in shapes.items():
-            module, ending = _module_and_ending(unwrapped(native))
-            spelling = table.spell(module)
-            shape = spelling.part_shape(whole_shape)
-            pieces = [modules.get(name.replace(".", "_"), {}) for name in spelling.names]
-            if native in has_factors and native not in adapter.factors:
-                halves = [take(parts, "down", "up", "alpha") for parts in pieces]
-                if any(halves):
-                    factors = [_read_factors(parts, shape) if parts else None for parts in halves]
-                    adapter.factors[native] = _joined_factors(spelling, factors)
-            if native not in adapter.differences:
-                kinds = ("diff_b", "up_bias") if ending == "diff_b" else ("diff",)
-                changes = [take(parts, *kinds) for parts in pieces]
-                if any(changes):
-                    pairs = zip(changes, pieces, strict=True)
-                    weight = spelling.part_shape(shapes.get(native.removesuffix("bias") + "weight", shape))
-                    adapter.differences[native] = spelling.join(
-                        [_summed(change, parts, shape, weight) for change, parts in pairs]
-                    )
-    if unused:
-        refuse_other_kinds(list(unused))
-        example = _module_and_ending(linears[-1])[0] + _DOWN if linears else None
-        raise ValueError(
-            f"state_dict has {len(unused)} keys under prefix={prefix!r} that are no part of an adapter: "
-            f"{some(unused)}. One that fits this module is {prefix}{example}"
-        )
-    return adapter
-
-
-def _summed(changes: _Parts, parts: _Parts, shape: Shape, weight_shape: Shape) -> np.ndarray:
-    """Adds up a weight's differences. PEFT's bias of `up` is scaled as the factors are."""
+def _read_differences(parts: _Parts, kinds: Sequence[str], shape: Shape, kernel: Shape) -> np.ndarray:
     total = np.zeros(shape, np.float32)
-    for kind, (key, value) in changes.items():
-        scale = _read_factors(parts, weight_shape).scale if kind == "up_bias" else 1
-        total += scale * _read_difference(key, value, shape)
+    for kind in kinds:
+        if kind in parts:
+            key, difference = parts[kind][0], float_tensor(*parts[kind])
+            if difference.shape != shape:
+                raise ValueError(f"{key} must have shape {shape}, got {difference.shape}")
+            # PEFT's bias of `up` is scaled as the factors are.
+            total += difference.astype(np.float32) * (
+                _read_factors(parts, kernel).scale if kind == "up_bias" else 1
+            )
     return total
+
+
+def _read_named(
+    modules: Mapping[str, _Parts], shapes: Mapping[str, Shape], linears: Collection[str], table: NameTable
+) -> tuple[TorchAdapter, set[str]]:
+    """Returns the changes that the file has under one table's names, and the keys that those took."""
+    adapter, used = TorchAdapter(), set()
+    for native, whole_shape in shapes.items():
+        module, ending = _module_and_ending(unwrapped(native))
+        spelling = table.spell(module)
+        pieces = [modules.get(name.replace(".", "_"), {}) for name in spelling.names]
+        shape, kinds = (
+            spelling.part_shape(whole_shape),
+            ["diff_b", "up_bias"] if ending == "diff_b" else ["diff"],
+        )
+        if keys := {parts[kind][0] for parts in pieces for kind in kinds if kind in parts}:
+            kernel = spelling.part_shape(shapes.get(native.removesuffix("bias") + "weight", whole_shape))
+            differences = [_read_differences(parts, kinds, shape, kernel) for parts in pieces]
+            adapter.differences[native] = spelling.join(differences)
+            used |= keys
+        halves = [
+            {kind: parts[kind] for kind in ("down", "up", "alpha") if kind in parts} for parts in pieces
+        ]
+        if native in linears and any(halves):
+            factors = [_read_factors(parts, shape) if parts else None for parts in halves]
+            adapter.factors[native] = _joined_factors(spelling, factors)
+            used |= {key for parts in halves for key, _ in parts.values()}
+    return adapter, used
+
+
+def _stack_qkv(adapter: TorchAdapter, shapes: Mapping[str, Shape]) -> None:
+    for key in shapes:
+        if key.endswith(QKV) and (factors := adapter.factors.get(key)):
+            adapter.factors[key] = factors._replace(up=stacked(factors.up, *shapes[gain_key(key)]))
+        if key.endswith(QKV) and key in adapter.differences:
+            adapter.differences[key] = stacked(adapter.differences[key], *shapes[gain_key(key)])
+
+
+def read_adapter(
+    tensors: Mapping[str, tuple[str, Any]],
+    shapes: Mapping[str, Shape],
+    linears: Collection[str],
+    diffusers: NameTable,
+    qkv_order: str | None,
+) -> TorchAdapter:
+    """Reads all of `tensors`, from `select`. `shapes` has each native key, and `linears` those of linears."""
+    keys, modules = [key for key, _ in tensors.values()], _by_module(tensors)
+    check_order(
+        qkv_order, "DiffSynth-Studio's adapters" if any(map(_DIFFSYNTH_QKV.fullmatch, keys)) else None
+    )
+    readings = [_read_named(modules, shapes, linears, table) for table in (NATIVE, diffusers)]
+    adapter, used = max(readings, key=lambda reading: len(reading[1]))
+    if unused := [key for key in keys if key not in used]:
+        refuse_other_kinds(unused)
+        raise ValueError(
+            f"state_dict has {len(unused)} keys that are no part of an adapter here: {some(unused)}. "
+            f"After any prefix=, a key names one of {some(key.removesuffix('.weight') for key in linears)}"
+        )
+    if qkv_order == "interleaved" and adapter is readings[0][0]:
+        _stack_qkv(adapter, shapes)
+    return adapter
 
 
 def _named_factors(

@@ -16,7 +16,9 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 # FSDP, activation checkpointing and torch.compile may wrap a module at any depth.
 _INNER_WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrapped_module|_orig_mod)\.")
 # These are from DDP, Self-Forcing, PEFT, ComfyUI, diffusers and kohya.
-_OUTER_WRAPPERS = re.compile(r"^((module|model|base_model|diffusion_model|transformer)\.|lora_unet_)+")
+_OUTER_WRAPPERS = re.compile(
+    r"^((module|model|base_model|diffusion_model|transformer(_ref|_2)?)\.|lora_unet_)+"
+)
 _GENERATOR = re.compile(r"(.*\.)?(generator\w*|model|module|state_dict|(\w+_)?ema(_\w+)?)")
 _NETWORK_IN_KEY = re.compile(r"((generator|critic)\w*)\.(.+)")
 _MAX_DEPTH = 3

@@ -10,11 +10,11 @@ import numpy as np
 from rtcwm_jax.checkpoints.diffusers_names import NATIVE, NameTable, Spelling
 from rtcwm_jax.checkpoints.files import release_pages
 from rtcwm_jax.checkpoints.folders import is_sharded
+from rtcwm_jax.checkpoints.qkv_order import QKV, check_order, gain_key, stacked
 from rtcwm_jax.checkpoints.state_dicts import Source, float_tensor, is_adapter_key, select, some, unwrapped
 
 Shape = tuple[int, ...]
 
-_QKV, _QKV_ORDERS = "qkv_proj.weight", ("stacked", "interleaved")
 _SCALES = (".scale_weight", ".weight_scale")
 # Float8 files have these for float8 matmuls. They say nothing of the weights' values.
 _FLOAT8_NOTES = re.compile(r"scaled_fp8|.*\.(scale_input|input_scale|comfy_quant)")
@@ -53,16 +53,11 @@ class StoredWeights:
         diffusers: NameTable,
         qkv_order: str | None = None,
     ) -> None:
-        if qkv_order not in (None, *_QKV_ORDERS):
-            raise ValueError(f"qkv_order must be one of {_QKV_ORDERS}, got {qkv_order!r}")
         self._prefix, self._tables, self._qkv_order = prefix, (NATIVE, diffusers), qkv_order
         self._tensors = select(source, prefix, network)
-        is_open = qkv_order is None and any(name.endswith(_QKV) for name in self._tensors)
-        if is_open and isinstance(source, str | os.PathLike) and is_sharded(Path(source)):
-            raise ValueError(
-                "shards do not say in which order qkv_proj has its rows. Pass qkv_order='interleaved' for "
-                "[heads, 3, dim], as in MiniMaxAI's shards, or 'stacked' for [3, heads, dim], as in single files"
-            )
+        is_joined = any(name.endswith(QKV) for name in self._tensors)
+        in_doubt = is_joined and isinstance(source, str | os.PathLike) and is_sharded(Path(source))
+        check_order(qkv_order, "MiniMaxAI's shards" if in_doubt else None)
 
     def __contains__(self, native: str) -> bool:
         return self._spelling(native) is not None
@@ -128,9 +123,8 @@ class StoredWeights:
             release_pages(tensor)  # Otherwise all that was read so far counts as the process's memory.
             parts.append(tensor if scale is None else tensor.astype(np.float32) * scale)
         rows = spelling.join(parts)
-        if self._qkv_order == "interleaved" and spelling.names[0].endswith(_QKV):
-            (dim,) = self.shape(native.removesuffix(_QKV) + "q_norm.weight")
-            rows = rows.reshape(-1, 3, dim, rows.shape[1]).swapaxes(0, 1).reshape(rows.shape)
+        if self._qkv_order == "interleaved" and spelling.names[0].endswith(QKV):
+            return stacked(rows, *self.shape(gain_key(native)))
         return rows
 
     def _spelling(self, native: str) -> Spelling | None:

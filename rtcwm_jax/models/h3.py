@@ -17,7 +17,7 @@ from jax import lax
 from jaxtyping import Array
 
 from rtcwm_jax import checks
-from rtcwm_jax.models import adaln, h3_inputs, inputs, sampling
+from rtcwm_jax.models import adaln, h3_inputs, inputs, pretrained, sampling
 from rtcwm_jax.models.base import compiled
 from rtcwm_jax.models.h3_inputs import Audio, Caption
 from rtcwm_jax.models.h3_network import H3Network
@@ -76,6 +76,8 @@ class H3(H3Network):
     Attributes:
         blocks: a list of `H3Block`s, which you may replace or wrap.
     """
+
+    from_pretrained = classmethod(pretrained.load_h3)
 
     def __call__(
         self,

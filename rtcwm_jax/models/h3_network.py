@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.models import adaln, inputs
 from rtcwm_jax.models.adaln import CONDITION_TIMES, AdaLN, Embedded, TimeEmbedding, Times
-from rtcwm_jax.models.base import Remat, VideoModel, compiled
+from rtcwm_jax.models.base import Remat, VideoModel, compiled, part_of
 from rtcwm_jax.models.h3_block import H3Block, H3Config, H3Context, RefinerBlock, modulated, normed
 from rtcwm_jax.models.h3_inputs import Audio, Caption
 from rtcwm_jax.models.h3_packing import EmbeddedRows, Packed, SpanParts, joined_prompt
@@ -96,6 +96,10 @@ class H3Network(VideoModel):
         for module, table in zip(modules, self._tables(adaln.folded_times(sigmas)[None]), strict=True):
             module.projection, module.table = None, nnx.Param(table)
         self.config, self.time_embedding = config, None
+
+    def _torch_constants(self) -> dict[str, np.ndarray]:
+        layer = part_of(self.blocks, SpanAttention)
+        return {"rope.inv_freq": np.array(layer.rope.frequencies[0])} if layer else {}
 
     def _adalns(self) -> list[AdaLN]:
         return [module for _, module in nnx.iter_modules(self) if isinstance(module, AdaLN)]

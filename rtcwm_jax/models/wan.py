@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Int32
 
 from rtcwm_jax import checks
 from rtcwm_jax.checkpoints import diffusers_names
-from rtcwm_jax.models import inputs, sampling
+from rtcwm_jax.models import inputs, pretrained, sampling
 from rtcwm_jax.models.base import Remat, VideoModel, compiled, part_of
 from rtcwm_jax.models.inputs import PATCH, Latents, Sigma, Text
 from rtcwm_jax.models.parts import FLOAT32, Rows, gelu, sinusoids
@@ -78,6 +78,8 @@ class Wan(VideoModel):
     }
     DIFFUSERS_NAMES = diffusers_names.WAN
     LORA_TARGETS = r"blocks\.\d+\..*"
+
+    from_pretrained = classmethod(pretrained.load_wan)
 
     def __init__(
         self,

@@ -16,7 +16,7 @@ from jaxtyping import Array
 from rtcwm_jax import checks
 from rtcwm_jax.checkpoints import lora_files
 from rtcwm_jax.checkpoints.diffusers_names import NATIVE, NameTable
-from rtcwm_jax.checkpoints.state_dicts import Source, check_prefix, some
+from rtcwm_jax.checkpoints.state_dicts import Source, check_prefix, select, some
 from rtcwm_jax.checkpoints.torch_weights import Shape, StoredWeights
 from rtcwm_jax.nn import adapters, torch_names
 from rtcwm_jax.nn.adapters import AdapterEntry, entry_key
@@ -136,7 +136,13 @@ class TorchModule(nnx.Module):
         self._install(name, entries)
 
     def load_lora(
-        self, state_dict: Source, prefix: str = "", *, name: str = "default", network: str | None = None
+        self,
+        state_dict: Source,
+        prefix: str = "",
+        *,
+        name: str = "default",
+        network: str | None = None,
+        qkv_order: str | None = None,
     ) -> None:
         """Takes an adapter from a file, and makes it the one in use. On an error nothing changes.
 
@@ -146,12 +152,14 @@ class TorchModule(nnx.Module):
             prefix: every key after it is used. Other keys are ignored.
             name: an adapter that already has it takes the new values, and must have the same ranks.
             network: which of a training checkpoint's adapters. By default its generator's.
+            qkv_order: as for `H3.from_pretrained`. It is `"interleaved"` in DiffSynth-Studio's H3 adapters.
         """
         _check_name(name)
         weights = self._torch_weights()
-        linears = [key for key, weight in weights.items() if weight.part == "kernel"]
+        linears = {key: weight for key, weight in weights.items() if weight.part == "kernel"}
+        tensors = select(state_dict, prefix, network, adapter=True)
         read = lora_files.read_adapter(
-            state_dict, prefix, network, torch_shapes(weights), linears, self.DIFFUSERS_NAMES
+            tensors, torch_shapes(weights), linears, self.DIFFUSERS_NAMES, qkv_order
         )
         entries = adapters.from_torch(read, weights)
         if name in self._adapter_names():

@@ -1,0 +1,27 @@
+"""The two orders in which native H3 files keep the rows of their joined qkv, under the same key and shape."""
+
+import numpy as np
+
+QKV = "qkv_proj.weight"
+_ORDERS = ("stacked", "interleaved")
+
+
+def check_order(order: str | None, doubt: str | None) -> None:
+    """Raises if `order` is not one, or if it is None while something gives a reason to `doubt` the usual."""
+    if order not in (None, *_ORDERS):
+        raise ValueError(f"qkv_order must be one of {_ORDERS}, got {order!r}")
+    if order is None and doubt:
+        raise ValueError(
+            f"the file does not say in which order qkv_proj has its rows. Pass qkv_order='interleaved' for "
+            f"[heads, 3, dim], as in {doubt}, or qkv_order='stacked' for [3, heads, dim]"
+        )
+
+
+def gain_key(qkv_key: str) -> str:
+    """Returns the key of a weight beside the qkv that is as long as a head."""
+    return qkv_key.removesuffix(QKV) + "q_norm.weight"
+
+
+def stacked(interleaved: np.ndarray, head_dim: int) -> np.ndarray:
+    by_head = interleaved.reshape(-1, 3, head_dim, interleaved.shape[1])
+    return by_head.swapaxes(0, 1).reshape(interleaved.shape)
