@@ -4,13 +4,17 @@ import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
+import orbax.checkpoint as ocp
 import pytest
 import safetensors.numpy
-from flax import nnx
+from flax import nnx, serialization
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
 
 import parity
 import rtcwm_jax as rj
 from tests.helpers import dense_models as dense
+from tests.helpers.paths import ROOT
 
 FEATURES, PREFIX = 16, "lora_unet_blocks_1_attn_"
 X = np.random.default_rng(0).standard_normal((1, 6, FEATURES), np.float32)
@@ -146,6 +150,110 @@ def test_a_stack_of_layers_takes_and_merges_an_adapter_for_each():
     before, down = layers.out.kernel[...], np.asarray(merged(layers))
     change = np.asarray(layers.out.kernel[...] - before).reshape(2, 32, FEATURES)
     dense.assert_close(change, 2 * down @ np.ones((2, FEATURES)))
+
+
+def with_adapters(which, names=("student", "critic")):
+    layer = new_layer("wan")
+    for name in names:
+        layer.load_lora(adapter_file("wan", len(name)), PREFIX, name=name)
+    layer.use_lora(which)
+    return layer
+
+
+@pytest.mark.parametrize(
+    ("which", "given", "scale"),
+    [({"student": 0.5}, None, 0.5), ({"student": 0}, None, 0), (None, None, 1), ({"student": 0.5}, 2, 2)],
+)
+def test_an_adapter_merges_at_its_strength_and_the_others_keep_theirs(which, given, scale):
+    layer = with_adapters((which or {}) | {"critic": -1})
+    layer.merge_lora("student", given)
+    wanted = merged_by_hand("wan", (2 * scale, adapter_file("wan", 7)), (-2, adapter_file("wan", 6)))
+    dense.assert_close(output(layer), output(wanted))
+
+
+def through_bytes(state, target, _folder):
+    stored = serialization.to_bytes(nnx.to_pure_dict(state))
+    return serialization.from_bytes(nnx.to_pure_dict(target), stored)
+
+
+def through_orbax(state, target, folder):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(folder / "step", state)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(folder / "step", target)
+
+
+@pytest.mark.parametrize("store", [through_bytes, through_orbax])
+@pytest.mark.parametrize("which", [{"student": 0.5}, None])
+def test_a_restored_layer_runs_the_adapters_that_it_was_saved_with(which, store, tmp_path):
+    saved, restored = with_adapters(which), with_adapters("critic")
+    nnx.update(restored, store(nnx.state(saved), nnx.state(restored), tmp_path))
+    np.testing.assert_array_equal(output(restored), output(saved))
+
+
+@pytest.mark.parametrize("which", ["student", None])
+def test_a_checkpoint_that_knows_only_some_adapters_does_not_run_the_others(which):
+    layer = with_adapters("critic")
+    nnx.update(layer, nnx.state(with_adapters(which, ["student"])))
+    with pytest.raises(ValueError, match="call use_lora"):
+        output(layer)
+
+
+@pytest.mark.parametrize("name", ["student", "critic"])
+def test_a_checkpoint_of_version_0_2_opens_and_keeps_the_layer_s_choice(name):
+    stored = serialization.msgpack_restore(
+        (ROOT / "tests/release_0_2/wan_attention_adapters.msgpack").read_bytes()
+    )
+    layer = rj.nn.WanAttention(8, 2, backend="xla", rngs=nnx.Rngs(1))
+    for each in ("student", "critic"):
+        layer.add_lora(each, rank=2, rngs=nnx.Rngs(1))
+    layer.use_lora(name)
+    nnx.update(layer, stored["state"])
+    run = jax.jit(lambda layer: layer(stored["x"], None, rj.nn.frame_positions(1, (2, 2))))
+    dense.assert_close(run(layer), stored["outputs"][name])
+    # A target for such a checkpoint leaves the choice out.
+    target = nnx.to_pure_dict(nnx.state(layer, nnx.Not(nnx.PathContains("lora_choice"))))
+    chex.assert_trees_all_equal(target, stored["state"])
+
+
+def test_grad_takes_a_whole_layer_and_an_idle_adapter_costs_nothing():
+    def loss(layer):
+        return layer(X, None, POSITIONS).sum()
+
+    gradients = jax.jit(jax.grad(loss))(with_adapters("student"))
+    assert np.any(gradients.lora["student"]["q"].down[...])
+    assert not any(map(np.any, jax.tree.leaves((gradients.lora["critic"], gradients.lora_choice))))
+    layers = with_adapters({"student": 1, "critic": 0}), with_adapters("student", ["student"])
+    assert len({str(jax.make_jaxpr(loss)(layer)).count("dot_general") for layer in layers}) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("axis_type", [AxisType.Explicit, AxisType.Auto])
+def test_adapters_are_split_as_their_weights_are(axis_type):
+    tensors = adapter_file("span") | {PREFIX + "qkv_proj.diff": np.full((96, FEATURES), 0.1)}
+    layer = new_layer("span")
+    layer.load_lora(tensors, PREFIX)
+    wanted = np.asarray(output(layer))
+    mesh = jax.make_mesh((2, 2), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu")[:4])
+    with jax.set_mesh(mesh):
+        layer = new_layer("span")
+        for linear, spec in ((layer.qkv, P("data", None, "model")), (layer.out, P("model", None, "data"))):
+            linear.kernel.set_value(jax.device_put(linear.kernel[...], spec))
+        layer.sharding, x = NamedSharding(mesh, P(None, None, "model")), jax.device_put(X, P())
+        layer.add_lora("new", rank=2, rngs=nnx.Rngs(0))
+        layer.load_lora(tensors, PREFIX)
+        for name in layer.lora:
+            qkv = layer.lora[name]["qkv"]
+            assert (qkv.down[...].sharding.spec, qkv.up[...].sharding.spec) == (
+                P("data", None),
+                P(None, "model"),
+            )
+        run = jax.jit(lambda layer, x: layer(x, None, POSITIONS))
+        dense.assert_close(run(layer, x), wanted)
+        sharding = layer.qkv.kernel[...].sharding
+        layer.merge_lora()
+        assert layer.qkv.kernel[...].sharding == sharding
+        dense.assert_close(run(layer, x), wanted)
 
 
 OUT = PREFIX + "out_proj"
