@@ -77,7 +77,7 @@ class H3(H3Network):
         blocks: a list of `H3Block`s, which you may replace or wrap.
     """
 
-    from_pretrained = classmethod(pretrained.load_h3)
+    from_pretrained: Any = classmethod(pretrained.load_h3)
 
     def __call__(
         self,

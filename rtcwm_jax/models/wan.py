@@ -79,7 +79,7 @@ class Wan(VideoModel):
     DIFFUSERS_NAMES = diffusers_names.WAN
     LORA_TARGETS = r"blocks\.\d+\..*"
 
-    from_pretrained = classmethod(pretrained.load_wan)
+    from_pretrained: Any = classmethod(pretrained.load_wan)
 
     def __init__(
         self,
