@@ -5,9 +5,9 @@ import signal
 import sys
 
 if __name__ == "__main__":
-    # JAX must leave memory to torch.
+    # JAX takes memory only as it needs it, which leaves the rest to torch.
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.6")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.9")
     # A cache on disk would hide the time to compile.
     os.environ.setdefault("JAX_ENABLE_COMPILATION_CACHE", "false")
     # Workers are forked, so no import may start CUDA by asking whether there is a GPU.

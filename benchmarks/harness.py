@@ -96,6 +96,7 @@ class Comparison:
     flops: float | None = None
     density: float | None = None
     most_turns: float = math.inf
+    frames: int | None = None  # A model's call makes, or trains on, this many frames of video.
 
 
 @dataclass(frozen=True)
@@ -199,6 +200,7 @@ def _time(comparison: Comparison, entries: list[_Entry], pace: Pace) -> Record:
         "name": comparison.name,
         "flops": comparison.flops,
         "density": comparison.density,
+        "frames": comparison.frames,
         "contenders": contenders,
     }
 
@@ -251,6 +253,9 @@ def _print(comparison: Comparison, contenders: list[Record]) -> None:
         if "ms" in each:
             notes = [f"compile {each['compile_seconds']:.1f} s"] if "compile_seconds" in each else []
             notes += [f"{each['temporary_bytes'] / 2**30:.2f} GiB"] if each.get("temporary_bytes") else []
+            if comparison.frames:
+                notes += [f"peak {each['peak_bytes'] / 2**30:.1f} GiB"] if "peak_bytes" in each else []
+                notes += [f"{comparison.frames / each['ms'] * 1e3:.1f} frames/s"]
             notes += [f"error {max(each['errors'].values()):.1e}"] if "errors" in each else []
             notes += [f"launch {each['launch_ms']:.3f}"] if each["launch_ms"] > each["ms"] / 3 else []
             notes += ["WRONG"] if "failure" in each else []

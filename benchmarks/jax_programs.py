@@ -7,7 +7,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, BFloat16
+from jaxtyping import Array, Float
 
 from benchmarks.harness import Check, Program
 from rtcwm_jax.reference.sampled import sample_attention
@@ -16,10 +16,12 @@ from rtcwm_jax.reference.sampled import sample_attention
 _QUEUED_BYTES = 1 << 30
 
 
-@partial(jax.jit, static_argnames="shape")
-def normal(seed: int, shape: tuple[int, ...], deviation: float = 1.0) -> BFloat16[Array, "..."]:
+@partial(jax.jit, static_argnames=("shape", "dtype"))
+def normal(
+    seed: int, shape: tuple[int, ...], deviation: float = 1.0, dtype: Any = jnp.bfloat16
+) -> Float[Array, "..."]:
     """Draws in float32. A draw in bfloat16 has few distinct values, which could save the card power."""
-    return (jax.random.normal(jax.random.key(seed), shape) * deviation).astype(jnp.bfloat16)
+    return (jax.random.normal(jax.random.key(seed), shape) * deviation).astype(dtype)
 
 
 def with_backward(attend: Callable[..., Array]) -> Callable[..., tuple[Array, ...]]:
@@ -72,7 +74,11 @@ class JaxProgram(Program):
             self.facts["compile_seconds"] = round(time.perf_counter() - start, 2)
         memory = self.executable.memory_analysis()
         self.facts["temporary_bytes"] = memory.temp_size_in_bytes
-        self._depth = max(1, _QUEUED_BYTES // max(1, memory.output_size_in_bytes))
+        held = memory.argument_size_in_bytes + memory.output_size_in_bytes - memory.alias_size_in_bytes
+        self.facts["peak_bytes"] = held + memory.temp_size_in_bytes
+        self._depth = max(
+            1, _QUEUED_BYTES // max(1, memory.output_size_in_bytes - memory.alias_size_in_bytes)
+        )
 
     def queue(self, calls: int) -> Any:
         earlier = latest = None
@@ -89,14 +95,14 @@ class JaxProgram(Program):
 
 
 class StreamProgram(JaxProgram):
-    """Runs `step(cache, ...) -> (y, cache)` with the cache donated. The first step's y is checked."""
+    """Runs `step(state, ...) -> (y, state)` with the state donated. The first step's y is checked."""
 
     def __init__(self, step: Callable, start: Callable[[], Any], *arguments: Any) -> None:
-        self._start, self._cache = start, start()
-        super().__init__(step, self._cache, *arguments)
+        self._start, self.state = start, start()
+        super().__init__(step, jax.eval_shape(lambda: self.state), *arguments)
 
         def call() -> Array:
-            y, self._cache = self.executable(self._cache, *arguments)
+            y, self.state = self.executable(self.state, *arguments)
             return y
 
         self.call = call
@@ -105,5 +111,14 @@ class StreamProgram(JaxProgram):
         return jax.jit(self._function, donate_argnums=0).lower(*self._arguments).compile()
 
     def values(self) -> Sequence[Array]:
-        self._cache = self._start()
+        del self.state  # Two of them may not fit.
+        self.state = self._start()
         return super().values()
+
+
+def pullback_program(attend: Callable[..., Array], q: Array, k: Array, v: Array, dout: Array) -> JaxProgram:
+    """Runs `attend(q, k, v)` once, and returns its backward. The values start with the output."""
+    out, pullback = jax.jit(partial(jax.vjp, attend))(q, k, v)
+    return JaxProgram(
+        lambda pullback, dout: pullback(dout), pullback, dout, arrange=lambda found: [out, *found]
+    )

@@ -7,7 +7,7 @@ from typing import Any
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks.harness import BenchmarkCase, Comparison, Contender, Program, Role
+from benchmarks.harness import BenchmarkCase, Check, Comparison, Contender, Program, Role
 from benchmarks.jax_programs import JaxProgram, attention_flops, normal, reference_check, with_backward
 from benchmarks.peers import libraries
 from benchmarks.records import FORWARD, TRAINING
@@ -64,15 +64,21 @@ class Problem:
             attend = partial(library.attend, **options)
             self.add(library.name(), "peer", library.both_passes(attend, self.arrays))
 
-    def add_unmasked(self, method: str, rows: int, found: Sequence[libraries.Library]) -> None:
-        """Adds a yardstick to each pass: the first library that has the pass, unmasked on `rows` tokens."""
+    def unmasked(self, rows: int) -> tuple[list[Array], Check]:
+        """Returns the arrays cut to `rows` tokens, and a check of attention on them with no mask."""
         # This is at most 0.3% less work at the real sizes, which favours the yardstick.
         q_rows = rows - rows % 80 if libraries.overruns(rows) and rows > 80 else rows
         counts = (q_rows, rows, rows, q_rows)
         arrays = [
             x if count == x.shape[1] else x[:, :count] for x, count in zip(self.arrays, counts, strict=False)
         ]
-        check = reference_check(*arrays, visibility=full_visibility(q_rows, rows)) if found else None
+        return arrays, reference_check(*arrays, visibility=full_visibility(q_rows, rows))
+
+    def add_unmasked(self, method: str, rows: int, found: Sequence[libraries.Library]) -> None:
+        """Adds a yardstick to each pass: the first library that has the pass, unmasked on `rows` tokens."""
+        if not found:
+            return
+        arrays, check = self.unmasked(rows)
         for backward, contenders in enumerate(self._passes):
             for library in [each for each in found if each.has_backward or not backward][:1]:
                 program = library.program(library.attend, arrays[:3], arrays[3 : 3 + backward])

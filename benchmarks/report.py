@@ -12,6 +12,7 @@ from benchmarks.records import RESULTS, TRAINING, Record, current, failures, fas
 
 ROOT = Path(__file__).parents[1]
 START, END = "<!-- figures: start -->", "<!-- figures: end -->"
+_FIGURES = ("ms", "Frames/s", "TFLOP/s", "Speed-up", "Temporaries, GiB", "Peak, GiB", "Compile, s", "Error")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -61,7 +62,7 @@ def _summary(device: str, cases: dict[str, Record]) -> list[str]:
     rows = [["Work", "Forward", "With backward"], ["---"] * 3]
     for name, case in cases.items():
         loses = any(charts.is_slower(speedup(each) or 1) for each in passes(case))
-        if loses or failures(case) or name in FAMILIES["main"] + FAMILIES["dense"]:
+        if loses or failures(case) or name in FAMILIES["models"] + FAMILIES["main"] + FAMILIES["dense"]:
             cells = {each["name"] == TRAINING: _verdict(each) for each in reversed(passes(case))}
             forward = cells.get(False, "" if cells else "failed")
             rows.append([_text(case.get("title", name)), forward, cells.get(True, "")])
@@ -89,6 +90,8 @@ def _verdict(comparison: Record) -> str:
     if "failure" in ours:
         return "failed"
     parts = [f"{charts.milliseconds(ours['ms'])} ms"]
+    if (frames := comparison.get("frames")) and comparison["name"] != TRAINING:
+        parts.append(f"{frames / ours['ms'] * 1e3:.1f} frames/s without the VAE")
     for role, form in (("peer", "**{}** {}"), ("yardstick", "for scale, {} {}")):
         if other := fastest(comparison, role):
             ratio, name = other["ms"] / ours["ms"], _text(re.sub(r" \(.*\)$", "", other["name"]))
@@ -117,8 +120,7 @@ def _when(run: Record) -> str:
 def _case(name: str, case: Record) -> list[str]:
     if "failure" in case:
         return [f"### {_text(name)}", f"This case failed in its newest run, of {_when(case['run'])}."]
-    rows = [["Work", "Contender", "ms", "TFLOP/s", "Speed-up", "Temporaries, GiB", "Compile, s", "Error"]]
-    rows.append(["---", "---", *["---:"] * 6])
+    rows = [["Work", "Contender", *_FIGURES], ["---", "---", *["---:"] * len(_FIGURES)]]
     for comparison in case["comparisons"]:
         for index, contender in enumerate(comparison["contenders"]):
             work = "" if index else _text(comparison["name"])
@@ -133,20 +135,23 @@ def _case(name: str, case: Record) -> list[str]:
 
 def _figures(contender: Record, comparison: Record) -> list[str]:
     if "failure" in contender:
-        return ["failed", *[""] * 5]
+        return ["failed", *[""] * (len(_FIGURES) - 1)]
     ms, peer, ours = contender["ms"], fastest(comparison, "peer"), comparison["contenders"][0]
     does_the_job, ratio = contender["role"] != "yardstick", ""
     if peer and contender["role"] == "ours":
         ratio = f"**{peer['ms'] / ms:.2f}x**"
     elif not does_the_job and "failure" not in ours:
         ratio = f"({ms / ours['ms']:.2f}x)"
+    frames = comparison.get("frames")
     return [
         charts.milliseconds(ms),
+        f"{frames / ms * 1e3:.1f}" if frames else "",
         f"{comparison['flops'] / ms / 1e9:.0f}" if comparison["flops"] and does_the_job else "",
         ratio,
         f"{contender['temporary_bytes'] / 2**30:.2f}"
         if "temporary_bytes" in contender and does_the_job
         else "",
+        f"{contender['peak_bytes'] / 2**30:.1f}" if frames and "peak_bytes" in contender else "",
         f"{contender['compile_seconds']:.1f}" if "compile_seconds" in contender and does_the_job else "",
         f"{max(contender['errors'].values()):.1e}" if "errors" in contender else "",
     ]

@@ -16,7 +16,7 @@ from pathlib import Path
 import jax
 
 from benchmarks import workers
-from benchmarks.cases import CASES, FAMILIES, HEADLINES, LARGE, SLOW_TO_COMPILE
+from benchmarks.cases import BYTES_NEEDED, CASES, FAMILIES, HEADLINES, LARGE, SLOW_TO_COMPILE
 from benchmarks.harness import DISTURBED, BenchmarkCase, Pace, measure, recording_failure
 from benchmarks.idle import gpu_watch
 from benchmarks.records import FORMAT, RESULTS, Record, failures
@@ -91,6 +91,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     if run["platform"] != "gpu" and not options.cases:
         names = [name for name in names if name not in FAMILIES["backends"]]
+    for name, needed in BYTES_NEEDED.items():
+        if name in names and not options.small and run["memory_bytes"] < needed:
+            print(f"{name} is left out: it needs {needed / 1e9:.0f} GB of memory")
+            names = [other for other in names if other != name]
     run["workers"] = options.workers or run["workers"]
     peers = "torch" in run["versions"]
     device = re.sub(r"\W+", "-", run["device"]).lower()
@@ -140,7 +144,7 @@ def batches(names: Sequence[str], size: int) -> Iterator[list[str]]:
         must_wait = [name for name in waiting if name in LARGE][max(1, size // 3) :]
         batch = [name for name in waiting if name not in must_wait][:size]
         waiting = [name for name in waiting if name not in batch]
-        yield sorted(batch, key=lambda name: name in LARGE)
+        yield sorted(batch, key=lambda name: (name in BYTES_NEEDED, name in LARGE))
 
 
 def _run_case(name: str, build: Callable[[], BenchmarkCase], pace: Pace, wait: Callable[[], None]) -> Record:
@@ -167,9 +171,10 @@ def _describe_run(small: bool, has_torch: bool, _wait: Callable[[], None]) -> Re
     packages = [*_PACKAGES, *(["torch", "triton", "numba"] if has_torch and _torch_has(device) else [])]
     installed = {found.name: found.version for found in metadata.distributions()}
     at_once = cores if device.platform == "cpu" else 1
+    memory = (device.memory_stats() or {}).get("bytes_limit", 0)
     if device.platform == "gpu":
         share = float(os.environ.get("XLA_PYTHON_CLIENT_MEM_FRACTION", 0.75))
-        at_once = max(1, min(cores, int(device.memory_stats()["bytes_limit"] / share / _BYTES_A_WORKER)))
+        at_once = max(1, min(cores, int(memory / share / _BYTES_A_WORKER)))
     return {
         "format": FORMAT,
         "started": datetime.now(UTC).isoformat(timespec="seconds"),
@@ -178,6 +183,7 @@ def _describe_run(small: bool, has_torch: bool, _wait: Callable[[], None]) -> Re
         "platform": device.platform,
         "runtime": device.client.platform_version,
         "cpu_cores": cores,
+        "memory_bytes": memory,
         "workers": at_once,
         "idle_at_start": gpu_watch()(2),
         "xla_flags": os.environ.get("XLA_FLAGS", ""),

@@ -14,7 +14,6 @@ class Sizes:
     audio_rows: int
     heads: int
     dim: int
-    features: int
     self_forcing_block_rows: int
     self_forcing_blocks: int
     self_forcing_heads: int
@@ -25,6 +24,11 @@ class Sizes:
     matmul_side: int
     shrink: int  # divides the rows of shapes that are written out in their cases
     image: tuple[int, int]
+    wan: rj.models.WanConfig
+    trained_blocks: int  # Without remat, all of Wan's blocks would not fit.
+    h3: rj.models.H3Config
+    h3_grid: tuple[int, int]
+    proxy_grid: tuple[int, int]
     originals: bool = False  # whether the PyTorch originals can be imported, to be timed as well
 
 
@@ -36,7 +40,6 @@ REAL = Sizes(
     audio_rows=340,
     heads=56,
     dim=128,
-    features=5376,
     self_forcing_block_rows=4680,
     self_forcing_blocks=7,
     self_forcing_heads=12,
@@ -47,6 +50,11 @@ REAL = Sizes(
     matmul_side=8192,
     shrink=1,
     image=(1080, 1920),
+    wan=rj.models.WanConfig(),
+    trained_blocks=4,
+    h3=rj.models.H3Config(),
+    h3_grid=(24, 42),
+    proxy_grid=(6, 11),
 )
 
 SMALL = Sizes(
@@ -57,7 +65,6 @@ SMALL = Sizes(
     audio_rows=6,
     heads=2,
     dim=32,
-    features=48,
     self_forcing_block_rows=90,
     self_forcing_blocks=7,
     self_forcing_heads=2,
@@ -68,4 +75,18 @@ SMALL = Sizes(
     matmul_side=64,
     shrink=128,
     image=(54, 96),
+    wan=rj.models.WanConfig(features=64, ffn_features=96, heads=2, blocks=2, text_features=16, text_len=8),
+    trained_blocks=1,
+    h3=rj.models.H3Config(
+        features=48,
+        ffn_features=64,
+        heads=2,
+        head_dim=32,
+        blocks=2,
+        refiner_blocks=1,
+        text_features=16,
+        rope_dims=24,
+    ),
+    h3_grid=(5, 6),
+    proxy_grid=(1, 2),
 )

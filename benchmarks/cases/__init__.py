@@ -2,12 +2,17 @@
 
 from collections.abc import Callable
 
-from benchmarks.cases import backends, dense, layers, masks, patches, selection, spans, streaming
+from benchmarks.cases import backends, dense, masks, models, options, patches, selection, spans, streaming
 from benchmarks.harness import BenchmarkCase
 from benchmarks.sizes import Sizes
 
 # The report shows the cases in this order.
 _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], BenchmarkCase]]] = {
+    "models": {
+        "wan-chunk": models.wan_chunk,
+        "wan-gradient": models.wan_gradient,
+        "h3-chunk": models.h3_chunk,
+    },
     "main": {
         "span": spans.training,
         "streaming": streaming.step,
@@ -19,13 +24,11 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], BenchmarkCase]]] = {
         "span-slower-peers": spans.slower_peers,
         "capacity": spans.capacity,
         "self-forcing": spans.self_forcing,
+        "options": options.options,
         "two-captions": spans.two_captions,
-    },
-    "models": {
-        "wan-step": layers.wan_step,
-        "rolling-cache": streaming.rolling_cache,
+        "span-backward": spans.backward_alone,
         "jvp": spans.jvp,
-        "layer": layers.span_training_step,
+        "rolling-cache": streaming.rolling_cache,
     },
     "masks": {
         "neighbourhood": masks.neighbourhood,
@@ -51,12 +54,16 @@ FAMILIES = {name: list(family) for name, family in _FAMILIES.items()}
 HEADLINES = ("span", "streaming")
 # These hold several GB of the GPU's memory while they wait to be timed.
 LARGE = {
-    *("span", "span-slower-peers", "capacity", "two-captions", "jvp", "layer", "streaming"),
+    *("span", "span-slower-peers", "capacity", "two-captions", "jvp", "span-backward", "streaming"),
     *("ampere-span", "ampere-streaming", "prefix-capacity", "prefix-cache", "xla-span"),
-    "selection-in-span",
+    *("selection-in-span", "wan-chunk", "wan-gradient"),
 }
+# These need so much memory once they are timed that they come last in a batch, and smaller GPUs skip them.
+BYTES_NEEDED = {"h3-chunk": 100e9}
 # These take half a minute or more to compile. A batch waits for its slowest case, so they share one.
 SLOW_TO_COMPILE = {
+    "wan-chunk",
+    "h3-chunk",
     "span",
     "span-slower-peers",
     "selection",

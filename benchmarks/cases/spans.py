@@ -13,7 +13,7 @@ from jaxtyping import Array
 
 import rtcwm_jax as rj
 from benchmarks.harness import BenchmarkCase, Comparison, Contender, Program, from_peer
-from benchmarks.jax_programs import JaxProgram, normal, reference_check
+from benchmarks.jax_programs import JaxProgram, normal, pullback_program, reference_check
 from benchmarks.layouts import RunLayout, SpanLayout, block_causal, capacity_for, training_span
 from benchmarks.peers import libraries, prefix_calls
 from benchmarks.problem import Problem, random_arrays
@@ -41,6 +41,11 @@ class RunProblem(Problem):
         return [jnp.pad(x, ((0, 0), (0, capacity - x.shape[1]), (0, 0), (0, 0))) for x in self.arrays]
 
 
+def _side_for(pairs: float) -> int:
+    """Returns the tokens, in whole tiles, on which attention with no mask has as many pairs."""
+    return round(math.sqrt(pairs) / 128) * 128
+
+
 def training(sizes: Sizes, peers: bool) -> BenchmarkCase:
     span = training_span(sizes)
     mask, problem = span.mask(), RunProblem([span], sizes.heads, sizes.dim)
@@ -50,10 +55,25 @@ def training(sizes: Sizes, peers: bool) -> BenchmarkCase:
     if jax.default_backend() != "gpu":
         for backend in ("prefix", "xla"):
             problem.ours(mask, f"rtcwm_jax, {backend} backend", backend=backend)
-    found, side = libraries.fastest_known(peers), round(math.sqrt(problem.pairs / sizes.heads) / 128) * 128
+    found, side = libraries.fastest_known(peers), _side_for(problem.pairs / sizes.heads)
     problem.add_prefix_calls(found)
     problem.add_unmasked(", no mask, as many pairs", side, found)
     return problem.case("Training span", problem.shape)
+
+
+def backward_alone(sizes: Sizes, peers: bool) -> BenchmarkCase:
+    span = training_span(sizes)
+    problem = RunProblem([span], sizes.heads, sizes.dim)
+    ours = pullback_program(partial(rj.attention, mask=span.mask()), *problem.arrays)
+    contenders = [Contender("rtcwm_jax", "ours", ours, problem.check)]
+    for library in [each for each in libraries.fastest_known(peers) if each.has_backward][:1]:
+        arrays, check = problem.unmasked(_side_for(problem.pairs / sizes.heads))
+        program = library.backward_alone(library.attend, arrays)
+        contenders.append(Contender(library.name(", no mask, as many pairs"), "yardstick", program, check))
+    flops = problem.flops[1] - problem.flops[0]
+    return BenchmarkCase(
+        "Training span, backward alone", problem.shape, [Comparison("backward", contenders, flops)]
+    )
 
 
 def capacity(sizes: Sizes, peers: bool) -> BenchmarkCase:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from benchmarks.harness import Program
-from benchmarks.jax_programs import JaxProgram
+from benchmarks.jax_programs import JaxProgram, pullback_program
 
 
 @dataclass(frozen=True)
@@ -69,6 +69,16 @@ class Library:
             return [*outputs, *pullback(cotangents)]
 
         return JaxProgram(step, list(inputs), list(cotangents), arrange=arrange)
+
+    def backward_alone(self, attend: Callable[..., Any], arrays: Sequence[Array]) -> Program:
+        """Returns the backward of `attend(q, k, v)`, after one forward. Its values start with the output."""
+        if not self.in_torch:
+            return pullback_program(attend, *arrays)
+        programs = _torch_programs()
+        inputs, dout = programs.trainable([self.adopt(x) for x in arrays[:3]]), self.adopt(arrays[3])
+        out = attend(*inputs)
+        gradients = functools.partial(programs.torch.autograd.grad, out, inputs, dout, retain_graph=True)
+        return programs.TorchProgram(gradients, [], arrange=lambda results: [out, *results])
 
     def both_passes(self, attend: Callable[..., Any], arrays: Sequence[Array]) -> list[Program | None]:
         """Returns the forward of `attend(q, k, v)`, and its training program if `arrays` has a cotangent."""

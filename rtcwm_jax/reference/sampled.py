@@ -48,6 +48,8 @@ def sample_attention(
     visibility: Visibility | Callable[[int, int], Visibility],
     tangents: Sequence[Rows] = (),
     scale: float | None = None,
+    soft_cap: float | None = None,
+    sinks: Float[Array, " heads"] | None = None,
 ) -> Expected:
     """Every row of the first and last kv head of each sample, and of their query heads.
 
@@ -65,8 +67,9 @@ def sample_attention(
             inputs = _one_head_of([q, k, v], list(tangents), dout, sample, head, kv_head)
             if next(iter(q.devices())).platform == "tpu":  # A TPU has no float64.
                 inputs = jax.device_put(inputs, jax.devices("cpu")[0])
+            options = {"soft_cap": soft_cap, "sinks": None if sinks is None else np.asarray(sinks)[[head]]}
             with jax.enable_x64(True):
-                results = jax.device_get(_by_stripes(*inputs, visibility_of(sample, head), scale))
+                results = jax.device_get(_by_stripes(*inputs, visibility_of(sample, head), scale, options))
             for name in sorted(results, key=[*NAMES, "tangent"].index):
                 heads, at = found.setdefault(name, {}), (sample, kv_head if name in ("dk", "dv") else head)
                 heads[at] = heads.get(at, 0) + results[name]
@@ -85,7 +88,9 @@ def _one_head_of(qkv: list, tangents: list, dout: Rows | None, sample: int, head
 
 
 @jit_untuned
-def _by_stripes(qkv: list, tangents: list, dout: Array | None, seen: Visibility, scale: Any) -> dict:
+def _by_stripes(
+    qkv: list, tangents: list, dout: Array | None, seen: Visibility, scale: Any, options: dict
+) -> dict:
     """One head, with arrays of [rows, dim]."""
     sees, is_seen = seen.allows.any(1)[seen.query_group], seen.allows.any(0)[seen.key_group]
 
@@ -103,7 +108,7 @@ def _by_stripes(qkv: list, tangents: list, dout: Array | None, seen: Visibility,
             at = jnp.minimum(queries, rows - 1)
             # The barrier keeps a rule out of the sums below, for the reason given in `Visibility.pairs`.
             allowed = lax.optimization_barrier(seen.sees(at) & (queries < rows)[:, None])
-            out, dq, dk, dv, _ = exact(q[:, at], k, v, cotangent[:, at], allowed, scale, xp=jnp)
+            out, dq, dk, dv, *_ = exact(q[:, at], k, v, cotangent[:, at], allowed, scale, xp=jnp, **options)
             return (sums[0] + dk, sums[1] + dv), (out, dq)
 
         by_key, by_query = lax.scan(stripe, (jnp.zeros_like(k), jnp.zeros_like(v)), stripes)

@@ -231,10 +231,46 @@ def test_a_real_case_runs_at_toy_sizes():
 @on_a_cpu
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["streaming", "window", "rolling-cache", "wan-step", "jvp", "overflow", "patches-cpu"]
+    "name",
+    [
+        "streaming",
+        "window",
+        "rolling-cache",
+        "span-backward",
+        "options",
+        "h3-chunk",
+        "jvp",
+        "overflow",
+        "patches-cpu",
+    ],
 )
 def test_further_cases_run_at_toy_sizes(name):
     assert failures(measure(CASES[name](SMALL, False))) == []
+
+
+@on_a_cpu
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["wan-chunk", "wan-gradient"])
+def test_wan_agrees_with_its_torch_peer(name):
+    torch = pytest.importorskip("torch", reason="torch is optional")
+    with torch.compiler.set_stance("force_eager"):
+        record = measure(CASES[name](SMALL, True))
+    ours, peer = record["comparisons"][0]["contenders"]
+    assert failures(record) == [] and peer["errors"] and ours["peak_bytes"] > ours["temporary_bytes"]
+
+
+def test_a_case_that_does_not_fit_is_left_out(monkeypatch, tmp_path, capsys):
+    described = made_up_run() | {"platform": "gpu", "workers": 1, "idle_at_start": True, "cases": {}}
+    started = []
+
+    def run_batch(jobs, _patience):
+        started.extend(jobs)
+        return [("", described | {"memory_bytes": 76e9})] if "" in jobs else []
+
+    monkeypatch.setattr(workers, "run_batch", run_batch)
+    assert run.main(["--no-torch", "--out", str(tmp_path / "out"), "--cases", "models"]) == 0
+    assert started == ["", "wan-chunk", "wan-gradient"]
+    assert "h3-chunk is left out: it needs 100 GB" in capsys.readouterr().out
 
 
 def test_real_sizes_are_refused_on_a_cpu(server, capsys):
@@ -333,6 +369,15 @@ def test_a_result_of_version_0_1_opens_whole_and_the_readme_shows_its_loss(tmp_p
     assert "| Patches on the CPU | 2.63 ms; **0.37x (slower)**" in readme
     assert "slower than the fastest peer in 1 of 22" in readme and "Longest caption" not in readme
     assert "FlashAttention-3 was not among the peers" in readme
+
+
+def test_a_model_has_frames_a_second_and_peak_memory(tmp_path):
+    stored = made_up_run()
+    case = stored["cases"]["wan-chunk"] = stored["cases"].pop("selection")
+    case["comparisons"][0]["frames"] = 12
+    case["comparisons"][0]["contenders"][0]["peak_bytes"] = 9 * 2**30
+    assert "| us | 2.00 | 6000.0 | 500 | **1.50x** | 9.0 |" in write_report(tmp_path, stored)
+    assert "6000.0 frames/s without the VAE" in (tmp_path / "README.md").read_text()
 
 
 def test_a_case_that_is_no_longer_run_is_shown_but_is_in_no_command(tmp_path):
