@@ -13,6 +13,7 @@ import numpy as np
 PEFT_CONFIG = "adapter_config.json"
 DIFFUSERS_HEADER = "lora_adapter_metadata"
 _PLAIN_HEADERS = ("alpha", "lora_alpha", "ss_network_alpha")
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "lora_ga")
 _DOWN = re.compile(r"(.+?)\.lora_(?:down|A)(?:\.[^.]+)?\.weight")
 
 
@@ -78,6 +79,11 @@ def add_alphas(tree: Any, header: Mapping[str, str], folder: Path) -> None:
     config, beside = _header_config(header), folder / PEFT_CONFIG
     if not config and beside.exists():
         config = _json_object(beside.read_bytes(), f"the {PEFT_CONFIG} beside it")
+    if str(start := config.get("init_lora_weights")).startswith(_CHANGE_THE_BASE):
+        raise ValueError(
+            f"an adapter with init_lora_weights={start!r} is for weights that PEFT changed: save it again "
+            "with path_initial_model_for_weight_conversion, which makes it a plain LoRA"
+        )
     for tensors, module, rank in lacking:
         try:
             if (alpha := _alpha(config, module, rank)) is not None:

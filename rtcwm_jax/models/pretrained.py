@@ -58,6 +58,8 @@ def _locate(source: Source, fixed: Mapping[str, Any]) -> tuple[Source, dict[str,
         notes = {**json.loads(file.read_bytes())} if file.exists() else {}
     except (ValueError, TypeError) as error:
         raise ValueError(f"{file} is damaged ({error})") from error
+    if not notes.keys() & {*_WAN_JSON, *_H3_JSON, *_SHARED_JSON, "_class_name"}:  # It may be a trainer's.
+        return path, {}
     for key, value in fixed.items():
         if notes.get(key, value) != value:
             raise ValueError(f"{file} has {key}={notes[key]}, but this model has only {value}")

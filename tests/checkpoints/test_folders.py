@@ -88,6 +88,13 @@ def test_alpha_becomes_a_tensor_unless_there_is_one(tmp_path, header, config, al
     assert [loaded.get(f"transformer.b.{name}.alpha") for name in "qkv"] == [*alphas, 9]
 
 
+def test_an_adapter_for_weights_that_peft_changed_is_refused(tmp_path):
+    save_file({"q.lora_A.weight": np.zeros((4, 2))}, tmp_path / "adapter_model.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 4, "init_lora_weights": "pissa_niter_4"}')
+    with pytest.raises(ValueError, match="makes it a plain LoRA"):
+        parity.load(tmp_path)
+
+
 @pytest.mark.parametrize("header", [{"alpha": "sixteen"}, {"lora_adapter_metadata": "{"}])
 def test_an_alpha_that_cannot_be_read_is_not_taken_for_none(tmp_path, header):
     save_file({"q.lora_A.weight": np.zeros((4, 2))}, tmp_path / "a.safetensors", header)
