@@ -172,7 +172,7 @@ def _read_named(
             differences = [_read_differences(parts, kinds, shape, kernel) for parts in pieces]
             adapter.differences[native] = spelling.join(differences)
             used |= keys
-        halves = [
+        halves: list[_Parts] = [
             {kind: parts[kind] for kind in ("down", "up", "alpha") if kind in parts} for parts in pieces
         ]
         if native in linears and any(halves):
