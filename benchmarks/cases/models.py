@@ -169,7 +169,7 @@ def wan_gradient(sizes: Sizes, peers: bool) -> BenchmarkCase:
 
 def _later_h3_chunk(stream: Any, model: Any, noise: Array, proxy: Array) -> tuple[Array, Any]:
     """This is the program that `generate` picks, by a count that it reads on the host."""
-    return model._generate(stream, noise, proxy, np.float32(SIGMAS), None, first=False)
+    return model._generate(stream, noise, proxy, np.float32(SIGMAS), None, first=False, budget=None)
 
 
 class _H3Chunk(JaxProgram):

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Float32, Int32
 from pallas_kernels import bits
 from pallas_kernels.bits import WORD, AnyArray, namespace
 from pallas_kernels.operands import pad_rows
-from pallas_kernels.tables import EMPTY, TileMap
+from pallas_kernels.tables import EMPTY, TileMap, count_tiles
 from rtcwm_jax.masks.tables.layout import TileFlags
 
 Means = Float32[Array, "batch tiles heads dim"]
@@ -88,17 +88,31 @@ def checked_budget(budget: Any) -> float:
     return float(budget)
 
 
+def block_sums(
+    x: Float[Array, "batch rows heads dim"], block: int, counted: Bool[AnyArray, "#batch rows #heads"]
+) -> Means:
+    """Returns the sum of each tile's `counted` rows. The others may hold NaN."""
+    block, tiles = min(block, x.shape[1]), count_tiles(x.shape[1], block)
+    # XLA's GPU kernel for a sum of 32 rows or more is made for thousands. A shorter sum is a plain loop.
+    ways = math.gcd(block, 8)
+
+    def every(first: int) -> Array:
+        rows = lax.slice_in_dim(x, first, None, ways, 1)
+        if not (isinstance(counted, np.ndarray) and counted.all()):
+            rows = jnp.where(lax.slice_in_dim(counted, first, None, ways, 1)[..., None], rows, 0)
+        return pad_rows(rows.astype(np.float32), block // ways * tiles)
+
+    return sum(map(every, range(1, ways)), every(0)).reshape(len(x), tiles, -1, *x.shape[2:]).sum(2)
+
+
 def block_means(
     x: Float[Array, "batch rows heads dim"], block: int, counted: Bool[AnyArray, "#batch #rows #heads"]
 ) -> Means:
-    """Returns the mean of each tile's `counted` rows, or 0 if it has none. The others may hold NaN."""
-    block = min(block, x.shape[1])
-    counted = jnp.broadcast_to(counted, (len(counted), x.shape[1], counted.shape[2]))[..., None]
-
-    def sums(x: Array) -> Array:
-        return pad_rows(x, block).reshape(len(x), -1, block, *x.shape[2:]).sum(2, dtype=jnp.float32)
-
-    return sums(jnp.where(counted, x, 0)) / jnp.maximum(sums(counted.astype(np.float32)), 1)
+    """Returns the mean of each tile's `counted` rows, or 0 if it has none."""
+    xp, (batch, _, heads), block = namespace(counted), counted.shape, min(block, x.shape[1])
+    counted = xp.broadcast_to(counted, (batch, x.shape[1], heads))
+    by_tile = xp.pad(counted, [(0, 0), (0, -x.shape[1] % block), (0, 0)]).reshape(batch, -1, block, heads, 1)
+    return block_sums(x, block, counted) / xp.maximum(by_tile.sum(2, dtype=np.float32), 1)
 
 
 def block_scores(queries: Means, keys: Means) -> Scores:
@@ -118,20 +132,28 @@ def on_diagonal(
     return (first < kv_starts + blocks[1]) & (kv_starts < end)
 
 
-def best_of(scores: Scores, candidates: TileFlags, budget: float) -> TileFlags:
-    """Flags the `ceil(budget * their number)` best of each row's candidates. Ties go to the earlier one."""
+def best_of(scores: Scores, candidates: TileFlags, budget: float, order: Array | None = None) -> TileFlags:
+    """Flags the `ceil(budget * their number)` best of each row's candidates.
+
+    Ties go to the earlier one, or to the one that is lower in `order`.
+    """
     # As a fraction, 0.3 of 10 candidates is 3; in floating point it could round up to 4.
     share = Fraction(budget).limit_denominator(10**6) or Fraction(budget)
-    quotas = jnp.array([math.ceil(share * count) for count in range(scores.shape[3] + 1)], jnp.int32)
-    quota = quotas[candidates.sum(3, keepdims=True)]
+    lasts = jnp.array([math.ceil(share * count) - 1 for count in range(scores.shape[3] + 1)], jnp.int32)
     cost = jnp.where(candidates, jnp.nan_to_num(-scores, nan=np.finfo(np.float32).max), jnp.inf)
-    # The sort and the comparisons must read the same bits, so XLA may not compute them twice.
-    cost, tile = lax.optimization_barrier(cost), lax.broadcasted_iota(np.int32, scores.shape, 3)
-    last_cost, last_tile = (
-        jnp.take_along_axis(x, jnp.maximum(quota - 1, 0), axis=3, mode="clip")
-        for x in lax.sort((cost, tile), num_keys=1)
+    # An order that depends on the costs is written by their kernel.
+    tile = (
+        lax.broadcasted_iota(np.int32, scores.shape, 3)
+        if order is None
+        else jnp.where(cost < jnp.inf, order, 0)
     )
-    return (quota > 0) & ((cost < last_cost) | (cost == last_cost) & (tile <= last_tile))
+    # The sort and the comparisons must read the same bits, so XLA may not compute them twice.
+    cost, last = lax.optimization_barrier(cost), lasts[candidates.sum(3, keepdims=True)]
+    last_cost, last_tile = (
+        jnp.take_along_axis(x, last, axis=3, mode="clip")
+        for x in lax.sort((cost, tile), num_keys=2, is_stable=False)
+    )
+    return candidates & (budget > 0) & ((cost < last_cost) | (cost == last_cost) & (tile <= last_tile))
 
 
 def choose(scores: Scores, eligible: Eligible, forced: TileFlags, budget: float) -> TileFlags:

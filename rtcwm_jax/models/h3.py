@@ -35,6 +35,7 @@ from rtcwm_jax.models.sampling import SIGMAS, Schedule
 from rtcwm_jax.models.streams import H3Stream, Kept, check_kept, check_stream, with_shared_counts
 from rtcwm_jax.nn.span_attention import SpanAttention
 from rtcwm_jax.span.positions import Placer
+from rtcwm_jax.streaming.budget import Budget, checked_budget
 from rtcwm_jax.streaming.kv_cache import KVCache
 
 _CLEAN = np.zeros((1, 1), np.float32)
@@ -48,10 +49,10 @@ def _at_chunk(stream: H3Stream, chunk: int, then: Callable[[], Any], otherwise: 
 
 
 def _first_or_later(
-    stream: H3Stream, method: Callable[..., Any], *arguments: Any, first: bool = False
+    stream: H3Stream, method: Callable[..., Any], *arguments: Any, first: bool = False, **options: Any
 ) -> Any:
     """Calls `method` for the stream's kind of chunk. `first` says that it is known to be the first."""
-    run = functools.partial(method, stream, *arguments)
+    run = functools.partial(method, stream, *arguments, **options)
     return (
         run(first=True) if first else _at_chunk(stream, 0, lambda: run(first=True), lambda: run(first=False))
     )
@@ -149,7 +150,14 @@ class H3(H3Network):
         return self._with_caches(stream, proxy_size=inputs.checked_size("proxy_size", proxy_size))
 
     def generate(
-        self, stream: H3Stream, noise: Any, proxy: Latents, *, sigmas: Any = SIGMAS, extra: Any = None
+        self,
+        stream: H3Stream,
+        noise: Any,
+        proxy: Latents,
+        *,
+        sigmas: Any = SIGMAS,
+        budget: Budget = None,
+        extra: Any = None,
     ) -> tuple[Latents, H3Stream]:
         """Returns the next five frames in float32, and the stream after them. It consumes the stream.
 
@@ -160,14 +168,18 @@ class H3(H3Network):
             noise: a PRNG key, or [steps, batch, channels, 5, height, width].
             proxy: this chunk's five frames.
             sigmas: each step's noise level. Step i denoises (1 - sigma_i) x0 + sigma_i noise[i].
+            budget: as for `KVCache.attend`, for the video from the second chunk on. Each new share or
+                function compiles again.
             extra: for blocks of your own.
         """
         self._check_stream(stream, proxy=proxy)
-        sigmas = sampling.checked_schedule(sigmas)
+        sigmas, budget = sampling.checked_schedule(sigmas), checked_budget(budget)
         adaln.check_folded("sigmas", sigmas, self.config.folded_sigmas)
         sampling.check_noise(noise, len(sigmas), self._chunk_shape(stream))
         ready = self._ready_for(stream, proxy, extra, self._rerun_static_in_place)
-        return _first_or_later(ready, self._generate, noise, proxy, sigmas, extra, first=not stream.caches)
+        return _first_or_later(
+            ready, self._generate, noise, proxy, sigmas, extra, first=not stream.caches, budget=budget
+        )
 
     def push_proxy(self, stream: H3Stream, proxy: Latents, *, extra: Any = None) -> H3Stream:
         """Returns the stream with the next chunk's five proxy frames, which must come before `denoise`."""
@@ -176,14 +188,21 @@ class H3(H3Network):
         return _first_or_later(ready, self._push_proxy, proxy, extra, first=not stream.caches)
 
     def denoise(
-        self, stream: H3Stream, latents: Latents, sigma: Any, *, extra: Any = None
+        self, stream: H3Stream, latents: Latents, sigma: Any, *, budget: Budget = None, extra: Any = None
     ) -> tuple[Latents, Kept]:
         """Returns the velocity of the stream's next chunk, and each block's `(k, v)`. It only reads."""
         self._check_stream(stream, latents=latents)
-        return _first_or_later(stream, self._denoise, latents, self._checked_sigma(sigma, latents), extra)
+        sigma, budget = self._checked_sigma(sigma, latents), checked_budget(budget)
+        return _first_or_later(stream, self._denoise, latents, sigma, extra, budget=budget)
 
     def push(
-        self, stream: H3Stream, chunk: Latents, kept: Kept | None = None, *, extra: Any = None
+        self,
+        stream: H3Stream,
+        chunk: Latents,
+        kept: Kept | None = None,
+        *,
+        budget: Budget = None,
+        extra: Any = None,
     ) -> H3Stream:
         """Returns the stream with a finished chunk added. Under `jit`, donate it to write in place.
 
@@ -192,11 +211,11 @@ class H3(H3Network):
             chunk: clean latents, generated or real.
             kept: the keys and values to store, from `denoise`. By default, those of the chunk at sigma 0.
                 A stream's first chunk always gets that clean pass, since the conditions' keys depend on it.
-            extra: for blocks of your own.
+            budget, extra: as for `generate`.
         """
         self._check_stream(stream, chunk=chunk)
         check_kept(kept, len(self.blocks))
-        return _first_or_later(stream, self._push, chunk, kept, extra)
+        return _first_or_later(stream, self._push, chunk, kept, extra, budget=checked_budget(budget))
 
     def new_prompt(
         self, stream: H3Stream, text: Text, *, text_tags: Any = None, text_rows: Any = None, extra: Any = None
@@ -332,8 +351,10 @@ class H3(H3Network):
         caches = self._run_alone(window, times, attends, extra, is_video=False)[1]
         return dataclasses.replace(stream, caches=caches)
 
-    @compiled("first")
-    def _denoise(self, stream: H3Stream, latents: Latents, sigma: Sigma, extra: Any, *, first: bool) -> Any:
+    @compiled("first", "budget")
+    def _denoise(
+        self, stream: H3Stream, latents: Latents, sigma: Sigma, extra: Any, *, first: bool, budget: Budget
+    ) -> Any:
         if first:
             packed = self._first_span(stream, latents, sigma.shape[1])
 
@@ -346,15 +367,17 @@ class H3(H3Network):
             positions = _placer(stream).video(1)
 
             def attend(cache: KVCache, layer: SpanAttention, x: Rows) -> tuple[Rows, Any]:
-                return layer.step(x, cache, positions)
+                return layer.step(x, cache, positions, budget=budget)
 
             attends = (functools.partial(attend, cache) for cache in with_shared_counts(stream.caches))
             x, kept, time = self._run_alone(latents, 1 - sigma, attends, extra, is_video=True)
         velocity = self._velocity(x, time, latents.shape)
         return jnp.where(stream.proxy_chunks > stream.chunk, velocity, np.nan), kept
 
-    @compiled("first")
-    def _push(self, stream: H3Stream, chunk: Latents, kept: Kept | None, extra: Any, *, first: bool) -> Any:
+    @compiled("first", "budget")
+    def _push(
+        self, stream: H3Stream, chunk: Latents, kept: Kept | None, extra: Any, *, first: bool, budget: Budget
+    ) -> Any:
         clean = jnp.asarray(_CLEAN)
         if first:
             caches = self._run_packed(
@@ -362,19 +385,31 @@ class H3(H3Network):
             )[1]
             return dataclasses.replace(stream, caches=caches)
         if kept is None:  # The barrier puts every write after every read, so that no cache is copied.
-            kept = lax.optimization_barrier(self._denoise(stream, chunk, clean, extra, first=False)[1])
+            kept = lax.optimization_barrier(
+                self._denoise(stream, chunk, clean, extra, first=False, budget=budget)[1]
+            )
         pairs = zip(with_shared_counts(stream.caches), kept, strict=True)
         return dataclasses.replace(stream, caches=tuple(cache.push_video(k, v) for cache, (k, v) in pairs))
 
-    @compiled("first", consumes=True)
+    @compiled("first", "budget", consumes=True)
     def _generate(
-        self, stream: H3Stream, noise: Any, proxy: Latents, sigmas: Schedule, extra: Any, *, first: bool
+        self,
+        stream: H3Stream,
+        noise: Any,
+        proxy: Latents,
+        sigmas: Schedule,
+        extra: Any,
+        *,
+        first: bool,
+        budget: Budget,
     ) -> tuple[Latents, H3Stream]:
         stream = self._push_proxy(stream, proxy, extra, first=first)
 
         def predict_clean(noisy: Latents, sigma: Array) -> tuple[Latents, Kept | None]:
-            velocity, kept = self._denoise(stream, noisy, sigma.reshape(1, 1), extra, first=first)
+            velocity, kept = self._denoise(
+                stream, noisy, sigma.reshape(1, 1), extra, first=first, budget=budget
+            )
             return noisy + sigma * velocity, None if first else kept
 
         chunk, kept = sampling.sample(predict_clean, noise, sigmas, self._chunk_shape(stream))
-        return chunk, self._push(stream, chunk, kept, extra, first=first)
+        return chunk, self._push(stream, chunk, kept, extra, first=first, budget=budget)

@@ -26,7 +26,8 @@ from rtcwm_jax.models.streams import Kept, WanStream, check_kept, check_stream, 
 from rtcwm_jax.models.wan_block import WanBlock, WanConfig, WanContext, WanCrossAttention, WanMLP, modulated
 from rtcwm_jax.nn.rope import frame_positions
 from rtcwm_jax.nn.wan_attention import WanAttention
-from rtcwm_jax.streaming.rolling_cache import RollingCache, Sees
+from rtcwm_jax.streaming.budget import Budget, checked_budget
+from rtcwm_jax.streaming.rolling_cache import RollingCache
 
 _TIMESTEPS = 1000
 _CHUNK_FRAMES = 3
@@ -161,6 +162,7 @@ class Wan(VideoModel):
         frames: int | None = None,
         sigmas: Any = SIGMAS,
         where: Where = None,
+        budget: Budget = None,
         extra: Any = None,
     ) -> tuple[Latents, WanStream]:
         """Returns the next chunk in float32, and the stream after it. It consumes the stream that it gets.
@@ -171,6 +173,7 @@ class Wan(VideoModel):
             frames: those of the chunk. By default as many as `noise` has, or 3.
             sigmas: each step's noise level. Step i denoises (1 - sigma_i) x0 + sigma_i noise[i].
             where: bool [batch]. The other samples wait, and their part of the chunk is not pushed.
+            budget: as for `RollingCache.attend`. Each new share or function compiles again.
             extra: for blocks of your own.
         """
         where, sigmas = self._check_stream(stream, where), sampling.checked_schedule(sigmas)
@@ -178,14 +181,15 @@ class Wan(VideoModel):
             frames = noise.shape[3] if len(getattr(noise, "shape", ())) == 6 else _CHUNK_FRAMES
         shape = (*stream.latents.shape[:2], checks.static_int("frames", frames, 1), *stream.latents.shape[3:])
         sampling.check_noise(noise, len(sigmas), shape)
-        return self._generate(stream, noise, sigmas, where, extra, shape=shape)
+        return self._generate(stream, noise, sigmas, where, extra, shape=shape, budget=checked_budget(budget))
 
     def denoise(
-        self, stream: WanStream, latents: Latents, sigma: Any, *, extra: Any = None
+        self, stream: WanStream, latents: Latents, sigma: Any, *, budget: Budget = None, extra: Any = None
     ) -> tuple[Latents, Kept]:
         """Returns the flow of the stream's next frames, and each block's `(k, v)`. It only reads."""
         self._check_stream(stream, latents=latents)
-        return self._denoise(stream, latents, inputs.checked_sigma(sigma, latents), extra)
+        sigma = inputs.checked_sigma(sigma, latents)
+        return self._denoise(stream, latents, sigma, extra, budget=checked_budget(budget))
 
     def push(
         self,
@@ -194,6 +198,7 @@ class Wan(VideoModel):
         kept: Kept | None = None,
         *,
         where: Where = None,
+        budget: Budget = None,
         extra: Any = None,
     ) -> WanStream:
         """Returns the stream with a finished chunk added. Under `jit`, donate it to write in place.
@@ -202,11 +207,11 @@ class Wan(VideoModel):
             stream: it is not changed.
             chunk: clean latents, generated or real.
             kept: the keys and values to store, from `denoise`. By default, those of the chunk at sigma 0.
-            where, extra: as for `generate`.
+            where, budget, extra: as for `generate`.
         """
         where = self._check_stream(stream, where, chunk=chunk)
         check_kept(kept, len(self.blocks))
-        return self._push(stream, chunk, kept, where, extra)
+        return self._push(stream, chunk, kept, where, extra, budget=checked_budget(budget))
 
     def new_prompt(
         self,
@@ -294,32 +299,45 @@ class Wan(VideoModel):
         return WanStream(caches, self._read_text(text, batch), latents)
 
     def _step(
-        self, stream: WanStream, latents: Latents, sigma: Sigma, extra: Any, sees: Sees | None = None
+        self, stream: WanStream, latents: Latents, sigma: Sigma, extra: Any, **options: Any
     ) -> tuple[Latents, Kept]:
         positions = frame_positions(latents.shape[2], inputs.grid_of(latents.shape))
 
         def attend(cache: RollingCache, layer: WanAttention, x: Rows) -> tuple[Rows, Any]:
-            return layer.step(x, cache, positions, sees=sees)
+            return layer.step(x, cache, positions, **options)
 
         attends = (functools.partial(attend, cache) for cache in with_shared_counts(stream.caches))
         return self._pass(latents, sigma, stream.text, attends, extra)
 
-    @compiled()
-    def _denoise(self, stream: WanStream, latents: Latents, sigma: Sigma, extra: Any) -> tuple[Latents, Kept]:
-        return self._step(stream, latents, sigma, extra)
+    @compiled("budget")
+    def _denoise(
+        self, stream: WanStream, latents: Latents, sigma: Sigma, extra: Any, *, budget: Budget
+    ) -> Any:
+        return self._step(stream, latents, sigma, extra, budget=budget)
 
-    @compiled()
-    def _push(self, stream: WanStream, chunk: Latents, kept: Kept | None, where: Where, extra: Any) -> Any:
+    @compiled("budget")
+    def _push(
+        self,
+        stream: WanStream,
+        chunk: Latents,
+        kept: Kept | None,
+        where: Where,
+        extra: Any,
+        *,
+        budget: Budget,
+    ) -> Any:
         if kept is None:
             # Nothing after the last block's keys and values is computed, since the flow is dropped. The
             # barrier puts every write after every read, so that no cache is copied.
-            kept = lax.optimization_barrier(self._step(stream, chunk, jnp.asarray(_CLEAN), extra)[1])
+            kept = lax.optimization_barrier(
+                self._step(stream, chunk, jnp.asarray(_CLEAN), extra, budget=budget)[1]
+            )
         pairs = zip(with_shared_counts(stream.caches), kept, strict=True)
         caches = tuple(cache.push(k, v, where=where) for cache, (k, v) in pairs)
         latents = jnp.concatenate([stream.latents, chunk.astype(jnp.float32)], 2)[:, :, chunk.shape[2] :]
         return WanStream(caches, stream.text, _selected(where, latents, stream.latents))
 
-    @compiled("shape", consumes=True)
+    @compiled("shape", "budget", consumes=True)
     def _generate(
         self,
         stream: WanStream,
@@ -329,12 +347,13 @@ class Wan(VideoModel):
         extra: Any,
         *,
         shape: tuple[int, ...],
+        budget: Budget,
     ) -> tuple[Latents, WanStream]:
         def predict_clean(noisy: Latents, sigma: Array) -> tuple[Latents, None]:
-            return noisy - sigma * self.denoise(stream, noisy, sigma, extra=extra)[0], None
+            return noisy - sigma * self.denoise(stream, noisy, sigma, budget=budget, extra=extra)[0], None
 
         chunk, _ = sampling.sample(predict_clean, noise, sigmas, shape)
-        return chunk, self.push(stream, chunk, where=where, extra=extra)
+        return chunk, self.push(stream, chunk, where=where, budget=budget, extra=extra)
 
     @compiled("keep_sink", consumes=True)
     def _new_prompt(self, stream: WanStream, text: Text, where: Where, extra: Any, *, keep_sink: bool) -> Any:
@@ -350,7 +369,9 @@ class Wan(VideoModel):
 
         text_kv = _selected(where, self._read_text(text, len(latents)), stream.text)
         rewound = WanStream(tuple(_at_frame(cache, first) for cache in stream.caches), text_kv, latents)
-        kept = lax.optimization_barrier(self._step(rewound, latents, jnp.asarray(_CLEAN), extra, sees)[1])
+        kept = lax.optimization_barrier(
+            self._step(rewound, latents, jnp.asarray(_CLEAN), extra, sees=sees)[1]
+        )
         caches = []
         for cache, (k, v) in zip(rewound.caches, kept, strict=True):
             cache = cache.push(k, v, where=where)

@@ -22,6 +22,7 @@ from rtcwm_jax.nn.rope import Rope
 from rtcwm_jax.sharding.placement import sharded_as_cache
 from rtcwm_jax.span.parts import close_gap, given_proxy_chunks, part_sizes, split_parts
 from rtcwm_jax.span.positions import chunk_duration
+from rtcwm_jax.streaming.budget import Budget
 from rtcwm_jax.streaming.first_keys import FirstKeys
 from rtcwm_jax.streaming.kv_cache import KVCache
 
@@ -174,7 +175,13 @@ class SpanAttention(AttentionLayer):
         return y, self._with_window_proxy(cache, k.proxy, v.proxy, given_proxy_chunks(mask))
 
     def step(
-        self, x: Activations, cache: KVCache, positions: Positions, *, role: int = VIDEO
+        self,
+        x: Activations,
+        cache: KVCache,
+        positions: Positions,
+        *,
+        role: int = VIDEO,
+        budget: Budget = None,
     ) -> tuple[Activations, tuple[Keys, Keys]]:
         """Returns the next video or proxy chunk's output, and the `(k, v)` to push if it is final.
 
@@ -184,6 +191,7 @@ class SpanAttention(AttentionLayer):
             positions: those of chunk 0, whichever chunk this is: see `chunk_positions` on `pack_span`'s
                 result. The layer adds the chunk's time, counted from the first chunk of its window.
             role: `VIDEO` or `DUV`.
+            budget: as for `KVCache.attend`.
         """
         _check_cache(cache)
         check_chunk_role(role)
@@ -197,7 +205,7 @@ class SpanAttention(AttentionLayer):
         # are rotated to the window's start, always from the stored ones so that no rounding error builds up.
         shift = self.rope._time_angles(cache._window_start(role), chunk_time)
         cache = dataclasses.replace(cache, static_k=self.rope._rotate(cache.static_k, shift))
-        return self._output(cache.attend(q, k, v, role=role, **self._options), x), (k, v)
+        return self._output(cache.attend(q, k, v, role=role, budget=budget, **self._options), x), (k, v)
 
     def _refresh_proxy(
         self, x: Activations, cache: KVCache, positions: Positions

@@ -12,6 +12,7 @@ from rtcwm_jax import checks
 from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.nn.layer import DEFAULT_INIT, Activations, AttentionLayer, Positions
 from rtcwm_jax.nn.rope import Rope, checked_start
+from rtcwm_jax.streaming.budget import Budget
 from rtcwm_jax.streaming.rolling_cache import RollingCache, Sees
 
 
@@ -89,6 +90,7 @@ class WanAttention(AttentionLayer):
         *,
         sees: Sees | None = None,
         start: Any = None,
+        budget: Budget = None,
     ) -> tuple[Activations, tuple[Keys, Keys]]:
         """Returns the next frames' output, and the `(k, v)` to push if they are final.
 
@@ -97,7 +99,7 @@ class WanAttention(AttentionLayer):
             cache: it is only read.
             positions: counted from the step's first frame, as `frame_positions` gives them. The layer adds
                 each sample's `cache.frames` to their time.
-            sees: as for `RollingCache.attend`.
+            sees, budget: as for `RollingCache.attend`.
             start: int32, one or [batch], traced or not: the time of the step's first frame, in place of
                 `cache.frames`. It changes only the rotation.
         """
@@ -111,7 +113,7 @@ class WanAttention(AttentionLayer):
             )
         start = cache.frames if start is None else checked_start(start, len(x))
         q, k, v = self._rotated_qkv(x, self.rope._angles(positions) + self.rope._time_angles(start))
-        return self._output(cache.attend(q, k, v, sees=sees, **self._options), x), (k, v)
+        return self._output(cache.attend(q, k, v, sees=sees, budget=budget, **self._options), x), (k, v)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:
         return self.linear("q", x), self.linear("k", x), self.linear("v", x)

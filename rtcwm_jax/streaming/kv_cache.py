@@ -11,14 +11,15 @@ from jaxtyping import Array, Int32
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
 from rtcwm_jax.checks import check_array
-from rtcwm_jax.core.attention import attend_segments
 from rtcwm_jax.geometry import DUV, RELEASED, ROLE_NAMES, VIDEO, Geometry, check_chunk_role, check_geometry
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.run_mask import run_mask
 from rtcwm_jax.sharding.placement import sharded_like, with_unsharded_rows
 from rtcwm_jax.streaming.base import Cache
+from rtcwm_jax.streaming.budget import Budget, KeyArray, Timing
 from rtcwm_jax.streaming.first_keys import FirstKeys
 from rtcwm_jax.streaming.ring import Ring, check_pair
+from rtcwm_jax.streaming.step import attend_arrays
 from rtcwm_jax.streaming.timeline import TimelineRow
 
 ChunkCount = Int32[Array, ""]
@@ -137,13 +138,16 @@ class KVCache(Cache):
             static_rows=sharded_like(_checked_static_rows(static_rows, k), self.static_rows),
         )
 
-    def attend(self, q: Queries, k: Keys, v: Keys, *, role: int = VIDEO, **options: Any) -> Any:
+    def attend(
+        self, q: Queries, k: Keys, v: Keys, *, role: int = VIDEO, budget: Budget = None, **options: Any
+    ) -> Any:
         """Computes attention for the next chunk, over the cache and its own k and v. Changes nothing.
 
         Args:
             q: [batch, rows, heads, dim].
             k, v: [batch, the rows of one chunk of `role`, kv heads, dim].
             role: `VIDEO`, or `DUV` for the next proxy chunk, which sees no video.
+            budget: as for `RollingCache.attend`.
             **options: as for `attention`. `is_causal` applies within the chunk.
         """
         check_array("q", q)
@@ -153,17 +157,22 @@ class KVCache(Cache):
             raise ValueError(
                 f"k and v must be one {ROLE_NAMES[role]} chunk of {chunk_rows} rows, got {k.shape[1]} rows"
             )
-        proxy, video = self._proxy, self._video
-        seen: list[Any] = [
-            (self.static_k, self.static_v, FirstKeys(self.static_rows, q_rows, self.static_k.shape[1]))
-        ]
+        proxy, video, frames = self._proxy, self._video, self.geometry.chunk_frames
+        seen = [self._static_keys(q_rows)]
         if role == DUV:
-            seen.append((proxy.k, proxy.v, _all_but_next_place(proxy, q_rows)))
+            seen.append(proxy.seen_through(_all_but_next_place(proxy, q_rows), frames))
         if role == VIDEO and proxy.unit_rows:
-            seen.append((proxy.k, proxy.v, _first_places(proxy, q_rows, self._visible_proxy_chunks())))
+            seen.append(
+                proxy.seen_through(_first_places(proxy, q_rows, self._visible_proxy_chunks()), frames)
+            )
         if role == VIDEO and video.places:
-            seen.append((video.k, video.v, _first_places(video, q_rows, self.chunk)))
-        return attend_segments(q, (*seen, (k, v, None)), **options)
+            seen.append(video.seen_through(_first_places(video, q_rows, self.chunk), frames))
+        own = KeyArray(k, v, None, Timing(frames, self._ring(role).pushed * frames))
+        return attend_arrays(q, (*seen, own), budget, options)
+
+    def _static_keys(self, q_rows: int) -> KeyArray:
+        mask = FirstKeys(self.static_rows, q_rows, self.static_k.shape[1])
+        return KeyArray(self.static_k, self.static_v, mask, Timing())
 
     def _ring(self, role: int) -> Ring:
         check_chunk_role(role)

@@ -11,7 +11,9 @@ from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.operands import Keys
 from rtcwm_jax import checks
+from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.sharding.placement import sharded_like
+from rtcwm_jax.streaming.budget import KeyArray, Timing
 
 Count = Int32[Array, " *batch"]  # There is one count for all samples, or one for each.
 Samples = Bool[Array, " *batch"]
@@ -91,6 +93,11 @@ class Ring:
     def empty(cls, like: tuple[Keys, Keys], pushed: Count, places: int, unit_rows: int) -> "Ring":
         k, v = (zero_rows(x, places * unit_rows) for x in like)
         return cls(k, v, pushed, places, unit_rows)
+
+    def seen_through(self, mask: Mask, unit_frames: int = 1) -> KeyArray:
+        first_frame, first_place = (self.pushed - self.places) * unit_frames, self.pushed % self.places
+        timing = Timing(self.places * unit_frames, first_frame, first_place * self.unit_rows)
+        return KeyArray(self.k, self.v, mask, timing)
 
     def count_units(self, k: Keys, unit: str) -> int:
         units, leftover = divmod(k.shape[1], self.unit_rows)

@@ -13,12 +13,13 @@ from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
-from rtcwm_jax.core.attention import attend_segments
 from rtcwm_jax.masks.base import brief
 from rtcwm_jax.sharding.placement import sharded_as_cache, sharded_like
 from rtcwm_jax.streaming.base import Cache
+from rtcwm_jax.streaming.budget import Budget, KeyArray, Timing
 from rtcwm_jax.streaming.ring import Ring, Samples, check_pair, erase, unit_at, write, zero_rows
 from rtcwm_jax.streaming.seen_frames import SeenFrames
+from rtcwm_jax.streaming.step import attend_arrays
 from rtcwm_jax.streaming.timeline import TimelineRow
 
 Sees = Callable[[Int32[Array, "batch new_frames 1"], Int32[Array, "batch 1 frames"]], Any]
@@ -173,7 +174,9 @@ class RollingCache(Cache):
         sink_k, sink_v = sharded_like(jnp.copy(k), self.sink_k), sharded_like(jnp.copy(v), self.sink_v)
         return RollingCache(sink_k, sink_v, self._recent)
 
-    def attend(self, q: Queries, k: Keys, v: Keys, *, sees: Sees | None = None, **options: Any) -> Any:
+    def attend(
+        self, q: Queries, k: Keys, v: Keys, *, sees: Sees | None = None, budget: Budget = None, **options: Any
+    ) -> Any:
         """Computes attention for the next frames, over the cache and their own k and v. Changes nothing.
 
         By default they are one chunk, as in `masks.block_causal`. They see each other, the sink, and as
@@ -185,6 +188,8 @@ class RollingCache(Cache):
             sees: `sees(q_frame, k_frame) -> bool` replaces that rule, over the frames held and the new
                 ones. It gets each frame's number in its stream, as int32 [batch, new frames, 1] and
                 [batch, 1, frames], and may close over traced values.
+            budget: attends block-sparsely, for a model that was trained so. It is a share from 0 to 1, as in
+                `select_blocks`, or `budget(scores, key_frames) -> keep`.
             **options: as for `attention`. `is_causal` applies among the new rows.
         """
         checks.check_array("q", q)
@@ -193,19 +198,22 @@ class RollingCache(Cache):
         if sees is not None and q.shape[1] != k.shape[1]:
             raise ValueError(f"with sees, q must have k's {k.shape[1]} rows, got {q.shape[1]}")
         _, seen = self._visibility(new, sees)
-        segments: list[Any] = []
-        for held_k, held_v, first, end in (
-            (self.sink_k, self.sink_v, 0, self.sink),
-            (self._recent.k, self._recent.v, self.sink, self.window),
-        ):
-            if end > first:
-                written = jnp.minimum(self.frames, end - first)
-                mask = SeenFrames(seen[..., first:end], written, q.shape[1], self.frame_rows)
-                segments.append((held_k, held_v, mask))
+
+        def held(first: int, end: int) -> SeenFrames:
+            written = jnp.minimum(self.frames, end - first)
+            return SeenFrames(seen[..., first:end], written, q.shape[1], self.frame_rows)
+
+        sink = (
+            [KeyArray(self.sink_k, self.sink_v, held(0, self.sink), Timing(self.sink, 0))]
+            if self.sink
+            else []
+        )
+        recent = self._recent.seen_through(held(self.sink, self.window))
         own = (
             None if sees is None else SeenFrames(seen[..., self.window :], None, q.shape[1], self.frame_rows)
         )
-        return attend_segments(q, (*segments, (k, v, own)), **options)
+        arrays = *sink, recent, KeyArray(k, v, own, Timing(new, self.frames))
+        return attend_arrays(q, arrays, budget, options, q_runs=seen.shape[1])
 
     def _visibility(
         self, new: int, sees: Sees | None = None

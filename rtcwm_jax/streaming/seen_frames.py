@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int32
 
+from pallas_kernels.tables import TileMap, count_tiles
 from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.masks.tables.blocks import Blocks
-from rtcwm_jax.masks.tables.layout import RunStructure, equal_runs
+from rtcwm_jax.masks.tables.layout import Diagonal, RunStructure, equal_runs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -18,6 +19,14 @@ class _PartlyWritten(Blocks):
 
     def runs(self) -> RunStructure:
         return equal_runs(self, self.keep.shape[2], self.q_rows, self.kv_rows)
+
+    def exact_map(self, block_q: int, block_kv: int, kv_rows: int, diagonal: Diagonal) -> TileMap:
+        """Fills the last tile with frames that nobody sees, so that its partial masks are constants too."""
+        if diagonal is not None:
+            return super().exact_map(block_q, block_kv, kv_rows, diagonal)
+        padding = -kv_rows % block_kv
+        keep = jnp.pad(self.keep, [(0, 0)] * 3 + [(0, count_tiles(padding, self.block_kv))])
+        return dataclasses.replace(self, keep=keep, kv_rows=kv_rows + padding).tile_map(block_q, block_kv)
 
     def real_rows(self) -> tuple[Int32[Array, " batch"], Int32[Array, " batch"]] | None:
         if self.written_rows is None:

@@ -99,7 +99,7 @@ def test_every_mask_and_cache_can_be_an_argument_and_a_result():
     # Only a cache makes the masks of `streaming`, so no signature has one.
     masks = {cls for cls in subclasses(rj.Mask) if cls.__module__.startswith("rtcwm_jax.")}
     missing = {cls.__name__ for cls in masks - classes_in(read.in_tree)}
-    assert missing == {"FirstKeys", "SeenFrames"}, "add the new mask to tests/helpers/kinds.py"
+    assert missing == {"FirstKeys", "KeptBlocks", "SeenFrames"}, "add the new mask to tests/helpers/kinds.py"
 
 
 def test_an_export_stored_by_version_0_2_runs():

@@ -149,3 +149,11 @@ def forward(h3, latents=X, **options):
 def test_bad_arguments_are_named(h3, call, message):
     with pytest.raises(ValueError, match=message):
         call(h3)
+
+
+@pytest.mark.slow
+def test_a_budget_applies_from_the_second_chunk_on(h3):
+    wanted, stream = rollout(h3, start(h3), range(2))[0], start(h3)
+    for number in range(2):
+        chunk, stream = h3.generate(stream, NOISE[number], PROXY[number], sigmas=SIGMAS, budget=0)
+        assert (np.abs(chunk - wanted[number]).max() < 1e-5) == (number == 0)

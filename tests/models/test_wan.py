@@ -180,3 +180,16 @@ X = NOISE[0, 0]
 def test_bad_arguments_are_named(wan, call, error, message):
     with pytest.raises(error, match=message):
         call(wan)
+
+
+@pytest.mark.slow
+def test_a_budget_reaches_every_pass_of_a_chunk(wan):
+    """A step that keeps only its own blocks is a stream whose window is one chunk."""
+
+    def own_chunk(scores, key_frames):
+        return (key_frames > key_frames.max(1, keepdims=True) - FRAMES)[:, None, None]
+
+    video, stream = rollout(wan, start(wan), NOISE[:2], budget=own_chunk)
+    alone, short = rollout(wan, wan.start(TEXT, SIZE, window=FRAMES), NOISE[:2])
+    assert_same(video, alone)
+    assert_same(stream.caches[1]._recent.v[:, FRAMES * ROWS :], short.caches[1]._recent.v)

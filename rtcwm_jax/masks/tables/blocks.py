@@ -16,6 +16,8 @@ from rtcwm_jax.masks.tables.partial_masks import check_size
 
 # A tile that overlaps this many blocks has at most 256 possible masks, so a table can list them all.
 MAX_CELLS = 8
+# Partial masks up to this size are constants of the program, which saves the kernel that would build them.
+_CONSTANT_WORDS = 2**15
 
 
 def _split_into_tiles(keep: Array, axis: int, block: int, rows: int, tile: int, stride: int) -> Array:
@@ -109,9 +111,11 @@ class Blocks(Layout):
         mask_index = jnp.where(code == every_cell, FULL, jnp.where(code == 0, EMPTY, partial_index))
 
         cells = (np.arange(1, every_cell)[:, None, None] & weights) != 0
-        by_cell = prevent_folding(jnp.asarray(bits.pack(cells[:, :, keys.cell_of_row])))
+        by_cell = bits.pack(cells[:, :, keys.cell_of_row])
+        if by_cell.size // queries.cells * queries.cell_of_row.size > _CONSTANT_WORDS:
+            by_cell = prevent_folding(jnp.asarray(by_cell))
         # The axes become [q cut, kv cut, code, row, word].
-        partial_masks = by_cell[:, queries.cell_of_row].transpose(1, 3, 0, 2, 4)
+        partial_masks = jnp.asarray(by_cell[:, queries.cell_of_row].transpose(1, 3, 0, 2, 4))
         return TileMap.of(mask_index, lax.collapse(partial_masks, 0, 3)[None], keys.cell_of_row.shape[1])
 
     def _from_pairs(self, block_q: int, block_kv: int) -> TileMap:
