@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.tables import TileMap
@@ -22,6 +23,23 @@ TileSource = Callable[[int, int], tuple[TileMap, ...]]
 _LARGEST_LSE = 2**15
 
 
+class Scales(NamedTuple):
+    """The factors that turn 8-bit operands into the numbers they stand for. q and k are int8, and v is e4m3.
+
+    Attributes:
+        q, k: one for each row. NaN stands for a row that was not finite.
+        v: one for each row, which is positive and finite. Kernels are fastest where all of a head's are 1.
+        v_level: a further factor for all of a head's values.
+        dtype: that of the output.
+    """
+
+    q: PerQuery
+    k: tuple[Float32[Array, "batch kv_rows kv_heads"], ...]
+    v: tuple[Float32[Array, "batch kv_rows kv_heads"], ...]
+    v_level: Float32[Array, "batch kv_heads"]
+    dtype: DTypeLike
+
+
 class Operands(NamedTuple):
     """Queries, and one or more key arrays that share a softmax, such as a KV cache and a new chunk."""
 
@@ -32,6 +50,7 @@ class Operands(NamedTuple):
     q_rows: RealRows
     kv_rows: tuple[RealRows, ...]
     soft_cap: float | None = None  # With a cap c, a scaled score s becomes c tanh(s / c), before the mask.
+    scales: Scales | None = None  # Only the forward pass of `hopper` takes 8-bit operands.
 
 
 class Outputs(NamedTuple):

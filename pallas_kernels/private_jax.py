@@ -147,10 +147,11 @@ def prefer_known_operand(primitive: Primitive) -> None:
 
 
 def wgmma_fragment(registers: np.ndarray) -> Any:
-    """Wraps MLIR values as a Mosaic GPU array of floats in the layout of a wgmma accumulator."""
+    """Wraps MLIR values as a Mosaic GPU array in the layout of a wgmma accumulator."""
     from jax.experimental.mosaic import gpu as mgpu
 
-    return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=None)
+    is_signed = isinstance(registers.flat[0].type.element_type, mlir.ir.IntegerType) or None
+    return mgpu.FragmentedArray(_registers=registers, _layout=mgpu.WGMMA_LAYOUT, _is_signed=is_signed)
 
 
 def external_effects(effects: Any) -> frozenset[Any]:

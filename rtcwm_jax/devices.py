@@ -100,6 +100,13 @@ def load_gpu_runtime() -> None:
         importlib.import_module("jax.experimental.mosaic.gpu")
 
 
+def hopper_sms() -> int:
+    """Counts the SMs of the Hopper GPU in the current mesh, or else on this host, or else of an H100 SXM."""
+    known = jax.sharding.get_abstract_mesh().abstract_device, get_default_device(), *_gpus()
+    hoppers = (x for x in known if x and (_describe(x).capability or (0, 0))[0] == HOPPER)
+    return next(filter(None, (getattr(x, "core_count", None) or x.num_cores for x in hoppers)), 132)
+
+
 @dataclasses.dataclass(frozen=True)
 class _AbstractGpu(jax.sharding.AbstractDevice):
     compute_capability: str

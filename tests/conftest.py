@@ -5,12 +5,14 @@ import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Several test processes share one GPU.
 
+import itertools
+
 import chex
 import jax
 import pytest
 
 from rtcwm_jax import devices
-from rtcwm_jax.backends import ampere, registry
+from rtcwm_jax.backends import ampere, hopper, registry
 from tests.helpers.devices import GPU_KERNELS
 
 jax.config.update("jax_num_cpu_devices", 8)
@@ -41,6 +43,7 @@ def _count_traces_afresh():
     chex.clear_trace_counter()
 
 
+_NUMBERS = itertools.count()
 _TABLE_BACKENDS = [
     "xla",
     "splash",
@@ -63,6 +66,18 @@ def backend(request, monkeypatch):
 def table_backend(request, monkeypatch):
     """Names each backend that takes every mask."""
     return _registered(request.param, monkeypatch)
+
+
+@pytest.fixture
+def hopper_with(monkeypatch):
+    """Names a `Hopper` made with the given arguments. The name is new, so that no trace is reused."""
+
+    def register(**arguments):
+        name = f"hopper_{next(_NUMBERS)}"
+        monkeypatch.setitem(registry.BACKENDS, name, hopper.Hopper(**arguments))
+        return name
+
+    return register
 
 
 def pytest_addoption(parser):

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float32
 
 from pallas_kernels.gpu.ptx import Accumulator
-from pallas_kernels.gpu.row_stats import LOG2_E, PerRow
+from pallas_kernels.gpu.row_stats import LOG2_E, PerRow, broadcast_rows
 
 Masking = Callable[[Accumulator], Accumulator]  # It sets the masked entries to -inf.
 
@@ -16,20 +16,25 @@ class Logits(NamedTuple):
     """A tile's masked logits in base 2, as `values * factor`, so that one FMA both scales and shifts them.
 
     Attributes:
-        factor: it is positive, or NaN to make a sample's results NaN.
+        factor: one for all rows, or one for each. It is positive, or NaN to make a sample's results NaN.
         tanh: with a soft cap, `values` before the mask.
     """
 
     values: Accumulator
-    factor: Float32[Array, ""]
+    factor: Float32[Array, " *rows"]
     tanh: Accumulator | None = None
+
+    def in_base_2(self) -> Accumulator:
+        return self.values * (
+            broadcast_rows(self.factor, self.values.shape[1]) if self.factor.ndim else self.factor
+        )
 
     def row_max(self) -> PerRow:
         return self.values.max(1) * self.factor
 
     def weights(self, shift: Accumulator) -> Accumulator:
         """Returns P, given minus the row's max or LSE in base 2."""
-        return jnp.exp2(self.values * self.factor + shift)
+        return jnp.exp2(self.in_base_2() + shift)
 
     def times_slope(self, x: Accumulator) -> Accumulator:
         """Multiplies by the derivative of the soft cap, through which a gradient or a tangent must pass."""

@@ -44,7 +44,7 @@ def inlined(
 ) -> Any:
     """Lowers to the MLIR that `emit(*arguments)` builds.
 
-    Arrays must be scalars, `PER_ROW` or `ACCUMULATOR`, and 16-bit tiles in shared memory must be swizzled.
+    Arrays must be scalars, `PER_ROW` or `ACCUMULATOR`, and tiles in shared memory must be swizzled.
     If an argument is a ref to a kernel's input, it must also be given as `read_only`.
     """
 
@@ -53,7 +53,7 @@ def inlined(
             return PER_ROW if x.ndim == 1 else ACCUMULATOR
         if x is read_only:
             return _READ_ONLY
-        is_tile = x.dtype.itemsize == 2 and jax.typeof(getattr(x, "ref", x)).memory_space == plgpu.SMEM
+        is_tile = x.dtype.itemsize <= 2 and jax.typeof(getattr(x, "ref", x)).memory_space == plgpu.SMEM
         return plgpu.RefType(SWIZZLED if is_tile else ())
 
     kinds = tuple(map(kind, arguments))
@@ -103,7 +103,7 @@ def address(ref: ir.Value) -> ir.Value:
 
 
 def slab_bytes(tile: ir.Value) -> int:
-    return 2 * tile.type.get_strides_and_offset()[0][0]
+    return mgpu.utils.bytewidth(tile.type.element_type) * tile.type.get_strides_and_offset()[0][0]
 
 
 def thread() -> ir.Value:
@@ -120,11 +120,18 @@ def registers(tile: mgpu.FragmentedArray) -> list[ir.Value]:
 
 
 def as_accumulator(values: Sequence[ir.Value], rows: int = 64) -> mgpu.FragmentedArray:
-    """Undoes `registers`, for float32."""
-    kind, pairs = ir.VectorType.get((2,), ir.F32Type.get()), np.empty(len(values) // 2, object)
+    """Undoes `registers`, for float32 and int32."""
+    kind, pairs = ir.VectorType.get((2,), values[0].type), np.empty(len(values) // 2, object)
     pairs[:] = [vector.from_elements(kind, values[i : i + 2]) for i in range(0, len(values), 2)]
     shape = mgpu.WGMMA_LAYOUT.registers_shape((rows, 128 * len(values) // rows))
     return wgmma_fragment(pairs.reshape(shape))
+
+
+def as_words(words: Sequence[ir.Value]) -> mgpu.FragmentedArray:
+    """Undoes `registers` for 64 rows of 16 bits. It calls them bfloat16, whatever their bits mean."""
+    pairs = np.empty(len(words), object)
+    pairs[:] = [mgpu.utils.bitcast(word, ir.VectorType.get((2,), ir.BF16Type.get())) for word in words]
+    return wgmma_fragment(pairs.reshape(mgpu.WGMMA_LAYOUT.registers_shape((64, 4 * len(words)))))
 
 
 _INDEX = jax.ShapeDtypeStruct((), jnp.int32)
@@ -153,7 +160,7 @@ def atomic_increment(counters: Ref, index: Index | int, broadcast: Ref, *, acq_r
     if interpreting():
         number = counters[index]
         counters[index] = number + 1
-        return number
+        return number.astype(jnp.int32)
     lines = [
         ".reg .pred first",
         "setp.eq.u32 first, $3, 0",

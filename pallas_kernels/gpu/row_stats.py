@@ -28,9 +28,10 @@ def broadcast_rows(values: Shaped[Array, " rows"], columns: int) -> Shaped[Array
     return lax.broadcast_in_dim(values, (len(values), columns), [0])
 
 
-def finalize_rows(row_max: PerRow, row_sum: PerRow) -> tuple[PerRow, PerRow]:
+def finalize_rows(row_max: PerRow, row_sum: PerRow, checks_sum: bool = True) -> tuple[PerRow, PerRow]:
     """Returns 1 / row sum, by which O is normalised, and the natural log-sum-exp."""
-    row_sum = jnp.where((row_sum < _MIN_ROW_SUM) & (row_max > INITIAL_MAX), jnp.nan, row_sum)
+    if checks_sum:
+        row_sum = jnp.where((row_sum < _MIN_ROW_SUM) & (row_max > INITIAL_MAX), jnp.nan, row_sum)
     return 1 / jnp.where(row_sum == 0, 1.0, row_sum), row_max * (1 / LOG2_E) + jnp.log(row_sum)
 
 

@@ -1,7 +1,7 @@
 """The layout of tiles in shared memory.
 
 A tile is [slabs, rows, 64]. A slab is 64 columns of 16 bits, which is the width of the 128-byte swizzle and
-so of one TMA box. Head dim 128 has two slabs.
+so of one TMA box. Head dim 128 has two slabs. In 8 bits a slab has 128 columns.
 """
 
 from typing import Any
@@ -14,12 +14,18 @@ from jaxtyping import Array, Float, Int32
 
 from pallas_kernels.gpu.ptx import SWIZZLED
 
-SLAB = 64
+SLAB_BYTES = 128
+SLAB = SLAB_BYTES // 2
+
+
+def slab_columns(dtype: Any) -> int:
+    return SLAB_BYTES // jnp.dtype(dtype).itemsize
 
 
 def smem_tiles(*leading: int, rows: int, columns: int, dtype: Any) -> Any:
     """Describes shared memory for an array of [*leading] tiles."""
-    return plgpu.SMEM((*leading, columns // SLAB, rows, SLAB), dtype, transforms=SWIZZLED)
+    width = slab_columns(dtype)
+    return plgpu.SMEM((*leading, columns // width, rows, width), dtype, transforms=SWIZZLED)
 
 
 def zeroed_tail_tile(

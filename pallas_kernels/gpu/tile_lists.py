@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float32, Int32
 
-from pallas_kernels.bits import WORD, namespace
+from pallas_kernels.bits import WORD, AnyArray, namespace
 from pallas_kernels.gpu.ptx import ACCUMULATOR, PER_ROW, Ref
 from pallas_kernels.gpu.row_stats import broadcast_rows
 from pallas_kernels.operands import Index
@@ -21,6 +22,13 @@ MaskWords = list[Int32[Array, " rows"]]
 def _broadcast_index(table: Any, *indices: Index) -> tuple[Any, ...]:
     """Returns indices into a table's leading axes, of which those of length 1 are shared."""
     return tuple(index if size > 1 else 0 for index, size in zip(indices, table.shape, strict=False))
+
+
+def _as_operand(table: Int32[AnyArray, "*shape"]) -> Int32[Array, "*longer"]:
+    """Adds an entry to a constant whose entries are equal, which XLA would fill by a kernel in every call."""
+    if isinstance(table, np.ndarray) and table.size > 1 and table.min() == table.max():
+        table = np.concatenate([table, ~table[..., :1]], axis=-1)
+    return jnp.asarray(table)
 
 
 class KernelTables(NamedTuple):
@@ -38,7 +46,7 @@ class KernelTables(NamedTuple):
         xp = namespace(lists.active)
         longest_first = xp.argsort(-lists.active.sum(1), axis=1, stable=True).astype(xp.int32)
         lists = lists._replace(partial_masks=lists.partial_masks.swapaxes(2, 3).view(xp.int32))
-        return jax.tree.map(jnp.asarray, cls(lists, longest_first))
+        return jax.tree.map(_as_operand, cls(lists, longest_first))
 
     def block_by_rank(self, sample: Index, rank: Index) -> Index:
         """Returns the block with the `rank`th longest list. Lengths are summed over the heads."""

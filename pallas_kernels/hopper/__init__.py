@@ -9,12 +9,14 @@ ones, which have a bit for each pair (see `tables.py`). A *work tile* is a block
 split of its list. Keys may come as several arrays, such as a cache and the new tokens.
 
     forward.py, tangent.py, backward.py    the entry points: attention, its JVP and its VJP
+    forward_mainloop.py, eight_bit.py      the forward's mainloop; what differs in it for 8-bit operands
     backward_dkv.py, backward_dq.py        the backward's mainloops
     q_stationary.py, kv_stationary.py      the producer and the persistent loop under those mainloops
     tiling.py, scheduler.py                tile sizes; the order of the work tiles, and which are split
     softmax.py, split_kv.py, pack_gqa.py   the online softmax; combining splits; GQA heads in one tile
     dq_accumulator.py, fragments.py        the float32 dq that all CTAs add to; accumulators in global memory
     wgmma.py, tma.py, stmatrix.py          wrappers of those instructions
+    transpose_v.py                         the producer's transpose of 8-bit V
     pipeline.py, warp_specialization.py    the mbarrier pipeline; the launch
 
 The `rows` of an array are its sequence length, and a `sample` is a batch index. Rows past a sample's real

@@ -8,7 +8,7 @@ from pallas_kernels.gpu.row_stats import backward_stats
 from pallas_kernels.gpu.tile_lists import KernelTables
 from pallas_kernels.hopper import backward_dkv, backward_dq, dq_accumulator
 from pallas_kernels.hopper.kv_stationary import BackwardInputs
-from pallas_kernels.hopper.tiling import CallSizes, backward_tiling, dq_tiling
+from pallas_kernels.hopper.tiling import CallSizes, KvStationaryTiling, dq_tiling
 from pallas_kernels.hopper.tma import TmaSource
 from pallas_kernels.operands import Gradients, Operands, Outputs, Residuals, TileSource, lse_and_delta
 
@@ -17,12 +17,11 @@ def backward(
     operands: Operands,
     make_tile_maps: TileSource,
     sizes: CallSizes,
+    tiling: KvStationaryTiling,
     residuals: Residuals,
     cotangents: Outputs,
-    *,
-    reproducible: bool,
 ) -> Gradients:
-    q, scale, tiling = operands.q, operands.scale, backward_tiling(sizes, reproducible)
+    q, scale = operands.q, operands.scale
     # The barrier stops XLA from fusing delta's sum with the transpose: 2.7 ms, not 0.4, at 36,215 x 56.
     lse, delta = lax.optimization_barrier(lse_and_delta(residuals, cotangents))
     stats = [x.reshape(*x.shape[:2], -1, tiling.block_q) for x in backward_stats(lse, delta, tiling.block_q)]
@@ -36,11 +35,13 @@ def backward(
         by_key = by_query.transposed()
         tables = KernelTables.of(by_key)
         inputs = BackwardInputs(queries, dout, jnp.stack(stats, 3), keys, values, scale, tables)
-        gradients.append(backward_dkv.dk_and_dv(inputs, by_key, tiling, operands.soft_cap, dq_accum))
+        gradients.append(
+            backward_dkv.dk_and_dv(inputs, by_key, tiling, sizes.sms, operands.soft_cap, dq_accum)
+        )
     if dq_accum is None:
         separate = dq_tiling(sizes)
         stats = backward_stats(lse, delta, separate.block_q)
-        dq = backward_dq.dq(operands, make_tile_maps, separate, cotangents.out, stats)
+        dq = backward_dq.dq(operands, make_tile_maps, separate, sizes.sms, cotangents.out, stats)
     else:
         dq = dq_accumulator.postprocess(jax.freeze(dq_accum), scale, q, tiling.block_q)
     return Gradients(dq, *zip(*gradients, strict=True))

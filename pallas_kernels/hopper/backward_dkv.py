@@ -41,10 +41,11 @@ from pallas_kernels.gpu.logits import LogitRule, Masking
 from pallas_kernels.gpu.ptx import PER_COLUMN, Accumulator, Ref
 from pallas_kernels.gpu.smem import SLAB
 from pallas_kernels.gpu.tile_lists import TileList, apply_mask, load_mask_words
-from pallas_kernels.hopper import dq_accumulator, fragments, kv_stationary, stmatrix, tma, wgmma
+from pallas_kernels.hopper import dq_accumulator, fragments, kv_stationary, stmatrix, wgmma
 from pallas_kernels.hopper.kv_stationary import BackwardInputs, KvWorkTile
 from pallas_kernels.hopper.scheduler import TileScheduler, gqa_head_sets
 from pallas_kernels.hopper.tiling import WGMMA_M, KvStationaryTiling
+from pallas_kernels.hopper.tma import TmaSource
 from pallas_kernels.hopper.wgmma import row_slice
 from pallas_kernels.operands import Index, Keys
 from pallas_kernels.tables import TileMap, count_tiles
@@ -216,13 +217,14 @@ class _DkvConsumer:
         if array.dtype == jnp.float32:  # It is a partial sum, which `dk_and_dv` adds to the others.
             array[work.coord.split, work.sample, pl.ds(row, WGMMA_M), work.coord.head] = values
         else:
-            tma.store(values, staging, array, work.sample, work.kv_head, row)
+            TmaSource.store(values, staging, array, work.sample, work.kv_head, row)
 
 
 def dk_and_dv(
     inputs: BackwardInputs,
     tile_map: TileMap,
     tiling: KvStationaryTiling,
+    sms: int,
     soft_cap: float | None,
     dq_accum: Ref | None,
 ) -> tuple[Keys, ...]:
@@ -238,7 +240,11 @@ def dk_and_dv(
     head_sets = gqa_head_sets(group_size, tile_map, tiling.block_q * query_bytes, dkv_bytes)
     heads_per_set = group_size // head_sets
     scheduler = TileScheduler.of(
-        batch, kv_heads * head_sets, tile_map.mask_index.shape[2], heads_per_set * q.shape[1] * query_bytes
+        sms,
+        batch,
+        kv_heads * head_sets,
+        tile_map.mask_index.shape[2],
+        heads_per_set * q.shape[1] * query_bytes,
     )
     scheduler = scheduler.with_balanced_tail().with_splits_if_few(
         heads_per_set * inputs.stats.shape[2], _SPLIT_COST

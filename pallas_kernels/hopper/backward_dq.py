@@ -46,6 +46,7 @@ def dq(
     operands: Operands,
     make_tile_maps: TileSource,
     tiling: QStationaryTiling,
+    sms: int,
     dout: Queries,
     stats: list[Float32[Array, "batch heads padded_rows"]],
 ) -> Queries:
@@ -62,7 +63,7 @@ def dq(
         operands.scale,
         join_keys(make_tile_maps(tiling.block_q, tiling.block_kv)),
         tiling,
-        q_stationary.scheduler_for(operands, tiling),
+        q_stationary.scheduler_for(operands, tiling, sms),
         outputs=(jax.ShapeDtypeStruct(q.shape, q.dtype),),
         extra=(stats,),
     )

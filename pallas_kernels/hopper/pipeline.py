@@ -28,10 +28,13 @@ class Pipeline(NamedTuple):
     def allocate(
         cls, stages: int, rows: int, columns: int, dtype: Any, *, loads: int, consumers: int
     ) -> "Pipeline":
-        """Describes its memory. A stage is full after `loads` arrivals, and empty after `consumers`."""
+        """Describes its memory. A stage is full after `loads` arrivals, and empty after `consumers`.
+
+        With no consumers the producer reads the stages itself, and so has nobody to wait for.
+        """
         return cls(
             smem_tiles(stages, rows=rows, columns=columns, dtype=dtype),
-            *(plgpu.Barrier(num_arrivals=arrivals, num_barriers=stages) for arrivals in (loads, consumers)),
+            *(plgpu.Barrier(num_arrivals=n, num_barriers=stages) if n else None for n in (loads, consumers)),
         )
 
     @property
@@ -52,7 +55,8 @@ class Pipeline(NamedTuple):
         """
 
         def wait_until_empty() -> None:
-            pl.when(count >= self.stages)(lambda: plgpu.barrier_wait(self.empty.at[self.stage(count)]))
+            if self.empty is not None:
+                pl.when(count >= self.stages)(lambda: plgpu.barrier_wait(self.empty.at[self.stage(count)]))
 
         return self.tile(count), self.full.at[self.stage(count)], wait_until_empty
 

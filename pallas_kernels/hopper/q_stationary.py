@@ -6,6 +6,8 @@ loads K and V, so it is already loading one work tile while the consumers finish
 A consumer may ask for its work tile to be recomputed, as the forward does after an overflow. The producer
 reads that request when it next acquires the same stage of Q, and then issues that work tile again.
 
+With 8-bit operands the producer also transposes V. Then it is the producer that completes `v.full`.
+
 Clusters of two CTAs that multicast K and V are no faster, and would have to schedule and recompute together.
 
     barrier            completed by    means
@@ -30,10 +32,10 @@ from jaxtyping import Array, Bool, Float32
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.logits import Masking
-from pallas_kernels.gpu.ptx import Accumulator, Ref
-from pallas_kernels.gpu.smem import SLAB
+from pallas_kernels.gpu.ptx import PER_COLUMN, Accumulator, Ref
+from pallas_kernels.gpu.smem import slab_columns, smem_tiles
 from pallas_kernels.gpu.tile_lists import KernelTables, TileList, apply_mask, load_mask_words
-from pallas_kernels.hopper import tma, warp_specialization
+from pallas_kernels.hopper import transpose_v, warp_specialization
 from pallas_kernels.hopper.pipeline import Pipeline
 from pallas_kernels.hopper.scheduler import TileScheduler
 from pallas_kernels.hopper.tiling import WGMMA_M, QStationaryTiling
@@ -43,6 +45,8 @@ from pallas_kernels.operands import Index, Operands
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import TileMap, count_tiles
 
+KeyScales = Float32[Array, "batch kv_heads tiles kinds block_kv"]
+
 
 class Sources(NamedTuple):
     """What the producer loads into each pipeline. Several sources, such as Q and dO, share each stage."""
@@ -50,6 +54,7 @@ class Sources(NamedTuple):
     q: tuple[TmaSource, ...]
     k: tuple[TmaSource, ...]
     v: tuple[TmaSource, ...]
+    key_scales: KeyScales | None = None  # Only 8-bit operands have them. They arrive on K's barriers.
 
 
 def unstack(tile: Ref, sources: int) -> list[Ref]:
@@ -58,12 +63,12 @@ def unstack(tile: Ref, sources: int) -> list[Ref]:
     return [tile.at[pl.ds(index * slabs, slabs)] for index in range(sources)]
 
 
-def scheduler_for(operands: Operands, tiling: QStationaryTiling) -> TileScheduler:
+def scheduler_for(operands: Operands, tiling: QStationaryTiling, sms: int) -> TileScheduler:
     batch, rows, heads, _ = operands.q.shape
     # This counts K and V. The tangent kernel streams their tangents too, which it leaves out.
     kv_bytes = 2 * sum(k.size * k.dtype.itemsize for k in operands.k)
     return TileScheduler.of(
-        batch, heads, count_tiles(rows, tiling.block_q), max(kv_bytes // (batch * heads), 1)
+        sms, batch, heads, count_tiles(rows, tiling.block_q), max(kv_bytes // (batch * heads), 1)
     )
 
 
@@ -92,13 +97,23 @@ class QWorkTile(NamedTuple):
 
 
 _FIELDS = len(QWorkTile._fields)
+_LOADED_V_STAGES = 3
+# Consumers read a step's scales after they release its K. With this many stages, they have released a later K
+# and the producer has passed a proxy fence before TMA overwrites those scales.
+_SCALE_STAGES = 8
 
 
 class _QStationaryInputs(NamedTuple):
     sources: Sources
-    scale: Float32[Array, " batch"]
     tables: KernelTables
     extra: Any
+
+
+class _EightBitSmem(NamedTuple):
+    key_scales: Ref
+    # TMA loads V into these stages, and the producer transposes it from there into V's own.
+    loaded_v: Pipeline
+    staging: Ref  # The output is wider than Q, and so is staged here.
 
 
 class _QStationarySmem(NamedTuple):
@@ -108,6 +123,7 @@ class _QStationarySmem(NamedTuple):
     broadcast: Ref  # Each warpgroup has a word here for `ptx.atomic_increment`.
     k: Pipeline
     v: Pipeline
+    eight_bit: _EightBitSmem | None
 
 
 class _Progress(NamedTuple):
@@ -126,6 +142,7 @@ class _PersistentCta:
     scheduler: TileScheduler
     inputs: _QStationaryInputs
     smem: _QStationarySmem
+    scale: Ref
 
     def for_each_work_tile(
         self, body: Callable[[_Progress, Any], tuple[QWorkTile, Any]], carry: Any = None
@@ -209,11 +226,11 @@ class _PersistentCta:
         return work, deferred
 
     def _load_kv(self, work: QWorkTile, first_count: Index) -> None:
-        tiling, sources = self.tiling, self.inputs.sources
+        smem, tiling, sources = self.smem, self.tiling, self.inputs.sources
         tile_list = self.tile_list(work.sample, work.head, work.q_block)
         kv_head = lax.div(work.head, self.scheduler.heads // sources.k[0].shape[2])
 
-        def load(sources: tuple[TmaSource, ...], pipeline: Pipeline, step: Index) -> None:
+        def load(sources: tuple[TmaSource, ...], pipeline: Pipeline, step: Index) -> list[Index]:
             kv_tiles = [tile_list.tile(work.start_step - step, i) for i in range(tiling.tiles_per_step)]
             buffer, full, wait_until_empty = pipeline.producer_acquire(first_count + step)
             waits = [wait_until_empty]  # Only the first copy waits.
@@ -221,13 +238,38 @@ class _PersistentCta:
                 for i, kv_tile in enumerate(kv_tiles):
                     into = slabs.at[:, row_slice(i, tiling.block_kv)]
                     source.load(work.sample, kv_head, kv_tile, into, full, waits.pop() if waits else None)
+            return kv_tiles
 
-        v_lag = int(tiling.overlap)  # The loads go in the order in which the consumers release the stages.
+        def load_k(step: Index) -> None:
+            kv_tiles = load(sources.k, smem.k, step)
+            if smem.eight_bit:
+                key_scales: Ref = sources.key_scales
+                stage = smem.k.stage(first_count + step)
+                for i, kv_tile in enumerate(kv_tiles):
+                    into = smem.eight_bit.key_scales.at[(first_count + step) & (_SCALE_STAGES - 1), i]
+                    plgpu.copy_gmem_to_smem(
+                        key_scales.at[work.sample, kv_head, kv_tile], into, smem.k.full.at[stage]
+                    )
+                load(sources.v, smem.eight_bit.loaded_v, step)
+
+        def supply_v(step: Index) -> None:
+            if not smem.eight_bit:
+                load(sources.v, smem.v, step)
+                return
+            loaded = smem.eight_bit.loaded_v.consumer_wait(first_count + step)
+            buffer, full, wait_until_empty = smem.v.producer_acquire(first_count + step)
+            wait_until_empty()
+            transpose_v.transpose(loaded, buffer)
+            plgpu.commit_smem()  # After this wgmma may read the one tile, and TMA may refill the other.
+            plgpu.barrier_arrive(full)
+
+        # The loads go in the order in which the consumers release the stages.
+        v_lag = _LOADED_V_STAGES - 1 if smem.eight_bit else int(tiling.overlap)
 
         @pl.loop(0, work.steps + v_lag)
         def _(step: Index) -> None:
-            pl.when(step < work.steps)(lambda: load(sources.k, self.smem.k, step))
-            pl.when(step >= v_lag)(lambda: load(sources.v, self.smem.v, step - v_lag))
+            pl.when(step < work.steps)(lambda: load_k(step))
+            pl.when(step >= v_lag)(lambda: supply_v(step - v_lag))
 
 
 class Consumer:
@@ -237,13 +279,15 @@ class Consumer:
         q: its own 64 rows of Q's stage.
         k, v: the pipelines. A mainloop waits for both and releases both at each of the work tile's steps.
         first_count: their count at the first of those steps.
+        staging: where it may stage 64 rows of output, once the mainloop is done.
     """
 
     def __init__(self, cta: _PersistentCta, warpgroup: Index, progress: _Progress) -> None:
         self._cta, self._progress, self.warpgroup = cta, progress, warpgroup
         self.k, self.v, self.broadcast = cta.smem.k, cta.smem.v, cta.smem.broadcast.at[warpgroup]
         self.q = cta.smem.q.tile(progress.q_count).at[:, row_slice(warpgroup)]
-        self.first_count = progress.kv_count
+        self.first_count, eight_bit = progress.kv_count, cta.smem.eight_bit
+        self.staging = eight_bit.staging.at[:, row_slice(warpgroup)] if eight_bit else self.q
 
     @property
     def work(self) -> QWorkTile:
@@ -260,7 +304,7 @@ class Consumer:
         return lax.fori_loop(middle, end, functools.partial(step, False), carry)
 
     def scale(self) -> Float32[Array, ""]:
-        return self._cta.inputs.scale[self.work.sample]
+        return self._cta.scale[self.work.sample]
 
     def masking(self, count: Index) -> Masking:
         """Loads its own rows of a masked step's partial masks, and returns the function that applies them."""
@@ -271,6 +315,14 @@ class Consumer:
         words = [word for mask in masks for word in load_mask_words(mask, row_slice(self.warpgroup))]
         return functools.partial(apply_mask, words=words)
 
+    def key_scales(self, count: Index, kind: int) -> Accumulator:
+        """Loads one kind of a step's `KeyScales`, and repeats it for each of its rows."""
+        assert self._cta.smem.eight_bit
+        stage = self._cta.smem.eight_bit.key_scales.at[count & (_SCALE_STAGES - 1)]
+        tiles, _, keys = stage.shape
+        loaded = (plgpu.load(stage.at[i, kind], layout=PER_COLUMN) for i in range(tiles))
+        return jnp.concatenate([lax.broadcast_in_dim(x, (WGMMA_M, keys), [1]) for x in loaded], axis=1)
+
     def _first_row(self) -> Index:
         return self.work.q_block * self._cta.tiling.block_q + self.warpgroup * WGMMA_M
 
@@ -279,7 +331,9 @@ class Consumer:
         return per_query.at[self.work.sample, self.work.head, pl.ds(self._first_row(), WGMMA_M)]
 
     def store(self, values: Accumulator, array: Ref, staging: Ref) -> None:
-        tma.store(values, staging, array, self.work.sample, self.work.head, self._first_row())
+        """Stores its rows of an array that is laid out as q is."""
+        target = type(self._cta.inputs.sources.q[0])
+        target.store(values, staging, array, self.work.sample, self.work.head, self._first_row())
 
     def _release_q(self, count: Index) -> None:
         plgpu.wait_smem_to_gmem(0, wait_read_only=True)
@@ -329,6 +383,42 @@ class Consumer:
         return work
 
 
+def _allocate(sources: Sources, tiling: QStationaryTiling, out_dtype: Any) -> _QStationarySmem:
+    dim, tiles = sources.q[0].shape[3], tiling.tiles_per_step
+
+    def pipeline(
+        stages: int,
+        rows: int,
+        sources: tuple[TmaSource, ...],
+        tiles: int = 1,
+        more_loads: int = 0,
+        consumers: int = tiling.consumers,
+    ) -> Pipeline:
+        columns, dtype = len(sources) * dim, sources[0].arrays[0].dtype
+        loads = columns // slab_columns(dtype) * tiles + more_loads
+        return Pipeline.allocate(stages, rows, columns, dtype, loads=loads, consumers=consumers)
+
+    k, v = (pipeline(tiling.kv_stages, tiling.keys_per_step, x, tiles) for x in (sources.k, sources.v))
+    eight_bit = None
+    if sources.key_scales is not None:
+        k = pipeline(tiling.kv_stages, tiling.keys_per_step, sources.k, tiles, more_loads=tiles)
+        v = pipeline(tiling.kv_stages, tiling.keys_per_step, sources.v)
+        eight_bit = _EightBitSmem(
+            plgpu.SMEM((_SCALE_STAGES, tiles, *sources.key_scales.shape[3:]), jnp.float32),
+            pipeline(_LOADED_V_STAGES, tiling.keys_per_step, sources.v, tiles, consumers=0),
+            smem_tiles(rows=tiling.block_q, columns=dim, dtype=out_dtype),
+        )
+    return _QStationarySmem(
+        pipeline(tiling.q_stages, tiling.block_q, sources.q),
+        plgpu.SMEM((tiling.q_stages, _FIELDS + tiling.consumers), jnp.int32),
+        plgpu.Barrier(num_barriers=tiling.q_stages),
+        plgpu.SMEM((tiling.consumers + 1, 1), jnp.int32),
+        k,
+        v,
+        eight_bit,
+    )
+
+
 def launch(
     name: str,
     consume: Callable[..., Bool[Array, ""] | None],
@@ -345,43 +435,31 @@ def launch(
     """Launches the kernel. Each consumer calls `consume(consumer, *extra, *outputs)` for each work tile.
 
     `consume` returns whether the work tile must be recomputed, or None if it never must. With `counters`, it
-    gets that many zeroed int32 in global memory as a last argument.
+    gets that many zeroed int32 in global memory as a last argument. The first output has q's shape.
     """
-    q, stages = sources.q[0].arrays[0], tiling.q_stages
-    counter_refs = jax.new_ref(jnp.zeros(1 + counters, jnp.int32))  # The first is the scheduler's counter.
+    # The scales, the scheduler's counter and the other counters share an array, so one launch sets them up.
+    # A zero has the same bits as a float and as an integer.
+    batch = scheduler.batch
+    scalars = jax.new_ref(jnp.pad(scale, (0, 1 + counters)))
 
     def producer(inputs: _QStationaryInputs, smem: _QStationarySmem) -> None:
-        cta = _PersistentCta(tiling, scheduler, inputs, smem)
+        cta = _PersistentCta(tiling, scheduler, inputs, smem, scalars)
         cta.for_each_work_tile(
-            functools.partial(cta.produce, counter_refs), jnp.int32(-1) if tiling.prefetches_work else None
+            functools.partial(cta.produce, scalars.at[pl.ds(batch, 1)]),
+            jnp.int32(-1) if tiling.prefetches_work else None,
         )
 
     def consumer(
         warpgroup: Index, inputs: _QStationaryInputs, outputs: list[Ref], smem: _QStationarySmem
     ) -> None:
-        cta = _PersistentCta(tiling, scheduler, inputs, smem)
-        refs = *inputs.extra, *outputs, *([counter_refs.at[pl.ds(1, counters)]] if counters else [])
+        cta = _PersistentCta(tiling, scheduler, inputs, smem, scalars)
+        refs = *inputs.extra, *outputs, *([scalars.at[pl.ds(batch + 1, counters)]] if counters else [])
 
         def body(progress: _Progress, _: None) -> tuple[QWorkTile, None]:
             return Consumer(cta, warpgroup, progress).run(lambda each: consume(each, *refs)), None
 
         cta.for_each_work_tile(body)
 
-    def pipeline(stages: int, rows: int, sources: int, tiles_per_stage: int = 1) -> Pipeline:
-        columns = sources * q.shape[3]
-        loads = columns // SLAB * tiles_per_stage
-        return Pipeline.allocate(stages, rows, columns, q.dtype, loads=loads, consumers=tiling.consumers)
-
-    smem = _QStationarySmem(
-        pipeline(stages, tiling.block_q, len(sources.q)),
-        plgpu.SMEM((stages, _FIELDS + tiling.consumers), jnp.int32),
-        plgpu.Barrier(num_barriers=stages),
-        plgpu.SMEM((tiling.consumers + 1, 1), jnp.int32),
-        *(
-            pipeline(tiling.kv_stages, tiling.keys_per_step, len(x), tiling.tiles_per_step)
-            for x in (sources.k, sources.v)
-        ),
-    )
     return warp_specialization.launch(
         name,
         producer,
@@ -389,7 +467,7 @@ def launch(
         consumers=tiling.consumers,
         producer_registers=tiling.producer_registers,
         ctas=1 if interpreting() else scheduler.ctas,  # The interpreter would flag the counter as a race.
-        inputs=_QStationaryInputs(sources, scale, KernelTables.of(tile_map, tiling.tiles_per_step), extra),
+        inputs=_QStationaryInputs(sources, KernelTables.of(tile_map, tiling.tiles_per_step), extra),
         outputs=outputs,
-        smem=smem,
+        smem=_allocate(sources, tiling, outputs[0].dtype),
     )

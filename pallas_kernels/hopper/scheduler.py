@@ -14,8 +14,6 @@ from jax import lax
 from pallas_kernels.operands import Index
 from pallas_kernels.tables import EMPTY, TileMap, count_tiles
 
-# An H100 SXM or H200 has this many. It is not read from the card, so that all Hoppers agree bit for bit.
-NUM_SMS = 132
 _L2_BUDGET = 24 << 20  # CTAs that run together may share this many bytes of the 50 MB of L2.
 _MAX_SPLITS = 32
 _MIN_STEPS_PER_SPLIT = 4
@@ -46,13 +44,15 @@ class TileScheduler:
     """The order of one kernel's work tiles.
 
     Attributes:
+        sms: how many the card has. Each runs one CTA.
         blocks: the query blocks (or key blocks) in each head.
         l2_heads: the heads in an L2 group, which run together. Heads are counted over the whole batch.
-        split_blocks: how many blocks, at the end of the order, have their lists split.
+        num_split_blocks: how many blocks, at the end of the order, have their lists split.
         splits: into how many splits each of those goes.
         tail_l2_heads: the heads in the last L2 group, if they are more than `l2_heads`.
     """
 
+    sms: int
     batch: int
     heads: int
     blocks: int
@@ -62,9 +62,9 @@ class TileScheduler:
     tail_l2_heads: int = 0
 
     @classmethod
-    def of(cls, batch: int, heads: int, blocks: int, streamed_bytes: int) -> "TileScheduler":
+    def of(cls, sms: int, batch: int, heads: int, blocks: int, streamed_bytes: int) -> "TileScheduler":
         """Makes a scheduler with no splits. `streamed_bytes` is each head's share of what mainloops load."""
-        return cls(batch, heads, blocks, _largest_divisor(batch * heads, _L2_BUDGET // streamed_bytes))
+        return cls(sms, batch, heads, blocks, _largest_divisor(batch * heads, _L2_BUDGET // streamed_bytes))
 
     @property
     def total_blocks(self) -> int:
@@ -76,20 +76,20 @@ class TileScheduler:
 
     @property
     def ctas(self) -> int:
-        return min(self.work_tiles, NUM_SMS)
+        return min(self.work_tiles, self.sms)
 
     def with_balanced_tail(self) -> "TileScheduler":
         """Joins the last L2 groups, so that a long list does not start when little else is left."""
-        groups = count_tiles(int(_TAIL_WAVES * NUM_SMS), self.l2_heads * self.blocks)
+        groups = count_tiles(int(_TAIL_WAVES * self.sms), self.l2_heads * self.blocks)
         return dataclasses.replace(self, tail_l2_heads=min(groups * self.l2_heads, self.batch * self.heads))
 
     def with_last_wave_split(self, steps: int, split_cost: float) -> "TileScheduler":
         """Splits the blocks of the last, partial wave, which would leave SMs idle."""
-        return self._with_splits(self.total_blocks % NUM_SMS, steps, split_cost)
+        return self._with_splits(self.total_blocks % self.sms, steps, split_cost)
 
     def with_splits_if_few(self, steps: int, split_cost: float) -> "TileScheduler":
         """Splits every block if they are few. With more, the idle tail is short and splits cost memory."""
-        is_few = self.total_blocks < 4 * NUM_SMS
+        is_few = self.total_blocks < 4 * self.sms
         return self._with_splits(self.total_blocks, steps, split_cost) if is_few else self
 
     def _with_splits(self, last: int, steps: int, split_cost: float) -> "TileScheduler":
@@ -99,8 +99,8 @@ class TileScheduler:
         """
 
         def duration(splits: int) -> float:
-            waves = count_tiles(last * splits, NUM_SMS)
-            unsplit = (self.total_blocks - last) / NUM_SMS * steps
+            waves = count_tiles(last * splits, self.sms)
+            unsplit = (self.total_blocks - last) / self.sms * steps
             return unsplit + waves * (steps / splits + split_cost) + (splits > 1) * splits * _COMBINE_COST
 
         splits = min(range(1, min(max(steps // _MIN_STEPS_PER_SPLIT, 1), _MAX_SPLITS) + 1), key=duration)

@@ -54,16 +54,23 @@ class Softmax(NamedTuple):
         rescale = jnp.exp2(self.row_max - row_max)
         return Softmax(row_max, scale_rows(self.row_sum, rescale)), rescale
 
-    def exponentiate(self, logits: Logits) -> tuple["Softmax", Accumulator]:
-        """Returns the new state and P, and leaves the max as it is."""
+    def exponentiate(
+        self, logits: Logits, sum_weights: Accumulator | None = None
+    ) -> tuple["Softmax", Accumulator]:
+        """Returns the new state and P, and leaves the max as it is.
+
+        `sum_weights` multiply P in the sum alone. They undo factors that P carries for the sake of P V.
+        """
         p = logits.weights(broadcast_rows(-self.row_max, logits.values.shape[1]))
-        return Softmax(self.row_max, self.row_sum + thread_row_sums(p)), p
+        return Softmax(
+            self.row_max, self.row_sum + thread_row_sums(p if sum_weights is None else p * sum_weights)
+        ), p
 
     def online_step(self, logits: Logits) -> tuple["Softmax", Accumulator, PerRow]:
         """Updates the max. Returns the new state, P, and the rescale factor for O."""
         updated, rescale = self.with_max(logits.row_max())
         return *updated.exponentiate(logits), rescale
 
-    def finalize(self) -> tuple[PerRow, PerRow]:
+    def finalize(self, checks_sum: bool = True) -> tuple[PerRow, PerRow]:
         """Returns 1 / row sum, by which O is normalised, and the natural log-sum-exp."""
-        return finalize_rows(self.row_max, self.row_sum.sum(1))
+        return finalize_rows(self.row_max, self.row_sum.sum(1), checks_sum)

@@ -78,7 +78,7 @@ def tangent(
 ) -> tuple[Outputs, Outputs]:
     """Returns the outputs, and their tangents."""
     q, tiling = operands.q, tangent_tiling(sizes)
-    scheduler = q_stationary.scheduler_for(operands, tiling)
+    scheduler = q_stationary.scheduler_for(operands, tiling, sizes.sms)
     sources = Sources(  # dK comes before K, so that one matmul gives both terms of dS.
         tuple(TmaSource.of([x], [operands.q_rows], tiling.block_q) for x in (q, dq)),
         tuple(TmaSource.of(arrays, operands.kv_rows, tiling.block_kv) for arrays in (dk, operands.k)),

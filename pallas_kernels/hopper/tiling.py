@@ -23,6 +23,7 @@ class CallSizes(NamedTuple):
     Attributes:
         q_rows, kv_rows: the sequence lengths. `kv_rows` counts all the key arrays.
         mask_block_shape: the (queries, keys) in a block, if the mask keeps scattered blocks.
+        sms: how many the card has.
     """
 
     q_rows: int
@@ -32,7 +33,9 @@ class CallSizes(NamedTuple):
     dim: int
     mask_per_head: bool
     mask_block_shape: tuple[int, int] | None
+    sms: int
     has_soft_cap: bool = False  # Its slope takes registers in the derivatives.
+    is_8_bit: bool = False
 
     @property
     def has_scattered_blocks(self) -> bool:
@@ -98,6 +101,11 @@ class KvStationaryTiling:
 
 
 def forward_tiling(sizes: CallSizes) -> QStationaryTiling:
+    if sizes.is_8_bit:
+        block_kv = 64 if sizes.has_scattered_blocks else 128
+        return QStationaryTiling(
+            2, block_kv, 128 // block_kv, kv_stages=3, overlap=True, computes_padding=sizes.q_rows > 2048
+        )
     # With few keys most of the time goes to prologues and epilogues. Prefetching the next work tile gains up
     # to 6% there on an H100, but takes uniform registers that a long mainloop needs.
     few_keys = sizes.kv_rows <= 1024

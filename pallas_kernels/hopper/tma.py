@@ -6,7 +6,7 @@ Rows inside the array but past `real_rows` are another matter: they may hold NaN
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -16,14 +16,10 @@ from jaxtyping import Array, Float
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.ptx import Accumulator, Ref
-from pallas_kernels.gpu.smem import SLAB, zeroed_tail_tile
+from pallas_kernels.gpu.smem import zeroed_tail_tile
 from pallas_kernels.hopper import stmatrix
 from pallas_kernels.operands import Index, RealRows
 from pallas_kernels.tables import count_tiles
-
-
-def _gmem_slab(array: Ref, sample: Index, head: Index, row: Index | int, buffer: Ref, slab: Any) -> Ref:
-    return array.at[sample, pl.ds(row, buffer.shape[1]), head, pl.ds(slab * SLAB, SLAB)]
 
 
 class TmaSource(NamedTuple):
@@ -82,7 +78,9 @@ class TmaSource(NamedTuple):
             if wait_until_empty:
                 wait_until_empty()
             for slab in range(into.shape[0]):
-                plgpu.copy_gmem_to_smem(_gmem_slab(array, sample, head, row, into, slab), into.at[slab], full)
+                plgpu.copy_gmem_to_smem(
+                    self._gmem_slab(array, sample, head, row, into, slab), into.at[slab], full
+                )
             if saves_registers and array is self.tails:
                 ptx.prevent_branch_merge()
 
@@ -110,12 +108,33 @@ class TmaSource(NamedTuple):
         """Brings a tile of its only array into L2."""
         (array,) = self.arrays
         for slab in range(into.shape[0]):
-            plgpu.async_prefetch(_gmem_slab(array, sample, head, tile * into.shape[1], into, slab))
+            plgpu.async_prefetch(self._gmem_slab(array, sample, head, tile * into.shape[1], into, slab))
+
+    @classmethod
+    def store(
+        cls, values: Accumulator, staging: Ref, array: Ref, sample: Index, head: Index, row: Index
+    ) -> None:
+        """Starts storing an accumulator to global memory, through `staging`. Reuse that only after a wait."""
+        stmatrix.store(staging, values)
+        plgpu.commit_smem()
+        for slab in range(staging.shape[0]):
+            plgpu.copy_smem_to_gmem(staging.at[slab], cls._gmem_slab(array, sample, head, row, staging, slab))
+
+    @staticmethod
+    def _gmem_slab(array: Ref, sample: Index, head: Index, row: Index | int, buffer: Ref, slab: int) -> Ref:
+        _, rows, columns = buffer.shape
+        return array.at[sample, pl.ds(row, rows), head, pl.ds(slab * columns, columns)]
 
 
-def store(values: Accumulator, staging: Ref, array: Ref, sample: Index, head: Index, row: Index) -> None:
-    """Starts storing an accumulator to global memory, through `staging`. Reuse that only after a wait."""
-    stmatrix.store(staging, values)
-    plgpu.commit_smem()
-    for slab in range(staging.shape[0]):
-        plgpu.copy_smem_to_gmem(staging.at[slab], _gmem_slab(array, sample, head, row, staging, slab))
+class HeadsFirst(TmaSource):
+    """One array of [batch, heads, rows, dim], whose padding is loaded as it is."""
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        batch, heads, rows, dim = self.arrays[0].shape
+        return batch, rows, heads, dim
+
+    @staticmethod
+    def _gmem_slab(array: Ref, sample: Index, head: Index, row: Index | int, buffer: Ref, slab: int) -> Ref:
+        _, rows, columns = buffer.shape
+        return array.at[sample, head, pl.ds(row, rows), pl.ds(slab * columns, columns)]

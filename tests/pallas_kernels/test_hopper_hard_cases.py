@@ -1,26 +1,22 @@
 """The hard cases on an H100, with the tile scheduler set up to reach each path of the Hopper kernels."""
 
-import jax
 import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from pallas_kernels.hopper import scheduler
 from tests.helpers import cases, hard_cases
 
 pytestmark = pytest.mark.accelerator("hopper")
 
 
-@pytest.mark.parametrize(("more_queries", "sms"), [(False, 1), (True, 1), (True, scheduler.NUM_SMS)])
-def test_long_kv_unsplit_and_in_three_warpgroups(more_queries, sms, monkeypatch):
+@pytest.mark.parametrize(("more_queries", "sms"), [(False, 1), (True, 1), (True, None)])
+def test_long_kv_unsplit_and_in_three_warpgroups(more_queries, sms, hopper_with):
     """One SM takes all the keys. More use split-KV, in splits too short to freeze the max under `grad`."""
-    monkeypatch.setattr(scheduler, "NUM_SMS", sms)
-    jax.clear_caches()
+    backend = hopper_with(sms=sms)
     for make in hard_cases.LONG_KV:
         case = hard_cases.with_more_queries(make()) if more_queries else make()
-        hard_cases.check_forward(case, "hopper")
-        case.check("hopper")
-    jax.clear_caches()
+        hard_cases.check_forward(case, backend)
+        case.check(backend)
 
 
 @pytest.mark.parametrize("reproducible", [False, True])
@@ -34,12 +30,10 @@ def test_long_kv_unsplit_and_in_three_warpgroups(more_queries, sms, monkeypatch)
         cases.span,
     ],
 )
-def test_persistent_ctas_take_many_work_tiles(make, reproducible, monkeypatch):
-    monkeypatch.setattr(scheduler, "NUM_SMS", 2)
-    jax.clear_caches()
-    hard_cases.check_forward(make(), "hopper")
-    make().check("hopper", reproducible=reproducible)
-    jax.clear_caches()
+def test_persistent_ctas_take_many_work_tiles(make, reproducible, hopper_with):
+    backend = hopper_with(sms=2)
+    hard_cases.check_forward(make(), backend)
+    make().check(backend, reproducible=reproducible)
 
 
 @pytest.mark.parametrize("keys", [20, 77, 170, 300])
@@ -48,14 +42,10 @@ def test_each_length_of_step_for_few_keys(keys):
     hard_cases.captions(keys).check("hopper")
 
 
-@pytest.mark.parametrize(
-    ("reproducible", "sms"), [(False, 2), (False, scheduler.NUM_SMS), (True, scheduler.NUM_SMS)]
-)
-def test_gqa_head_sets_unsplit_and_split(reproducible, sms, monkeypatch):
-    monkeypatch.setattr(scheduler, "NUM_SMS", sms)
-    jax.clear_caches()
-    hard_cases.causal_rows_in_heads_that_overfill_l2().check("hopper", reproducible=reproducible)
-    jax.clear_caches()
+@pytest.mark.parametrize(("reproducible", "sms"), [(False, 2), (False, None), (True, None)])
+def test_gqa_head_sets_unsplit_and_split(reproducible, sms, hopper_with):
+    backend = hopper_with(sms=sms)
+    hard_cases.causal_rows_in_heads_that_overfill_l2().check(backend, reproducible=reproducible)
 
 
 @pytest.mark.parametrize("make", [hard_cases.logits_that_fall, hard_cases.few_queries_with_few_real_keys])

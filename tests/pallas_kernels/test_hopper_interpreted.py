@@ -6,6 +6,7 @@ It cannot run inlined PTX, for which the kernels have stand-ins: wgmma, stmatrix
 import pytest
 
 from pallas_kernels.hopper import scheduler
+from pallas_kernels.hopper.tiling import KvStationaryTiling
 from pallas_kernels.private_jax import interpreting
 from tests.helpers import cases, hard_cases
 from tests.helpers.attention import dense_causal, random_inputs
@@ -69,10 +70,17 @@ def test_few_queries(make):
 @pytest.mark.parametrize(
     "make", [hard_cases.one_key_dominates_a_long_kv, hard_cases.max_jumps_near_the_end_of_float32]
 )
-def test_the_frozen_max_catches_up_with_a_dominant_key(make, monkeypatch):
-    monkeypatch.setattr(scheduler, "NUM_SMS", 1)  # With one SM there is no split-KV.
+def test_the_frozen_max_catches_up_with_a_dominant_key(make, hopper_with):
     with interpreted(detect_races=False):
-        make().check("hopper")
+        make().check(hopper_with(sms=1))  # With one SM there is no split-KV.
+
+
+def test_backward_steps_of_80_queries(hopper_with):
+    """The rule takes them only for long sequences, and only on a JAX whose interpreter cannot run them."""
+    backend = hopper_with(backward_tiling=lambda *_: KvStationaryTiling(128, 80, fuses_dq=True))
+    inputs = random_inputs(250, heads=1, dim=128)
+    with interpreted(detect_races=False):
+        cases.AttentionCase(inputs, None, dense_causal(250, 250), {"is_causal": True}).check(backend)
 
 
 def test_steps_as_short_as_few_keys():

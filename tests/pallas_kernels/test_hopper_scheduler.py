@@ -7,9 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from pallas_kernels.hopper.scheduler import NUM_SMS, TileScheduler, gqa_head_sets
+from pallas_kernels.hopper.scheduler import TileScheduler, gqa_head_sets
 from rtcwm_jax import masks, run_mask
 from rtcwm_jax.masks.base import tile_map
+
+SMS = 132
 
 
 def coords(scheduler):
@@ -20,7 +22,7 @@ def coords(scheduler):
 @pytest.mark.parametrize("streamed_bytes", [1, 8 << 20, 100 << 20])
 @pytest.mark.parametrize("shape", [(1, 4, 94), (4, 8, 32), (3, 5, 1), (2, 3, 300), (7, 9, 11)])
 def test_work_tiles_cover_each_split_of_each_block_once(shape, streamed_bytes):
-    whole = TileScheduler.of(*shape, streamed_bytes).with_balanced_tail()
+    whole = TileScheduler.of(SMS, *shape, streamed_bytes).with_balanced_tail()
     for scheduler in (whole, whole.with_last_wave_split(400, 3), whole.with_splits_if_few(400, 8)):
         found = coords(scheduler)
         assert len(set(found)) == scheduler.work_tiles
@@ -30,8 +32,8 @@ def test_work_tiles_cover_each_split_of_each_block_once(shape, streamed_bytes):
 
 @pytest.mark.parametrize("shape", [(1, 4, 94), (1, 8, 64), (1, 4, 64)])
 def test_causal_blocks_in_few_heads_keep_the_sms_busy_to_the_end(shape):
-    ends = [0] * NUM_SMS
-    for _, _, rank, _ in coords(TileScheduler.of(*shape, 100 << 20).with_balanced_tail()):
+    ends = [0] * SMS
+    for _, _, rank, _ in coords(TileScheduler.of(SMS, *shape, 100 << 20).with_balanced_tail()):
         heapq.heapreplace(ends, ends[0] + shape[2] - rank)
     assert max(ends) < 1.12 * np.mean(ends)  # Head by head it is 1.24 to 1.51.
 
