@@ -111,9 +111,16 @@ def run(
     tables = KernelTables.of(join_keys(tiles(block_q, block_kv)))
     q_tile, kv_tile = (smem_tiles(rows=n, columns=dim, dtype=operands.q.dtype) for n in (block_q, block_kv))
 
-    def kernel(coord: CtaCoord, copies: Copies, inputs: _MmaInputs, outputs: list[Ref], *smem: Any) -> None:
+    def kernel(
+        coord: CtaCoord,
+        copies: Copies,
+        inputs: _MmaInputs,
+        outputs: list[Ref],
+        smem: Any,
+        barriers: list[Ref],
+    ) -> None:
         body(
-            QStationaryCta(coord, copies, inputs, *smem, soft_cap=operands.soft_cap), *inputs.extra, *outputs
+            QStationaryCta(coord, copies, inputs, smem, barriers, operands.soft_cap), *inputs.extra, *outputs
         )
 
     return launch(

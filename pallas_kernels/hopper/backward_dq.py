@@ -52,9 +52,9 @@ def dq(
 ) -> Queries:
     """Computes dq, given the -LSE and -delta from `backward_stats`."""
     q = operands.q
+    k, v = (TmaSource.of(arrays, operands.kv_rows, tiling.block_kv) for arrays in (operands.k, operands.v))
     sources = Sources(
-        tuple(TmaSource.of([x], [operands.q_rows], tiling.block_q) for x in (q, dout)),
-        *((TmaSource.of(arrays, operands.kv_rows, tiling.block_kv),) for arrays in (operands.k, operands.v)),
+        tuple(TmaSource.of([x], [operands.q_rows], tiling.block_q) for x in (q, dout)), (k,), (v,)
     )
     (gradient,) = q_stationary.launch(
         "attention_backward_q",

@@ -148,7 +148,7 @@ def _emit(
     )
 
 
-def _by_pallas(a: Array | Ref, b: Ref, sums: Any, transpose_a: bool, transpose_b: bool) -> Accumulator:
+def _by_pallas(a: Any, b: Ref, sums: Any, transpose_a: bool, transpose_b: bool) -> Accumulator:
     """Stands in for `_emit` in the interpreter, with one of Pallas's wgmmas for each slab."""
 
     def product(left: Array | Ref, right: Ref) -> Accumulator:
