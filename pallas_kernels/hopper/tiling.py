@@ -101,11 +101,12 @@ class KvStationaryTiling:
 
 
 def forward_tiling(sizes: CallSizes) -> QStationaryTiling:
+    # In 8 bits a step's latency is the limit. A third consumer gains 8%, and overlap nothing.
     if sizes.is_8_bit:
-        block_kv = 64 if sizes.has_scattered_blocks else 128
-        return QStationaryTiling(
-            2, block_kv, 128 // block_kv, kv_stages=3, overlap=True, computes_padding=sizes.q_rows > 2048
-        )
+        if sizes.has_scattered_blocks or sizes.q_rows <= 256:
+            block_kv = 64 if sizes.has_scattered_blocks else 128
+            return QStationaryTiling(2, block_kv, 128 // block_kv, kv_stages=3, q_in_registers=True)
+        return QStationaryTiling(3, 128, q_stages=1, producer_registers=32)
     # With few keys most of the time goes to prologues and epilogues. Prefetching the next work tile gains up
     # to 6% there on an H100, but takes uniform registers that a long mainloop needs.
     few_keys = sizes.kv_rows <= 1024

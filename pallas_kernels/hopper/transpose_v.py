@@ -35,7 +35,7 @@ _ADDRESSES = [
 ]
 
 
-_AT_ONCE = 4  # This many loads are in flight together. Each takes four of the producer's few registers.
+_AT_ONCE = 2  # This many loads are in flight together. Each takes four of the producer's few registers.
 
 
 def _load(index: int) -> list[str]:
