@@ -159,3 +159,10 @@ def external_effects(effects: Any) -> frozenset[Any]:
     from jax._src.core import internal_mutable_array_effect
 
     return frozenset(effects) - {internal_mutable_array_effect}
+
+
+def at_top_level() -> bool:
+    """Says whether no `jit`, `grad` or other transformation surrounds the caller."""
+    from jax._src.core import trace_state_clean
+
+    return trace_state_clean()

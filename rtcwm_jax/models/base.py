@@ -11,12 +11,17 @@ from flax import nnx
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 
+from pallas_kernels.private_jax import at_top_level
 from rtcwm_jax import checks
 from rtcwm_jax.models.parts import Rows
 from rtcwm_jax.models.weight_sharding import shard_weights
 from rtcwm_jax.nn.torch_module import TorchModule
 from rtcwm_jax.sharding.auto_axes import sharded_by_rows, with_auto_axes
 from rtcwm_jax.sharding.find_split import check_form
+
+# cuBLAS adds biases and applies GELU inside its matmuls, and XLA's Triton matmuls leave both to other
+# kernels. Only the outermost `jit` takes options.
+COMPILER_OPTIONS = {"xla_gpu_enable_triton_gemm": False}
 
 Remat = bool | Callable[..., bool]
 
@@ -48,7 +53,16 @@ def compiled(
                 function = functools.partial(method, **options)
                 return with_auto_axes(function, model.sharding, (model, *arguments), placed)
 
-        return jax.jit(run, static_argnames=static, donate_argnums=(1,) * consumes, keep_unused=consumes)
+        jit = functools.partial(
+            jax.jit, run, static_argnames=static, donate_argnums=(1,) * consumes, keep_unused=consumes
+        )
+        nested, outermost = jit(), jit(compiler_options=COMPILER_OPTIONS)
+
+        @functools.wraps(method)
+        def call(*arguments: Any, **options: Any) -> Any:
+            return (outermost if at_top_level() else nested)(*arguments, **options)
+
+        return call
 
     return decorate
 

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
+from jax import lax
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int32
@@ -174,6 +175,7 @@ class H3Block(RefinerBlock):
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = jnp.unstack(self.adaln(context.time), axis=2)
         levels = context.levels
         y, kept = context.attend(self.attn, modulated(x, self.weight("norm1_gain"), shift, scale, levels))
-        x = _gated(x, gate, y, levels)
+        # Unless the sum is stored once, XLA adds up earlier blocks' shares again, or stores them in float32.
+        x = lax.optimization_barrier(_gated(x, gate, y, levels))
         y = self.mlp(modulated(x, self.weight("norm2_gain"), mlp_shift, mlp_scale, levels))
         return _gated(x, mlp_gate, y, levels), kept

@@ -48,5 +48,7 @@ def layer_norm(x: Rows, epsilon: float) -> Float32[Array, "batch rows features"]
     return rms_norm(x - x.mean(-1, keepdims=True), epsilon)
 
 
+# With nothing saved from inside it, XLA folds it into the matmul before it in a gradient too.
+@jax.checkpoint
 def gelu(x: Array) -> Array:
     return jax.nn.gelu(x, approximate=True)

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float32
@@ -17,7 +18,7 @@ from rtcwm_jax.core.attention import attention
 from rtcwm_jax.models.base import check_sizes
 from rtcwm_jax.models.parts import MLP, Rows, gelu, layer_norm, rms_norm
 from rtcwm_jax.nn.torch_module import TorchModule
-from rtcwm_jax.nn.wan_attention import WanAttention
+from rtcwm_jax.nn.wan_attention import HeadsLinear, WanAttention
 
 EPSILON = 1e-6
 
@@ -75,10 +76,28 @@ def _per_row(values: PerFrame, rows: int) -> Array:
     return values if frames == 1 else jnp.repeat(values, rows // frames, axis=1)
 
 
-@jax.checkpoint
-def modulated(x: Rows, shift: PerFrame, scale: PerFrame) -> Rows:
+@jax.custom_jvp
+def _modulated(x: Rows, shift: PerFrame, scale: PerFrame) -> Rows:
     rows = x.shape[1]
     return (layer_norm(x, EPSILON) * _per_row(1 + scale, rows) + _per_row(shift, rows)).astype(x.dtype)
+
+
+@_modulated.defjvp
+def _modulated_jvp(primals: tuple[Array, ...], tangents: tuple[Array, ...]) -> tuple[Rows, Rows]:
+    """The scale's term norms the rows anew, from statistics behind a barrier.
+
+    Otherwise XLA writes the normed rows to memory in float32, only to sum them for the scale's gradient.
+    """
+    (x, _, scale), (dx, dshift, dscale) = primals, tangents
+    rows, wide = x.shape[1], lax.optimization_barrier(x).astype(jnp.float32)
+    mean, squares = lax.optimization_barrier([y.mean(-1, keepdims=True) for y in (wide, jnp.square(wide))])
+    normed = (wide - mean) * lax.rsqrt(jnp.maximum(squares - jnp.square(mean), 0) + EPSILON)
+    dnormed = jax.jvp(lambda x: layer_norm(x, EPSILON), (x,), (dx,))[1]
+    tangent = dnormed * _per_row(1 + scale, rows) + normed * _per_row(dscale, rows) + _per_row(dshift, rows)
+    return _modulated(*primals), tangent.astype(x.dtype)
+
+
+modulated = jax.checkpoint(_modulated)
 
 
 @jax.checkpoint
@@ -100,7 +119,7 @@ class WanCrossAttention(TorchModule):
     def __init__(self, features: int, heads: int, options: dict[str, Any], **common: Any) -> None:
         super().__init__()
         per_row = (heads, features // heads)
-        self.q, self.k, self.v = (nnx.LinearGeneral(features, per_row, **common) for _ in "qkv")
+        self.q, self.k, self.v = (HeadsLinear(features, per_row, **common) for _ in "qkv")
         self.q_gain, self.k_gain = (nnx.Param(jnp.ones(per_row, common["param_dtype"])) for _ in "qk")
         self.out = nnx.LinearGeneral(per_row, features, axis=(-2, -1), **common)
         self.backend, self.sharding = options["backend"], options["sharding"]
@@ -158,7 +177,8 @@ class WanBlock(TorchModule):
         modulation = self.weight("modulation") + context.time
         shift, scale, gate, ffn_shift, ffn_scale, ffn_gate = jnp.unstack(modulation, axis=2)
         y, kept = context.attend(self.self_attn, modulated(x, shift, scale))
-        x = _gated(x, gate, y)
+        # Unless the sum is stored once, XLA adds up every earlier block's share again in each norm.
+        x = lax.optimization_barrier(_gated(x, gate, y))
         gain, bias = self.weight("norm3_gain")[None, None], self.weight("norm3_bias")[None, None]
         x += self.cross_attn(modulated(x, bias, gain - 1), *context.text)
         return _gated(x, ffn_gate, self.ffn(modulated(x, ffn_shift, ffn_scale))), kept

@@ -29,18 +29,19 @@ AXES = 3
 DEFAULT_INIT = nnx.initializers.lecun_normal()
 
 
+def _inverse_rms(epsilon: float, x: Heads, axes: int) -> Float32[Array, "batch rows #heads 1"]:
+    return lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(range(-axes, 0), keepdims=True) + epsilon)
+
+
 # The backward pass recomputes this from the projections, rather than saving float32 copies of q and k.
 @functools.partial(jax.checkpoint, static_argnums=(0, 1))
 def _normed_and_rotated(
     rope: Rope, epsilon: float, x: Heads, gain: Float[Array, "*heads dim"], cos: Angles, sin: Angles
 ) -> Heads:
     """Applies an RMS norm over the axes that `gain` has and then RoPE, in float32, and rounds once."""
-    over = tuple(range(-gain.ndim, 0))
     pieces = rope._split_channels(x)
     weights = rope._split_channels(lax.expand_dims(gain, range(4 - gain.ndim)))
-    each_channel_once = pieces[::2] if rope.interleaved else pieces
-    squares = sum(jnp.square(piece).sum(over, keepdims=True) for piece in each_channel_once)
-    scale = lax.rsqrt(squares / gain.size + epsilon)
+    scale = _inverse_rms(epsilon, x, gain.ndim)
     return rope._rotate_and_join(
         [p * scale * w for p, w in zip(pieces, weights, strict=True)], cos, sin, x.dtype
     )
@@ -48,9 +49,8 @@ def _normed_and_rotated(
 
 @functools.partial(jax.checkpoint, static_argnums=0)
 def _normed(epsilon: float, x: Heads, gain: Float[Array, "*heads dim"]) -> Heads:
-    wide = x.astype(jnp.float32)
-    scale = lax.rsqrt(jnp.square(wide).mean(range(-gain.ndim, 0), keepdims=True) + epsilon)
-    return (wide * scale * lax.expand_dims(gain, range(4 - gain.ndim)).astype(jnp.float32)).astype(x.dtype)
+    normed = x.astype(jnp.float32) * _inverse_rms(epsilon, x, gain.ndim)
+    return (normed * lax.expand_dims(gain, range(4 - gain.ndim)).astype(jnp.float32)).astype(x.dtype)
 
 
 @checks.usual_modes()
@@ -142,12 +142,15 @@ class AttentionLayer(TorchModule):
 
     def _rotated_qkv(self, x: Activations, angles: Angles) -> tuple[Queries, Keys, Keys]:
         q, k, v = self._qkv(x)
+        return *self._rotated(q, k, angles), v
+
+    def _rotated(self, q: Queries, k: Keys, angles: Angles) -> tuple[Queries, Keys]:
         cos, sin = jnp.cos(angles), jnp.sin(angles)
         q, k = (
             _normed_and_rotated(self.rope, self._NORM_EPSILON, array, self.weight(gain), cos, sin)
             for array, gain in ((q, "q_gain"), (k, "k_gain"))
         )
-        return q, k, v
+        return q, k
 
     def _output(self, attended: Queries, x: Activations) -> Activations:
         return self.linear("out", attended, out_sharding=explicit_sharding(x))

@@ -4,16 +4,33 @@ from typing import Any, ClassVar
 
 import jax.numpy as jnp
 from flax import nnx
+from jax import lax
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
 from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.nn.layer import DEFAULT_INIT, Activations, AttentionLayer, Positions
 from rtcwm_jax.nn.rope import Rope, checked_start
+from rtcwm_jax.sharding.placement import explicit_sharding
 from rtcwm_jax.streaming.budget import Budget
 from rtcwm_jax.streaming.rolling_cache import RollingCache, Sees
+
+
+class HeadsLinear(nnx.LinearGeneral):
+    """A linear into [heads, head_dim] whose bias cuBLAS can add.
+
+    XLA folds a bias into a matmul only if it has one axis. Otherwise it writes a copy of it for every row.
+    """
+
+    def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
+        if explicit_sharding(inputs) or explicit_sharding(self.kernel[...]):
+            return super().__call__(inputs, out_sharding=out_sharding)
+        x, kernel, bias = self.promote_dtype((inputs, self.kernel[...], self.bias[...]), dtype=self.dtype)
+        y = jnp.dot(x, kernel.reshape(len(kernel), -1), precision=self.precision)
+        return (y + lax.expand_dims(bias.ravel(), range(x.ndim - 1))).reshape(*x.shape[:-1], *bias.shape)
 
 
 class WanAttention(AttentionLayer):
@@ -77,7 +94,7 @@ class WanAttention(AttentionLayer):
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "kernel_init": kernel_init}
         common["precision"] = precision
         per_row = (heads, head_dim)
-        self.q, self.k, self.v = (nnx.LinearGeneral(features, per_row, **common, rngs=rngs) for _ in "qkv")
+        self.q, self.k, self.v = (HeadsLinear(features, per_row, **common, rngs=rngs) for _ in "qkv")
         self.q_gain = nnx.Param(jnp.ones(per_row, param_dtype))
         self.k_gain = nnx.Param(jnp.ones(per_row, param_dtype))
         self.out = nnx.LinearGeneral(per_row, features, axis=(-2, -1), **common, rngs=rngs)
@@ -112,7 +129,9 @@ class WanAttention(AttentionLayer):
                 f"rows, got shape {x.shape}"
             )
         start = cache.frames if start is None else checked_start(start, len(x))
-        q, k, v = self._rotated_qkv(x, self.rope._angles(positions) + self.rope._time_angles(start))
+        # XLA joins small matmuls that share an operand. It would copy the kernels in, and v back out.
+        q, k, v = map(self.linear, "qkv", lax.optimization_barrier((x, x, x)))
+        q, k = self._rotated(q, k, self.rope._angles(positions) + self.rope._time_angles(start))
         return self._output(cache.attend(q, k, v, sees=sees, budget=budget, **self._options), x), (k, v)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:

@@ -67,10 +67,11 @@ def test_a_span_of_the_stream_is_the_masked_forward_on_the_history_that_it_keeps
 
 def test_a_stored_stream_slides_with_the_same_bits_and_nothing_recompiles(h3):
     stream = rollout(h3, start(h3), range(3))[1]
-    programs = rj.models.H3._generate._cache_size()
     restored = serialization.from_bytes(start(h3, proxy_size=PROXY_SIZE), serialization.to_bytes(stream))
-    np.testing.assert_array_equal(*(rollout(h3, x, range(3, CHUNKS))[0] for x in (restored, stream)))
-    assert rj.models.H3._generate._cache_size() == programs
+    with jax.no_tracing():
+        stream = rollout(h3, stream, range(3, 6))[1]
+    wanted = rollout(h3, stream, range(6, CHUNKS))[0]
+    np.testing.assert_array_equal(rollout(h3, restored, range(3, CHUNKS))[0][3:], wanted)
 
 
 @pytest.mark.slow

@@ -52,9 +52,8 @@ def test_a_stream_past_its_window_is_the_teacher_forced_forward(wan):
 def test_generate_consumes_its_stream_and_compiles_once(wan):
     first, text = start(wan), jnp.asarray(TEXT)
     stream = rollout(wan, first, NOISE[:1])[1]
-    programs = rj.models.Wan._generate._cache_size()
-    rollout(wan, stream, NOISE)
-    assert rj.models.Wan._generate._cache_size() == programs
+    with jax.no_tracing():
+        rollout(wan, stream, NOISE)
     assert all(x.is_deleted() for x in jax.tree.leaves(first)) and not text.is_deleted()
     with pytest.raises(ValueError, match="consumed by an earlier call"):
         rollout(wan, first, NOISE)
