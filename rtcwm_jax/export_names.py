@@ -129,6 +129,13 @@ def _register(cls: Any) -> None:
         register(cls, serialized_name=name, serialize_auxdata=_serialize, deserialize_auxdata=_deserialize)
 
 
+def register_later(stored: dict[Any, str]) -> None:
+    """Adds classes whose modules import Flax, and so are imported only when they are needed."""
+    STORED.update(stored)
+    for cls in stored:
+        _register(cls)
+
+
 def register_all() -> None:
     for cls in filter(jax.tree_util.is_tree_node, STORED):
         _register(cls)

@@ -8,6 +8,7 @@ import jax
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.operands import Keys
+from rtcwm_jax import export_names
 from rtcwm_jax.models.inputs import Latents
 from rtcwm_jax.streaming.base import Cache
 from rtcwm_jax.streaming.kv_cache import KVCache
@@ -124,7 +125,17 @@ class H3Stream(Stream):
         return self.caches[0].chunk if self.caches else 0
 
     def _sizes(self) -> dict[str, int | str]:
-        return {"height": self.size[0], "width": self.size[1]}
+        proxy_size = "left out of start" if self.proxy is None else str(self.proxy.shape[3:])
+        return {"height": self.size[0], "width": self.size[1], "proxy_size": proxy_size}
 
     def __repr__(self) -> str:
         return f"H3Stream({len(self.caches)} x {self.caches[0]})" if self.caches else "H3Stream(no chunk yet)"
+
+
+export_names.register_later(
+    {
+        H3Conditions: "H3Conditions text text_tags text_rows picture audio",
+        H3Stream: "H3Stream caches conditions proxy proxy_chunks size",
+        WanStream: "WanStream caches text latents",
+    }
+)

@@ -15,6 +15,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Float32, Float64, Int32, Real
 
 from rtcwm_jax import checks
+from rtcwm_jax.sharding.placement import sharded_like
 from rtcwm_jax.span.positions import checked_grid, frame_cells
 
 _FULL_CIRCLE = 2**32  # A phase is a uint32, so that overflow reduces it modulo 2 pi exactly.
@@ -176,6 +177,7 @@ class Rope:
             rotated = [first * cos.repeat(2, -1) + second * lax.collapse(jnp.stack([-sin, sin], -1), 3)]
         else:
             rotated = [first * cos - second * sin, second * cos + first * sin]
+        rest = sharded_like(rest, rotated[0])  # Angles that are split by sample split the rotated channels.
         return jnp.concatenate([piece.astype(dtype) for piece in (*rotated, rest)], axis=-1)
 
     def __repr__(self) -> str:

@@ -39,6 +39,11 @@ def with_auto_axes(
 ) -> Any:
     """Returns `function(*arguments)`, sharded as activations and caches are if `placed`, else replicated."""
     if sharding is None:
+        if any(any(jax.typeof(x).sharding.spec) for x in jax.tree.leaves(arguments)):
+            raise ValueError(
+                "the model's weights or arguments are split over devices. Build it with "
+                "sharding=NamedSharding(mesh, P(batch, rows, heads)) to say how to split the work"
+            )
         return function(*arguments)
     mesh = mesh_in_use(sharding)
     if mesh.explicit_axes:

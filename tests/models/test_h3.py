@@ -143,6 +143,12 @@ def forward(h3, latents=X, **options):
         (lambda h3: forward(h3, audio=np.ones((1, 5, 6))), "audio_channels=5, stereo=2"),
         (lambda h3: forward(h3, text_tags=[2] * 5), "1 for text and 0 for vision tokens"),
         (lambda h3: forward(h3, text_rows=6), "text_rows must be between 0 and 5"),
+        (
+            lambda h3: serialization.from_bytes(
+                start(h3), serialization.to_bytes(start(h3, proxy_size=PROXY_SIZE))
+            ),
+            "proxy_size=left out of start",
+        ),
         (lambda h3: h3.denoise(start(h3), X, 1), "chunk 0 has no proxy yet"),
         (lambda h3: h3.generate(start(h3, proxy_size=PROXY_SIZE), NOISE[0], X), "height=2, width=2"),
     ],

@@ -7,6 +7,7 @@ import pytest
 from flax import nnx, serialization
 
 import rtcwm_jax as rj
+from rtcwm_jax.models.wan_block import modulated
 from tests.helpers.toy_models import CHANNELS, TEXT_FEATURES, assert_same, normal, toy_wan
 
 SIZE, ROWS, WINDOW, SINK, FRAMES = (2, 4), 2, 5, 1, 2
@@ -81,12 +82,18 @@ def test_a_stored_stream_goes_on_with_the_same_bits(wan):
         serialization.from_state_dict(start(wan), state | {"version": 99})
 
 
+def test_an_export_takes_a_stream(wan):
+    stream = jax.eval_shape(start, wan)
+    stored = jax.export.export(jax.jit(lambda stream: stream))(stream).serialize()
+    assert jax.export.deserialize(stored).out_tree == jax.tree.structure(stream)
+
+
 @pytest.mark.parametrize(
     ("keep_sink", "chunks"),
     [(False, 4), (False, 1), (False, 0), *(pytest.param(True, n, marks=pytest.mark.slow) for n in (4, 1))],
 )
-def test_a_new_prompt_runs_the_last_frames_again_unmasked(keep_sink, chunks):
-    wan, frames = toy_wan(), chunks * FRAMES
+def test_a_new_prompt_runs_the_last_frames_again_unmasked(wan, keep_sink, chunks):
+    frames = chunks * FRAMES
     past, stream = normal(2, 2, CHANNELS, frames, *SIZE), start(wan)
     for first in range(0, frames, FRAMES):
         stream = wan.push(stream, past[:, :, first : first + FRAMES])
@@ -114,6 +121,15 @@ def test_a_key_gives_normal_noise_and_samples_can_wait(wan):
     assert stream.frames.tolist() == [FRAMES, 0] and not stream.latents[1].any()
 
 
+def test_the_modulation_s_own_derivative_is_that_of_its_formula():
+    def formula(x, shift, scale):
+        normed = (x - x.mean(-1, keepdims=True)) / jnp.sqrt(x.var(-1, keepdims=True) + 1e-6)
+        return normed * (1 + scale.repeat(3, 1)) + shift.repeat(3, 1)
+
+    primals, tangents = ((normal(n, 2, 6, 8) + 1, *normal(n + 1, 2, 1, 2, 8)) for n in (4, 6))
+    assert_same(*(jax.jit(jax.jvp, static_argnums=0)(f, primals, tangents) for f in (modulated, formula)))
+
+
 class Steered(nnx.Module):
     def __init__(self, block):
         self.block = block
@@ -139,7 +155,7 @@ def test_remat_changes_no_gradient_and_saves_less():
     def loss(wan):
         return jnp.square(wan(NOISE[0, 0], sigma, TEXT, mask)).sum()
 
-    models = toy_wan(), toy_wan(remat=True)
+    models = [toy_wan({"blocks": 1}, remat=remat) for remat in (False, True)]
     plain, remat = (jax.jit(jax.grad(loss))(wan) for wan in models)
     assert_same(remat, plain)
     saved = [jax.eval_shape(lambda wan: jax.vjp(loss, wan)[1], wan) for wan in models]

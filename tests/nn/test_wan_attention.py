@@ -189,6 +189,36 @@ def test_four_devices_roll_out_as_one_does_with_the_cache_split_by_heads(axis_ty
     assert {x.sharding.shard_shape(x.shape)[::2] for x in jax.tree.leaves(cache) if x.ndim == 4} == {(1, 1)}
 
 
+@pytest.mark.parametrize(
+    "axis_type", [AxisType.Explicit, pytest.param(AxisType.Auto, marks=pytest.mark.slow)]
+)
+def test_a_step_takes_an_input_that_is_not_split_with_rows_that_the_devices_do_not_divide(axis_type):
+    x, positions = VIDEO[:6].reshape(2, 3 * ROWS, FEATURES), rj.nn.frame_positions(3, GRID)
+    mesh = jax.make_mesh((2, 4), ("data", "model"), (axis_type,) * 2, devices=jax.devices("cpu"))
+    with jax.set_mesh(mesh):
+        sharding = NamedSharding(mesh, P("data", "model"))
+        layer, cache = new_layer(backend="xla", sharding=sharding), empty(5, 0, batch=2, sharding=sharding)
+        got = jax.jit(rj.nn.WanAttention.step)(layer, x, cache, positions)[0]
+    dense.assert_close(got, [WAN(own, range(3), own, range(3)) for own in x])
+
+
+def test_project_and_output_around_attention_are_the_layer_and_start_moves_a_step():
+    layer = new_layer(backend="xla")
+    layer.add_lora(rank=2, rngs=nnx.Rngs(0))
+    for change in layer.lora["default"].values():
+        change.up.set_value(rows(OTHER[:1]))
+
+    @jax.jit
+    def both(layer, frames):
+        q, k, v = layer.project(rows(frames)[None])
+        q, k = (layer.rope(x, rj.nn.frame_positions(len(frames), GRID), start=1000) for x in (q, k))
+        return (layer.output(rj.attention(q, k, v, backend="xla")), (k, v)), step(
+            empty(4, 0), frames, layer, start=1000
+        )
+
+    jax.tree.map(dense.assert_close, *both(layer, VIDEO[:3]))
+
+
 def test_kernel_init_reaches_every_projection_of_both_layers():
     options = {"kernel_init": nnx.initializers.constant(3), "rngs": nnx.Rngs(0)}
     wan, span = rj.nn.WanAttention(4, 1, **options), rj.nn.SpanAttention(4, 1, 4, **options)

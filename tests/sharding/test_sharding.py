@@ -94,6 +94,14 @@ def test_heads_that_do_not_divide_keep_their_own_masks(heads, kv_heads, spec):
     assert {name for name, size in collectives(compiled) if size > mask.keep.size} == {"all-to-all"}
 
 
+@pytest.mark.parametrize("types", [EXPLICIT, slow(AUTO)])
+def test_rows_that_do_not_divide_are_padded_where_no_mask_sees_it(types):
+    inputs = random_inputs(13, 18, batch=2, heads=4, dim=8, dtype=np.float32)
+    mask, sharding = rj.masks.causal(13, kv_rows=18), on("a", ("b", "c"), types=types)
+    results = both_passes(*inputs, mask, backend="xla", sharding=sharding)
+    assert_accurate(results, *inputs, np.asarray(mask.to_dense()))
+
+
 @pytest.mark.slow
 def test_a_rule_for_each_head_and_documents_for_each_sample_are_split_with_them():
     sharding, inputs = on("a", "c", "b", types=EXPLICIT), inputs_of(heads=6)
