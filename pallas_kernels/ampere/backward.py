@@ -5,7 +5,6 @@ By default that kernel also adds up dq with atomics. A reproducible backward has
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -64,8 +63,7 @@ def backward(
     q, scale = operands.q, operands.scale
     batch, rows, heads, dim = q.shape
     tiling = backward_dkv.choose_tiling(chip, sparse_blocks)
-    # The reduction that gives delta is slow if XLA fuses it into a transpose.
-    lse, delta = lax.optimization_barrier(lse_and_delta(residuals, cotangents))
+    lse, delta = lse_and_delta(residuals, cotangents)
     minus_lse, minus_delta = backward_stats(lse, delta, BLOCK_Q)
     gain = backward_dkv.log2_gain(q.dtype)
     stats = jnp.concatenate(

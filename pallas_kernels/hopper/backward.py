@@ -2,7 +2,6 @@
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from pallas_kernels.gpu.row_stats import backward_stats
 from pallas_kernels.gpu.tile_lists import KernelTables
@@ -22,8 +21,7 @@ def backward(
     cotangents: Outputs,
 ) -> Gradients:
     q, scale = operands.q, operands.scale
-    # The barrier stops XLA from fusing delta's sum with the transpose: 2.7 ms, not 0.4, at 36,215 x 56.
-    lse, delta = lax.optimization_barrier(lse_and_delta(residuals, cotangents))
+    lse, delta = lse_and_delta(residuals, cotangents)
     stats = [x.reshape(*x.shape[:2], -1, tiling.block_q) for x in backward_stats(lse, delta, tiling.block_q)]
     queries, dout = (TmaSource.of([x], [operands.q_rows], tiling.block_q) for x in (q, cotangents.out))
     dq_accum = jax.new_ref(dq_accumulator.zeros(q, tiling.block_q)) if tiling.fuses_dq else None

@@ -237,31 +237,28 @@ def dk_and_dv(
     group_size = q.shape[2] // kv_heads
     query_bytes = (2 + 2 + 4) * dim  # A step moves Q and dO in 16 bits, and dQ in 32.
     dkv_bytes = (4 + 4) * k.size  # Partial sums of dK and dV are float32.
-    head_sets = gqa_head_sets(group_size, tile_map, tiling.block_q * query_bytes, dkv_bytes)
-    heads_per_set = group_size // head_sets
-    scheduler = TileScheduler.of(
-        sms,
-        batch,
-        kv_heads * head_sets,
-        tile_map.mask_index.shape[2],
-        heads_per_set * q.shape[1] * query_bytes,
-    )
-    scheduler = scheduler.with_balanced_tail().with_splits_if_few(
-        heads_per_set * inputs.stats.shape[2], _SPLIT_COST
-    )
-    is_unsplit = head_sets == scheduler.splits == 1
-    partial_sums = jax.ShapeDtypeStruct(
-        (scheduler.splits, batch, scheduler.blocks * tiling.block_kv, scheduler.heads, dim), jnp.float32
-    )
 
     def consume(warpgroup: Index, work: KvWorkTile, count: Index, *outputs: Ref) -> Index:
         return _DkvConsumer(warpgroup, work, tiling, soft_cap, dq_accum).run(count, *outputs)
 
-    def combine(partial_sums: Array) -> Keys:
-        by_split = partial_sums[:, :, :rows].reshape(scheduler.splits, batch, rows, kv_heads, head_sets, dim)
-        return by_split.sum((0, 4)).astype(k.dtype)
+    def launch(head_sets: int) -> tuple[Keys, ...]:
+        heads_per_set, blocks = group_size // head_sets, tile_map.mask_index.shape[2]
+        streamed_bytes = heads_per_set * q.shape[1] * query_bytes
+        scheduler = TileScheduler.of(
+            sms, batch, kv_heads * head_sets, blocks, streamed_bytes
+        ).with_balanced_tail()
+        scheduler = scheduler.with_splits_if_few(heads_per_set * inputs.stats.shape[2], _SPLIT_COST)
+        name = "attention_backward" if tiling.fuses_dq else "attention_backward_kv"
+        run = functools.partial(kv_stationary.launch, name, consume, inputs, tiling, scheduler)
+        if head_sets == scheduler.splits == 1:
+            return tuple(run((jax.ShapeDtypeStruct(k.shape, k.dtype),) * 2))
+        shape = scheduler.splits, batch, blocks * tiling.block_kv, scheduler.heads, dim
+        return tuple(
+            x[:, :, :rows].reshape(-1, batch, rows, kv_heads, head_sets, dim).sum((0, 4)).astype(k.dtype)
+            for x in run((jax.ShapeDtypeStruct(shape, jnp.float32),) * 2)
+        )
 
-    name = "attention_backward" if tiling.fuses_dq else "attention_backward_kv"
-    outputs = (jax.ShapeDtypeStruct(k.shape, k.dtype) if is_unsplit else partial_sums,) * 2
-    gradients = kv_stationary.launch(name, consume, inputs, tiling, scheduler, outputs)
-    return gradients if is_unsplit else tuple(map(combine, gradients))
+    head_sets, pay = gqa_head_sets(group_size, tile_map, tiling.block_q * query_bytes, dkv_bytes)
+    if isinstance(pay, jax.Array):
+        return lax.cond(pay, lambda: launch(head_sets), lambda: launch(1))
+    return launch(head_sets if pay else 1)

@@ -42,13 +42,11 @@ def zeros(q: Queries, block_q: int) -> DqAccum:
 
 def _postprocess_tile(block_q: int, inputs: tuple[Ref, Ref], dq: Ref, smem: Ref) -> None:
     dq_accum, scale = inputs
-    _, heads, q_tiles, _, _, queries = dq_accum.shape
-    half, cta = lax.axis_index("warpgroup"), lax.axis_index("cta")
-    sample, q_tile, head = (
-        lax.div(cta, heads * q_tiles),
-        lax.rem(lax.div(cta, heads), q_tiles),
-        lax.rem(cta, heads),
-    )
+    batch, heads, q_tiles, _, _, queries = dq_accum.shape
+    # It goes backwards, since the sums that were added to last are still in L2.
+    half, cta = lax.axis_index("warpgroup"), batch * heads * q_tiles - 1 - lax.axis_index("cta")
+    sample, head = lax.div(cta, heads * q_tiles), lax.rem(cta, heads)
+    q_tile = lax.rem(lax.div(cta, heads), q_tiles)
     slab, query_half = half_position(half, dq.shape[3])
     staging = smem.at[half]
     summed = fragments.load(dq_accum.at[sample, head, q_tile, half], from_earlier_kernel=True)
@@ -67,10 +65,7 @@ def postprocess(dq_accum: DqAccum, scale: Float32[Array, " batch"], like: Querie
         functools.partial(_postprocess_tile, block_q),
         ctas=batch * heads * q_tiles,
         warpgroups=_HALVES,
-        inputs=(
-            jax.new_ref(dq_accum),
-            scale,
-        ),
+        inputs=(jax.new_ref(dq_accum), scale),
         outputs=(jax.ShapeDtypeStruct(like.shape, like.dtype),),
         smem=smem_tiles(_HALVES, rows=queries, columns=SLAB, dtype=like.dtype),
     )

@@ -65,7 +65,7 @@ def _launch(
         def epilogue() -> None:
             if not scheduler.num_split_blocks:
                 return _store_outputs(mainloop, state.softmax, state.o, *outputs)
-            is_complete, softmax, o = split_kv.combine(consumer, state.softmax, state.o, *workspace)
+            is_complete, softmax, o = split_kv.combine(consumer, rows, state.softmax, state.o, *workspace)
             return pl.when(is_complete)(lambda: _store_outputs(mainloop, softmax, o, *outputs))
 
         if not freezes_max:

@@ -12,7 +12,9 @@ from jaxtyping import Array, Bool
 
 from pallas_kernels.gpu import ptx
 from pallas_kernels.gpu.ptx import Accumulator, Ref
+from pallas_kernels.hopper.tiling import WGMMA_M
 from pallas_kernels.private_jax import interpreting
+from pallas_kernels.tables import count_tiles
 
 _STRIDE = 128 * 16  # A warpgroup moves this many bytes at once, four registers from each thread.
 
@@ -26,13 +28,21 @@ def _locate(tile: str, thread: str) -> list[str]:
     return [".reg .b64 own", f"mad.wide.u32 own, {thread}, 16, {tile}"]
 
 
-def store(target: Ref, values: Accumulator) -> None:
+def _in_warps_with(rows: int, thread: str, lines: list[str]) -> list[str]:
+    """Runs `lines` only in the warps that hold any of the first `rows` rows, which is 16 for each."""
+    if rows >= WGMMA_M:
+        return lines
+    threads = 32 * count_tiles(rows, 16)
+    return [".reg .pred real", f"setp.lt.u32 real, {thread}, {threads}", *(f"@real {line}" for line in lines)]
+
+
+def store(target: Ref, values: Accumulator, rows: int = WGMMA_M) -> None:
+    """Stores at least the first `rows` rows."""
     if interpreting():
         target[...] = values
         return
-    lines = _locate("$0", "$1") + [
-        f"st.global.v4.f32 {address}, {four}" for address, four in _vectors(2, values.shape[1] // 2)
-    ]
+    stores = [f"st.global.v4.f32 {address}, {four}" for address, four in _vectors(2, values.shape[1] // 2)]
+    lines = _locate("$0", "$1") + _in_warps_with(rows, "$1", stores)
 
     def emit(target: Any, values: Any) -> None:
         ptx.assemble(lines, [ptx.address(target), ptx.thread(), *ptx.registers(values)])
@@ -62,14 +72,15 @@ def atomic_add(target: Ref, values: Accumulator, enabled: Bool[Array, ""]) -> No
     ptx.inlined(emit, target, enabled.astype(jnp.int32), values)
 
 
-def load(source: Ref, *, from_earlier_kernel: bool) -> Accumulator:
+def load(source: Ref, *, from_earlier_kernel: bool, rows: int = WGMMA_M) -> Accumulator:
+    """Loads at least the first `rows` rows. Those that it leaves out are zeros."""
     if interpreting():
         return source[...]
     count = source.shape[1] // 2
     instruction = "ld.global.nc.L1::no_allocate" if from_earlier_kernel else "ld.relaxed.gpu.global"
-    lines = _locate(f"${count}", f"${count + 1}") + [
-        f"{instruction}.v4.f32 {four}, {address}" for address, four in _vectors(0, count)
-    ]
+    loads = [f"{instruction}.v4.f32 {four}, {address}" for address, four in _vectors(0, count)]
+    zeros = [f"mov.b32 ${index}, 0" for index in range(count)] if rows < WGMMA_M else []
+    lines = _locate(f"${count}", f"${count + 1}") + zeros + _in_warps_with(rows, f"${count + 1}", loads)
     return ptx.inlined(
         lambda source: ptx.as_accumulator(
             ptx.assemble(lines, [ptx.address(source), ptx.thread()], "f" * count)

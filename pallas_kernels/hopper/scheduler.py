@@ -10,7 +10,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jaxtyping import Array, Bool
 
+from pallas_kernels.bits import namespace
 from pallas_kernels.operands import Index
 from pallas_kernels.tables import EMPTY, TileMap, count_tiles
 
@@ -142,22 +144,27 @@ class TileScheduler:
         return first, end, splits
 
 
-def gqa_head_sets(group_size: int, tile_map: TileMap, step_bytes: int, partial_sum_bytes: int) -> int:
-    """Says into how many sets the backward divides the query heads of one kv head. Each gets its work tiles.
+def gqa_head_sets(
+    group_size: int, tile_map: TileMap, step_bytes: int, partial_sum_bytes: int
+) -> tuple[int, bool | Bool[Array, ""]]:
+    """Says into how many sets the backward may divide the query heads of one kv head, and whether it should.
 
     CTAs with uneven lists drift apart from one query head to the next, and then share their loads only if all
-    those heads fit in L2. On an H100, sets that fit make causal attention 1.1 to 1.45 times as fast. There is
-    one set if the lists are even (their mean is 75% of the longest), if all heads fit anyway, or if the table
-    is traced and so does not show its lengths. Each set needs `partial_sum_bytes` for its own dk and dv.
+    those heads fit in L2. On an H100, sets that fit make causal attention 1.1 to 1.45 times as fast. They do
+    not pay if the lists are even (their mean is 75% of the longest). Each set has its own work tiles, and
+    needs `partial_sum_bytes` for its own dk and dv. A traced table does not show its lengths, so its sets are
+    sized for the longest list there could be, and are used if it has one of half that length.
     """
-    if not isinstance(tile_map.mask_index, np.ndarray):
-        return 1
-    steps = (tile_map.mask_index != EMPTY).sum(3)
-    longest = int(steps.max())
-    if steps.sum() >= 0.75 * longest * np.count_nonzero(steps):
-        return 1
-    sets = group_size // _largest_divisor(group_size, _L2_BUDGET // (longest * step_bytes))
-    return sets if sets * partial_sum_bytes <= _MAX_HEAD_SET_BYTES else 1
+    xp = namespace(tile_map.mask_index)
+    if xp is not np and tile_map.mask_index.shape[1] > 1:  # It is a selection, whose lists are short.
+        return 1, False
+    steps = (tile_map.mask_index != EMPTY).sum(3, dtype=xp.int32).astype(xp.float32)
+    longest = steps.max()
+    planned = max(int(longest), 1) if xp is np else tile_map.mask_index.shape[3]
+    sets = group_size // _largest_divisor(group_size, _L2_BUDGET // (planned * step_bytes))
+    if sets == 1 or sets * partial_sum_bytes > _MAX_HEAD_SET_BYTES:
+        return 1, False
+    return sets, (steps.sum() < 0.75 * longest * (steps > 0).sum(dtype=xp.float32)) & (2 * longest >= planned)
 
 
 def _largest_divisor(number: int, limit: int) -> int:

@@ -5,6 +5,8 @@ that finishes last combines them all. It adds them in split order, so the result
 finishes last.
 """
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -20,6 +22,8 @@ from pallas_kernels.hopper.softmax import Softmax, scale_rows
 from pallas_kernels.hopper.tiling import WGMMA_M, QStationaryTiling
 from pallas_kernels.operands import Index
 
+_Partial = tuple[Softmax, Accumulator]  # These are the softmax and O over some of the keys.
+
 
 def workspace_types(
     scheduler: TileScheduler, tiling: QStationaryTiling, dim: int
@@ -30,12 +34,19 @@ def workspace_types(
     return tuple(jax.ShapeDtypeStruct(shape, jnp.float32) for shape in shapes)
 
 
+def _add(first: _Partial, second: _Partial) -> _Partial:
+    softmax, rescale = first[0].with_max(second[0].row_max)
+    other, other_rescale = second[0].with_max(softmax.row_max)
+    o = scale_rows(first[1], rescale) + scale_rows(second[1], other_rescale)
+    return softmax._replace(row_sum=softmax.row_sum + other.row_sum), o
+
+
 def combine(
-    consumer: Consumer, softmax: Softmax, o: Accumulator, *refs: Ref
+    consumer: Consumer, rows: int, softmax: Softmax, o: Accumulator, *refs: Ref
 ) -> tuple[Bool[Array, ""], Softmax, Accumulator]:
     """Returns whether this warpgroup now has its rows' softmax and O over all the keys, and then those two.
 
-    `refs` are the workspace's arrays, and the counters of the splits that have finished.
+    `rows` is q's length. `refs` are the workspace's arrays, and the counters of the finished splits.
     """
     *workspace, finished = refs
     work = consumer.work
@@ -44,29 +55,32 @@ def combine(
     def arrays_of(split: Index | int) -> list[Ref]:
         return [array.at[work.workspace_index, consumer.warpgroup, split] for array in workspace]
 
-    def load(split: Index | int) -> tuple[Softmax, Accumulator]:
+    def load(split: Index | int) -> _Partial:
         row_max, row_sum, o = arrays_of(split)
         softmax = Softmax(
             plgpu.load(row_max, layout=PER_ROW, optimized=False),
             plgpu.load(row_sum, layout=ACCUMULATOR, optimized=False),
         )
-        return softmax, fragments.load(o, from_earlier_kernel=False)
+        return softmax, fragments.load(o, from_earlier_kernel=False, rows=rows)
 
-    def add(split: Index, so_far: tuple[Softmax, Accumulator]) -> tuple[Softmax, Accumulator]:
-        other, other_o = load(split)
-        softmax, rescale = so_far[0].with_max(other.row_max)
-        other, other_rescale = other.with_max(softmax.row_max)
-        o = scale_rows(so_far[1], rescale) + scale_rows(other_o, other_rescale)
-        return softmax._replace(row_sum=softmax.row_sum + other.row_sum), o
+    def add_all() -> _Partial:
+        # The loop starts from split 0's values. Starting from zeros costs the mainloop uniform registers.
+        so_far, done = load(0), 1
+        if rows <= WGMMA_M:  # Few queries have many splits, so two are read at once, to halve the waiting.
+            pairs = lax.div(splits - 1, 2)
+            so_far = lax.fori_loop(
+                0, pairs, lambda i, x: functools.reduce(_add, [load(2 * i + 1), load(2 * i + 2)], x), so_far
+            )
+            done += 2 * pairs
+        return lax.fori_loop(done, splits, lambda split, x: _add(x, load(split)), so_far)
 
     def store_and_combine() -> tuple[Bool[Array, ""], Softmax, Accumulator]:
         row_max, row_sum, stored_o = arrays_of(work.split)
         row_max[...], row_sum[...] = softmax
-        fragments.store(stored_o, o)
+        fragments.store(stored_o, o, rows)
         counter = work.workspace_index * workspace[0].shape[1] + consumer.warpgroup
         is_last = ptx.atomic_increment(finished, counter, consumer.broadcast, acq_rel=True) == splits - 1
-        # The loop starts from split 0's values. Starting from zeros costs the mainloop uniform registers.
-        combined = lax.cond(is_last, lambda: lax.fori_loop(1, splits, add, load(0)), lambda: (softmax, o))
+        combined = lax.cond(is_last, add_all, lambda: (softmax, o))
         return is_last, combined[0], combined[1]
 
     return lax.cond(splits > 1, store_and_combine, lambda: (jnp.bool(True), softmax, o))

@@ -74,6 +74,14 @@ def test_gqa_head_sets_take_a_gib_at_most(compile_cleanly, batch, sums_gib):
     assert sums_gib < taken < sums_gib + 0.8 * batch
 
 
+def test_a_traced_mask_chooses_its_head_sets_without_copying_dq(compile_cleanly):
+    def attend(q, kv, ids):
+        return both_passes(q, kv, kv, q, rj.masks.documents(segment_ids=ids), is_causal=True)
+
+    q, kv, ids = shaped(1, 16384, 32, 128), shaped(1, 16384, 4, 128), np.zeros((1, 16384), np.int32)
+    assert 0.75 < compile_cleanly(attend, q, kv, ids, kernels=4, spilled_bytes=32) < 1.1
+
+
 @pytest.mark.parametrize(("q_rows", "kv_rows"), [(16000, 77), (512, 512)])
 def test_few_keys(compile_cleanly, q_rows, kv_rows):
     q, kv = shaped(2, q_rows, 16, 128), shaped(2, kv_rows, 16, 128)

@@ -1,10 +1,14 @@
 """The hard cases on an H100, with the tile scheduler set up to reach each path of the Hopper kernels."""
 
+import jax
 import numpy as np
 import pytest
 
 import rtcwm_jax as rj
+from rtcwm_jax.reference.visibility import full_visibility
 from tests.helpers import cases, hard_cases
+from tests.helpers.attention import both_passes
+from tests.helpers.real_size import assert_right, random_arrays
 
 pytestmark = pytest.mark.accelerator("hopper")
 
@@ -46,6 +50,22 @@ def test_each_length_of_step_for_few_keys(keys):
 def test_gqa_head_sets_unsplit_and_split(reproducible, sms, hopper_with):
     backend = hopper_with(sms=sms)
     hard_cases.causal_rows_in_heads_that_overfill_l2().check(backend, reproducible=reproducible)
+
+
+@pytest.mark.parametrize("documents", [1, 16])
+def test_a_traced_mask_is_right_with_and_without_head_sets(documents):
+    ids = np.arange(4096, dtype=np.int32)[None] * documents // 4096
+    q, k, v, dout = random_arrays((1, 4096, 8, 128))
+    inputs = q, k[:, :, :1], v[:, :, :1], dout
+
+    @jax.jit
+    def run(inputs, ids):
+        return both_passes(*inputs, rj.masks.documents(segment_ids=ids), is_causal=True, backend="hopper")
+
+    def rule(query, key):
+        return (key <= query) & (key * documents // 4096 == query * documents // 4096)
+
+    assert_right(run(inputs, ids), inputs, full_visibility(4096, 4096, rule))
 
 
 @pytest.mark.parametrize("make", [hard_cases.logits_that_fall, hard_cases.few_queries_with_few_real_keys])

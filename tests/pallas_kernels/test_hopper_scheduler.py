@@ -1,5 +1,6 @@
 """The order in which the Hopper kernels' tile scheduler hands out work tiles."""
 
+import dataclasses
 import heapq
 import itertools
 
@@ -51,6 +52,7 @@ def test_causal_blocks_in_few_heads_keep_the_sms_busy_to_the_end(shape):
     ],
 )
 def test_only_long_uneven_lists_split_the_query_heads(mask, splits):
-    assert (
-        gqa_head_sets(8, tile_map(mask, 80, 128).transposed(), 80 * 1024, partial_sum_bytes=1 << 20) == splits
-    )
+    table = tile_map(mask, 80, 128).transposed()
+    for mask_index in (table.mask_index, jnp.asarray(table.mask_index)):  # The second is as if traced.
+        sets, pay = gqa_head_sets(8, dataclasses.replace(table, mask_index=mask_index), 80 * 1024, 1 << 20)
+        assert (sets if pay else 1) == splits
