@@ -17,7 +17,7 @@ from rtcwm_jax.masks.block_causal import BlockCausalMask
 from rtcwm_jax.masks.block_selection import BlockSelection
 from rtcwm_jax.masks.combination import Combination
 from rtcwm_jax.masks.df_mask import DenseDF, PaddedSpanMask, Span, StaticSpanMask
-from rtcwm_jax.masks.documents import PaddedDocuments, SegmentDocuments, StaticDocuments
+from rtcwm_jax.masks.documents import PaddedDocuments, SegmentDocuments, SegmentIds, StaticDocuments
 from rtcwm_jax.masks.from_function import RuleMask, StaticRuleMask
 from rtcwm_jax.masks.run_mask import PaddedRunMask, StaticRunMask
 from rtcwm_jax.masks.selection_within import SelectionWithin
@@ -53,6 +53,7 @@ STORED: dict[Any, str] = {
     RollingCache: "RollingCache sink_k sink_v _recent",
     RuleMask: "RuleMask _choice _tables",
     SegmentDocuments: "SegmentDocuments _opens",
+    SegmentIds: "SegmentIds _ids _returns _cost _limit",
     SelectionWithin: "SelectionWithin _operands _sign",
     ShortConditionsMask: f"ShortConditionsMask {_STATIC_SPAN} _proxy_chunks",
     Span: f"Span {_SPAN} first_chunk static_sees_first",

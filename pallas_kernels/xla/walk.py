@@ -58,7 +58,9 @@ class Walk:
                 n for n in range(1, min(max_tiles // self.tiles_at_once, batch) + 1) if batch % n == 0
             )
             self.at_once = (samples, *self.at_once[1:])
-        self.lists = jax.tree.map(jnp.asarray, list_tiles(tiles, self.tiles_at_once))
+        lists = jax.tree.map(jnp.asarray, list_tiles(tiles, self.tiles_at_once))
+        # Without the barrier, XLA would copy a static mask's lists into the loops of every layer.
+        self.lists = lax.optimization_barrier(lists)
         self._grid = (*(n // each for n, each in zip(self.q.shape, self.at_once, strict=False)), q_tiles)
 
     def by_head(self, x: Float[Array, "batch rows heads *dim"], fill: float = 0) -> Array:

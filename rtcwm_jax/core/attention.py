@@ -24,7 +24,7 @@ from rtcwm_jax.sharding.ulysses import sharded_attention
 @functools.partial(jax.jit, static_argnames=("backend", "sharding"))
 def _attend(call: Call, sinks: Sinks | None, backend: str, sharding: NamedSharding | None) -> Any:
     def run(call: Call) -> Outputs:
-        return dispatch(prepare(vary_alike(call)), backend)
+        return shapes.with_query_padding(lambda call: dispatch(prepare(call), backend), vary_alike(call))
 
     attend = functools.partial(shapes.with_any_shapes, run)
     call = refuse_gathers(call, sharding)

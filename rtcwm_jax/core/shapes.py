@@ -10,6 +10,8 @@ from jax.export import is_symbolic_dim
 from pallas_kernels.operands import Outputs
 from rtcwm_jax.backends.interface import Call, Segment
 from rtcwm_jax.checks import sample_by_sample
+from rtcwm_jax.masks.base import layout_of
+from rtcwm_jax.masks.query_padding import split_query_padding
 from rtcwm_jax.masks.run_mask import everything
 
 Attend = Callable[[Call], Outputs]
@@ -50,6 +52,18 @@ def backend_shapes(call: Call) -> Call:
         )
         call, batch = call._replace(segments=tuple(masks)), 1
     return _map_arrays(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:3], dim), x.dtype), call)
+
+
+def with_query_padding(attend: Attend, call: Call) -> Outputs:
+    """Runs `attend`, and clears the padding queries that `split_query_padding` keeps out of the tables."""
+    mask, real = split_query_padding(call.segments[0].mask)
+    if real is None or len(call.segments) > 1:
+        return attend(call)
+    # An invalid sample stays NaN in all its rows.
+    real = real.swapaxes(1, 2) | ~layout_of(mask).valid()[:, None, None]
+    q, segment = jnp.where(real[..., None], call.q, 0), call.segments[0]._replace(mask=mask)
+    out, lse = attend(call._replace(q=q, segments=(segment,)))
+    return Outputs(jnp.where(real[..., None], out, 0), jnp.where(real, lse, -jnp.inf))
 
 
 def with_any_shapes(attend: Attend, call: Call) -> Outputs:

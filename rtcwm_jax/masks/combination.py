@@ -18,10 +18,12 @@ from rtcwm_jax import checks
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.block_selection import pair_mask
 from rtcwm_jax.masks.pictures.outline import Outline, outline_of, with_padding
-from rtcwm_jax.masks.tables.algebra import Inverted, Joined
+from rtcwm_jax.masks.tables.algebra import OPERATORS, Inverted, Joined, Sign
+from rtcwm_jax.masks.tables.blocks import Blocks
 from rtcwm_jax.masks.tables.intervals import Intervals, overlap
 from rtcwm_jax.masks.tables.layout import Diagonal, Layout, RealLengths, unmasked_if_invalid
 from rtcwm_jax.masks.tables.runs import Runs
+from rtcwm_jax.masks.tables.segments import Segments
 
 MAX_OPERANDS = 1024
 MAX_DEPTH = 32
@@ -31,6 +33,30 @@ def _mask_padding(layout: Layout, real: Sequence[Int32[AnyArray, " batch"]], row
     """Returns `layout` with all but the first `real` queries and keys masked."""
     one_run = Runs(real[0][:, None], real[1][:, None], namespace(*real).ones((1, 1, 1), bool), *rows)
     return Joined("&", [layout, one_run])
+
+
+def _merge_blocks(sign: Sign, parts: list[Layout]) -> list[Layout]:
+    """Combines grids of equal blocks directly. Two key paddings would take a bit for every pair."""
+    grids: dict[tuple[int, int], Blocks] = {}
+    for part in parts:
+        if (
+            type(part) is Blocks
+            and (first := grids.setdefault((part.block_q, part.block_kv), part)) is not part
+        ):
+            keep = OPERATORS[sign](first.keep, part.keep)
+            grids[part.block_q, part.block_kv] = dataclasses.replace(first, keep=keep)
+    return [*(part for part in parts if type(part) is not Blocks), *grids.values()]
+
+
+def _merge_intervals(parts: list[Layout]) -> list[Layout]:
+    """Intersects intervals directly, so that causal & documents builds one table and not three."""
+    intervals = [part for part in parts if isinstance(part, Intervals)]
+    others = [part for part in parts if not isinstance(part, Intervals)]
+    for index, part in enumerate(others):
+        if isinstance(part, Segments) and intervals:
+            others[index] = dataclasses.replace(part, outer=overlap([part.outer, *intervals]))
+            return others
+    return [overlap(intervals), *others] if len(intervals) > 1 else parts
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,11 +123,10 @@ class Combination(Mask):
             x._expression(layout_for) if isinstance(x, Combination) else layout_for(x) for x in self._operands
         ]
         if self._sign == "~":
-            return Inverted(parts[0])
-        intervals = [part for part in parts if isinstance(part, Intervals)]
-        # Intervals intersect directly, so causal & documents builds one table and not three.
-        if self._sign == "&" and len(intervals) > 1:
-            parts = [overlap(intervals), *(part for part in parts if not isinstance(part, Intervals))]
+            (part,) = parts
+            return dataclasses.replace(part, keep=~part.keep) if type(part) is Blocks else Inverted(part)
+        parts = _merge_blocks(self._sign, parts)
+        parts = _merge_intervals(parts) if self._sign == "&" else parts
         return parts[0] if len(parts) == 1 else Joined(self._sign, parts)
 
     def _layout(self) -> Layout:

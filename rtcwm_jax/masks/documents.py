@@ -1,22 +1,22 @@
 """`documents`: several sequences packed into one, each of which sees only itself."""
 
 import dataclasses
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jaxtyping import Bool, Int32, Shaped
+from jaxtyping import Array, Bool, Int32, Shaped
 
-from pallas_kernels.bits import AnyArray, namespace
+from pallas_kernels.bits import AnyArray
 from rtcwm_jax import checks
-from rtcwm_jax.masks.base import Mask, brief
+from rtcwm_jax.masks.base import Mask, brief, layout_of
 from rtcwm_jax.masks.pictures.outline import Outline, name_bands
-from rtcwm_jax.masks.run_mask import checked_lengths
+from rtcwm_jax.masks.run_mask import checked_lengths, outline_runs
 from rtcwm_jax.masks.tables.explicit_axes import on_any_mesh, split_of
-from rtcwm_jax.masks.tables.intervals import Edges, Intervals, run_intervals
-from rtcwm_jax.masks.tables.layout import prevent_folding
+from rtcwm_jax.masks.tables.intervals import Intervals, run_intervals
+from rtcwm_jax.masks.tables.segments import Returns, Segments, opens_stretch, own_stretch
+from rtcwm_jax.masks.window import window
 
 
 def _own_document(lengths: Int32[AnyArray, "batch documents"], rows: int) -> Intervals:
@@ -74,6 +74,8 @@ class PaddedDocuments(Mask):
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class SegmentDocuments(Mask):
+    """Concrete ids, none of which comes back."""
+
     _opens: Bool[AnyArray, "batch rows"]  # It is True where a document starts.
 
     @property
@@ -84,14 +86,8 @@ class SegmentDocuments(Mask):
     def _with_batch_axis(self) -> "SegmentDocuments":
         return jax.tree.map(lambda opens: opens.reshape(-1, opens.shape[-1]), self)
 
-    def _edges(self) -> Edges:
-        rows, opens = self.shape[2], prevent_folding(jnp.asarray(self._opens))
-        row, closes = jnp.arange(rows, dtype=jnp.int32)[None], jnp.roll(opens, -1, axis=1)
-        first = lax.cummax(jnp.where(opens, row, 0), axis=1)
-        return first, lax.cummin(jnp.where(closes, row + 1, rows), axis=1, reverse=True)
-
     def _layout(self) -> Intervals:
-        return Intervals(self._edges, *self.shape[2:], is_static=False)
+        return Intervals(lambda: own_stretch(jnp.asarray(self._opens)), *self.shape[2:], is_static=False)
 
     def _outline(self, sample: int, head: int) -> Outline:
         starts = np.flatnonzero(np.asarray(self._opens)[sample])
@@ -101,11 +97,57 @@ class SegmentDocuments(Mask):
         return f"documents(segment_ids of shape {list(np.shape(self._opens))})"
 
 
-def _opens(ids: Shaped[AnyArray, "batch rows"]) -> Bool[AnyArray, "batch rows"]:
-    return namespace(ids).pad(ids[:, 1:] != ids[:, :-1], [(0, 0), (1, 0)], constant_values=True)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class SegmentIds(Mask):
+    """Ids that are traced or come back. The other fields are those of `Returns`."""
+
+    _ids: Int32[AnyArray, "batch rows"]
+    _returns: Int32[AnyArray, "batch ids"]
+    _cost: Int32[AnyArray, "batch 1"]
+    _limit: int | None = dataclasses.field(metadata={"static": True})
+
+    @property
+    def shape(self) -> tuple[int, int, int, int]:
+        batch, rows = (1, *self._ids.shape)[-2:]
+        return batch, 1, rows, rows
+
+    def _with_batch_axis(self) -> "SegmentIds":
+        return jax.tree.map(lambda leaf: leaf.reshape(-1, leaf.shape[-1]), self)
+
+    def _layout(self) -> Segments:
+        ids, returns, cost = map(jnp.asarray, jax.tree.leaves(self))
+        everything = cast(Intervals, layout_of(window(self.shape[2], None, None)))
+        return Segments(ids, Returns(returns, cost, self._limit), everything)
+
+    def _outline(self, sample: int, head: int) -> Outline:
+        ids = np.asarray(self._ids)[sample]
+        starts = np.flatnonzero(opens_stretch(ids[None]))
+        checks.static_int("the stretches of equal segment_ids in a picture", len(starts), 1, checks.MAX_RUNS)
+        lengths, ids = np.diff(starts, append=len(ids)), ids[starts]
+        names = [("id", str(x)) for x in ids]
+        return outline_runs(self, lengths, lengths, ids[:, None] == ids, (names, names))
+
+    def __repr__(self) -> str:
+        return f"documents(segment_ids of shape {list(np.shape(self._ids))})"
 
 
-def _from_segment_ids(segment_ids: Any) -> SegmentDocuments:
+def _of_ids(ids: Shaped[AnyArray, "batch rows"]) -> SegmentIds:
+    if isinstance(ids, np.ndarray) and (ids != ids.astype(np.int32)).any():
+        ids = np.unique(ids, return_inverse=True)[1].reshape(ids.shape)
+    elif not isinstance(ids, np.ndarray) and ids.dtype.itemsize > 4:  # All 64 bits count.
+        ids = jax.vmap(jnp.searchsorted)(jnp.sort(ids), ids)
+    ids = ids.astype(np.int32)
+    return SegmentIds(ids, *Returns.of(ids))
+
+
+@jax.jit
+def _of_traced_ids(ids: Shaped[Array, "batch rows"]) -> SegmentIds:
+    return on_any_mesh(_of_ids, split_of(ids, 0), None, ids)
+
+
+@checks.usual_modes()
+def _from_segment_ids(segment_ids: Any) -> Mask:
     ids = checks.as_array("segment_ids", segment_ids)
     if ids.ndim not in (1, 2) or ids.shape[-1] == 0:
         raise ValueError(f"segment_ids must be [rows] or [batch, rows], and not empty, got shape {ids.shape}")
@@ -113,8 +155,11 @@ def _from_segment_ids(segment_ids: Any) -> SegmentDocuments:
         raise TypeError(f"segment_ids must hold integers, got {ids.dtype}")
     checks.static_int("the rows of segment_ids", ids.shape[-1], 1)
     ids = ids if ids.ndim == 2 else ids[None]
-    opens = on_any_mesh(_opens, split_of(ids, 0), None, ids) if checks.is_traced(ids) else _opens(ids)
-    return SegmentDocuments(opens)
+    if checks.is_traced(ids):
+        return _of_traced_ids(ids)
+    opens = opens_stretch(ids)
+    comes_back = any(len(np.unique(x[first])) < first.sum() for x, first in zip(ids, opens, strict=True))
+    return _of_ids(ids) if comes_back else SegmentDocuments(opens)
 
 
 def documents(lengths: Any = None, *, segment_ids: Any = None, capacity: int | None = None) -> Mask:
@@ -122,8 +167,10 @@ def documents(lengths: Any = None, *, segment_ids: Any = None, capacity: int | N
 
     Args:
         lengths: the rows in each document, [documents] or [batch, documents]. A document may be empty.
-        segment_ids: [rows] or [batch, rows]. Each stretch of equal ids is a document, and there is no
-            padding. They may be traced, and new values do not recompile.
+        segment_ids: [rows] or [batch, rows]. Rows with equal ids see each other, wherever they are, and there
+            is no padding. They may be traced, and new values do not recompile. Above 2048 rows, traced ids
+            may come back only so often, or their sample is NaN: s (s + 1), summed over the ids that lie in
+            s > 1 stretches, may be up to rows // 128, which counts as at least 72 and at most 1024.
         capacity: the rows of q, k and v: the documents, then padding. With it `lengths` may be traced or
             per sample, and new values do not recompile.
     """

@@ -91,7 +91,12 @@ class RuleMask(Mask):
 
 
 def from_function(
-    rule: MaskMod, rows: int, *, kv_rows: int | None = None, batch: int = 1, heads: int = 1
+    rule: MaskMod,
+    rows: int,
+    *,
+    kv_rows: int | None = None,
+    batch: int | None = None,
+    heads: int | None = None,
 ) -> Mask:
     """The mask of a rule, like FlexAttention's `mask_mod`. The rule is evaluated now, and never in a call.
 
@@ -101,10 +106,17 @@ def from_function(
             indexes NumPy arrays runs in NumPy, which is slower.
         rows: the rows of q.
         kv_rows: the rows of k and v, if they differ.
-        batch, heads: how many samples and heads the rule tells apart.
+        batch, heads: how many samples and heads there are. A rule that reads one needs its count.
     """
     if not callable(rule):
         raise TypeError(f"rule must be a function of (sample, head, query, key), got {type(rule).__name__}")
+    unstated = {
+        argument: f"rule reads its {what} argument, so from_function needs {name}=, the number of {what}s. "
+        f"With {name}=1, all {what}s get the mask of {what} 0"
+        for argument, what, name, count in ((0, "sample", "batch", batch), (1, "head", "heads", heads))
+        if count is None
+    }
+    batch, heads = (1 if count is None else count for count in (batch, heads))
     sizes = {"batch": batch, "heads": heads, "rows": rows, "kv_rows": rows if kv_rows is None else kv_rows}
     batch, heads, rows, kv_rows = (checks.static_int(name, size, 1) for name, size in sizes.items())
     if (total := math.prod(tile_grid((batch, heads, rows, kv_rows)))) > MAX_TILES:
@@ -112,7 +124,7 @@ def from_function(
             f"from_function stores up to {MAX_TILES:,} tiles of {TILE} x {TILE}, and {batch} samples of "
             f"{heads} heads of {rows} x {kv_rows} rows have {total:,}"
         )
-    table = tabulate(rule, (batch, heads, rows, kv_rows))
+    table = tabulate(rule, (batch, heads, rows, kv_rows), unstated)
     mask_index, choice = distinct(table.mask_index.reshape(batch * heads, -1))
     tables = StaticRuleMask(
         (1, len(mask_index), rows, kv_rows), mask_index.tobytes(), table.partial_masks.tobytes()

@@ -40,8 +40,18 @@ class Eligible(NamedTuple):
     keys: Bool[AnyArray, "batch kv_rows 1"]
 
     @classmethod
-    def of(cls, tiles: TileMap, q_rows: int, kv_rows: int, diagonal: Int32[AnyArray, " batch"]) -> "Eligible":
-        """Reads a mask's table at the selection's block size. Query i's own key is i + `diagonal`."""
+    def of(
+        cls,
+        tiles: TileMap,
+        q_rows: int,
+        kv_rows: int,
+        diagonal: Int32[AnyArray, " batch"],
+        real: Bool[Array, "#batch #heads q_rows"] | None = None,
+    ) -> "Eligible":
+        """Reads a mask's table at the selection's block size. Query i's own key is i + `diagonal`.
+
+        `real` flags the queries that are not padding, if the table does not show that.
+        """
         xp = namespace(tiles.mask_index, tiles.partial_masks, diagonal)
         masks, index = xp.asarray(tiles.partial_masks), xp.asarray(tiles.mask_index)
         batch, heads, q_tiles, _ = index.shape
@@ -52,6 +62,9 @@ class Eligible(NamedTuple):
         common = ~bits.union(xp.where(sees_any, ~masks, 0), 2) & bits.union(masks, 2)
         sees_more = bits.pack((masks & ~common[:, :, None] != 0).any(3))[sample, index]
         seeing = bits.pack(sees_any[..., 0])[sample, index]
+        if real is not None:
+            real = jnp.pad(real, [(0, 0), (0, 0), (0, -q_rows % tiles.block_q)])
+            seeing &= bits.pack(real.reshape(*real.shape[:2], q_tiles, 1, -1))
 
         real_queries, real_keys = (
             bits.union(seeing, 3),

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding
@@ -58,7 +57,7 @@ def _zero_padding_rows(x: Float[Array, "batch rows features"], mask: Any) -> Arr
     real = layout_of(mask).real_rows() if isinstance(mask, Mask) else None
     if real is None:
         return x
-    row = np.arange(x.shape[1], dtype=np.int32)[None]
+    row = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
     return jnp.where((row < real[0][:, None])[..., None], x, 0)
 
 

@@ -96,10 +96,11 @@ def test_every_mask_and_cache_can_be_an_argument_and_a_result():
     read = stored_and_read(exported)
     assert (read.in_tree, repr(read.out_tree)) == (exported.in_tree, repr(exported.out_tree))
 
-    # Only a cache makes the masks of `streaming`, so no signature has one.
+    # These masks last only for a call, so no signature has one.
     masks = {cls for cls in subclasses(rj.Mask) if cls.__module__.startswith("rtcwm_jax.")}
     missing = {cls.__name__ for cls in masks - classes_in(read.in_tree)}
-    assert missing == {"FirstKeys", "KeptBlocks", "SeenFrames"}, "add the new mask to tests/helpers/kinds.py"
+    internal = {"FirstKeys", "KeptBlocks", "QueryTiles", "SeenFrames"}
+    assert missing == internal, "add the new mask to tests/helpers/kinds.py"
 
 
 def test_an_export_stored_by_version_0_2_runs():

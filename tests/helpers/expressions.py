@@ -87,8 +87,15 @@ def padded_documents(rng):
 
 def segments(rng):
     stretch = np.stack([np.repeat(np.arange(6), _cut(rng, ROWS - 6, 6) + 1) for _ in range(BATCH)])
-    ids = stretch % 2 * 2**32  # An id that comes back is a new document, and all 64 bits count.
-    return Spelled(rj.masks.documents(segment_ids=ids), (stretch[:, :, None] == stretch[:, None])[:, None])
+    return Spelled(
+        rj.masks.documents(segment_ids=-stretch), (stretch[:, :, None] == stretch[:, None])[:, None]
+    )
+
+
+def returning_ids(rng):
+    stretch = np.stack([np.repeat(np.arange(6), _cut(rng, ROWS - 6, 6) + 1) for _ in range(BATCH)])
+    ids = stretch % rng.integers(2, 5) * 2**32  # All 64 bits count.
+    return Spelled(rj.masks.documents(segment_ids=ids), (ids[:, :, None] == ids[:, None])[:, None])
 
 
 def padded_runs(rng):
@@ -151,6 +158,7 @@ TRACED = [
     selection,
     rule,
     array,
+    returning_ids,
 ]
 
 

@@ -24,6 +24,7 @@ def static_masks(frame):
         "window": lambda: rj.masks.window(rows, 4 * frame),
         "documents": lambda: rj.masks.documents([5 * frame, 31 * frame]),
         "block_causal": lambda: rj.masks.block_causal(frame, [3] * 12, window=21, sink=3),
+        "concrete segment_ids": lambda: rj.masks.documents(segment_ids=np.arange(rows) // (5 * frame)),
         "teacher_forcing": lambda: rj.masks.teacher_forcing(frame, [3] * 6),
         "from_function": lambda: rj.masks.from_function(strided, rows),
         "from_function by head": lambda: rj.masks.from_function(

@@ -1,5 +1,6 @@
 """`rj.masks`: the masks that papers draw, each in a line, against their pairs spelled out another way."""
 
+import contextlib
 import re
 
 import jax
@@ -191,8 +192,27 @@ def test_a_rule_is_evaluated_in_any_mode():
         jax.numpy_rank_promotion("raise"),
         jax.numpy_dtype_promotion("strict"),
     ):
-        mask = masks.from_function(lambda b, h, q, kv: kv <= q + b, 8)
+        mask = masks.from_function(lambda b, h, q, kv: kv <= q + b, 8, batch=1)
     np.testing.assert_array_equal(mask.to_dense()[0, 0], PAST[:8, :8])
+
+
+@pytest.mark.parametrize(
+    ("rule", "missing"),
+    [
+        (lambda b, h, q, kv: kv < np.array([3, 3, 5])[b], "batch="),
+        (lambda b, h, q, kv: kv < jnp.array([3, 3, 5])[b], "batch="),
+        (lambda b, h, q, kv: (kv <= q) | (h == 77), "heads="),
+        (lambda b, h, q, kv: DOCUMENT[kv] <= h, "heads="),
+        (lambda b, h, q, kv: np.where(b > 1, DOCUMENT[kv], 0) == 0, "batch="),
+        (jax.jit(lambda b, h, q, kv: q - kv < 2 << h), "heads="),
+        (jax.jit(lambda b, h, q, kv: kv <= q), None),
+        (lambda b, h, q, kv: jnp.broadcast_arrays(b, h, kv <= q)[2], None),
+        (lambda b, h, q, kv: DOCUMENT[jnp.minimum(q, 5)] == DOCUMENT[kv], None),
+    ],
+)
+def test_a_rule_that_reads_the_sample_or_the_head_needs_their_number(rule, missing):
+    with pytest.raises(ValueError, match=f"needs {missing}") if missing else contextlib.nullcontext():
+        masks.from_function(rule, 8)
 
 
 def test_a_rule_too_irregular_to_store_is_refused(monkeypatch):

@@ -28,7 +28,7 @@ from rtcwm_jax.masks.tables.scans import compact
 
 Sign = Literal["&", "|"]
 
-_OPERATORS: dict[Sign, Callable[[Any, Any], Any]] = {"&": operator.and_, "|": operator.or_}
+OPERATORS: dict[Sign, Callable[[Any, Any], Any]] = {"&": operator.and_, "|": operator.or_}
 # A tile with this mask index decides the result, whatever the other operand's tile is.
 _DECISIVE = {"&": EMPTY, "|": FULL}
 
@@ -40,7 +40,7 @@ def _new_masks(
 
     Returns each such tile's index in the new masks, and the new masks.
     """
-    combine, xp = _OPERATORS[sign], namespace(both_partial)
+    combine, xp = OPERATORS[sign], namespace(both_partial)
     left, right = xp.broadcast_arrays(a.mask_index, b.mask_index)
     if xp is np:
         indices = np.zeros(both_partial.shape, np.int32)
@@ -114,7 +114,7 @@ class Joined(Layout):
     def allowed(
         self, queries: Int32[np.ndarray, " queries"], keys: Int32[np.ndarray, " keys"]
     ) -> Bool[AnyArray, "batch heads queries keys"]:
-        return functools.reduce(_OPERATORS[self.sign], (part.allowed(queries, keys) for part in self.parts))
+        return functools.reduce(OPERATORS[self.sign], (part.allowed(queries, keys) for part in self.parts))
 
     def _max_traced_partial_tiles(self, block_q: int, block_kv: int) -> int:
         return sum(part.max_partial_tiles(block_q, block_kv) for part in self.parts)

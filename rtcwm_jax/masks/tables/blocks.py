@@ -78,8 +78,11 @@ class Blocks(Layout):
                 (3, self.block_kv, self.kv_rows, block_kv),
                 (2, self.block_q, self.q_rows, block_q),
             ):
-                flags = _split_into_tiles(flags, axis, block, rows, tile, math.gcd(block, tile)).any(axis + 1)
-            return flags
+                if flags.shape[axis] > 1:
+                    stride = math.gcd(block, tile)
+                    flags = _split_into_tiles(flags, axis, block, rows, tile, stride).any(axis + 1)
+            grid = count_tiles(self.q_rows, block_q), count_tiles(self.kv_rows, block_kv)
+            return jnp.broadcast_to(flags, (*flags.shape[:2], *grid))
 
         some_masked = anywhere(~self.keep)
         return ~some_masked, some_masked & anywhere(self.keep)

@@ -92,7 +92,7 @@ def _traced_map(
     start = (slot - 1 - lax.div(row, np.int32(block_q))) * block_kv
     first, end = (
         bits.leading_ones(jnp.where(slot == 0, fixed, edge - start).clip(max=block_kv) - word * bits.WORD, 1)
-        for edge, fixed in zip(edges_at(row), (0, is_end * block_kv), strict=True)
+        for edge, fixed in zip(edges_at(row), (0 * is_end, is_end * block_kv), strict=True)
     )
     masks = lax.collapse((end & ~first)[..., 0], 0, 2).swapaxes(1, 2)
 
@@ -177,7 +177,8 @@ class Intervals(Layout):
             return _traced_map(edges_at, grid, block_q, block_kv, self.may_have_gaps)
 
         arrays = (*self.edges(), *(() if diagonal is None else (diagonal,)))
-        return unmasked_if_invalid(TileMap(*each_sample(one_sample, *arrays), block_kv), self.valid())
+        mask_index, masks = each_sample(one_sample, *arrays)
+        return unmasked_if_invalid(TileMap(mask_index, masks, block_kv), self.valid())
 
 
 def overlap(layouts: Sequence[Intervals]) -> Intervals:

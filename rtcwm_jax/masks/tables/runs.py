@@ -65,22 +65,28 @@ class _Axis(NamedTuple):
         example_rows = example[:, None] * block + np.arange(block, dtype=np.int32)
         return cls(lengths, kind_of_tile, rank(ends, xp.minimum(example_rows, rows - 1)))
 
-    def any_in_kind(
-        self, flags: Bool[AnyArray, "runs other"], value: bool = True
-    ) -> Bool[AnyArray, "kinds other"]:
-        """Says for each kind of tile whether any of the runs that it overlaps has this `value`."""
+    def in_kind(self, flags: Bool[AnyArray, "runs other"]) -> tuple[Bool[AnyArray, "kinds other"], ...]:
+        """Says for each kind of tile whether any of its runs is flagged, and whether all are."""
         if isinstance(flags, np.ndarray):
-            return np.stack([(flags[np.unique(runs)] == value).any(0) for runs in self.run_of_row])
-        counted = (flags == value) & (self.lengths > 0)[:, None]
-        # `allows` may be large, and 16 bits count `MAX_RUNS`.
-        running_count = jnp.cumsum(jnp.pad(counted, [(1, 0), (0, 0)]), 0, dtype=jnp.int16)
-        return running_count[self.run_of_row[:, -1] + 1] > running_count[self.run_of_row[:, 0]]
+            overlapped = [flags[np.unique(runs)] for runs in self.run_of_row]
+            return tuple(np.stack([reduce(x, 0) for x in overlapped]) for reduce in (np.any, np.all))
+        first, last = self.run_of_row[:, 0], self.run_of_row[:, -1]
+        # `allows` may be large. A count may wrap round, as long as it cannot do so within one tile.
+        narrow = np.min_scalar_type(min(self.run_of_row.shape[1], len(flags)))
+
+        def count(flags: AnyArray) -> AnyArray:
+            total = jnp.cumsum(flags, 0, dtype=narrow)
+            return total[last] - total[first] + flags[first]
+
+        has_rows = (self.lengths > 0)[:, None]
+        flagged = count(flags & has_rows)
+        return flagged > 0, flagged == count(has_rows)
 
 
 def _full_and_partial(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[ByKinds, ByKinds]:
     """Flags the pairs of kinds whose tiles are full, and those whose tiles are partial."""
-    some_allowed, some_masked = (keys.any_in_kind(queries.any_in_kind(allows, x).T).T for x in (True, False))
-    return ~some_masked, some_allowed & some_masked
+    some, full = (keys.in_kind(flags.T)[which].T for which, flags in enumerate(queries.in_kind(allows)))
+    return full, some & ~full
 
 
 def _on_grid(queries: _Axis, keys: _Axis, by_kind: AnyArray) -> AnyArray:

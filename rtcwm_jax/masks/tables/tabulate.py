@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.interpreters import partial_eval
 from jaxtyping import Array, Bool, Int32, UInt32
 
 from pallas_kernels.bits import WORD, AnyArray, namespace
@@ -65,16 +66,20 @@ def _call_rule(rule: MaskMod, *numbers: AnyArray) -> Any:
         raise
 
 
-def _allowed(rule: MaskMod, shape: Shape, stripe: Stripe) -> Bool[AnyArray, "#tiles #keys #queries"]:
-    """Evaluates the rule on a stripe and checks its result. The rule never gets a row past the end."""
+def _numbers(shape: Shape, stripe: Stripe) -> tuple[AnyArray, ...]:
+    """Returns the rule's arguments for a stripe. They hold no row past the end."""
     xp = namespace(stripe)
     inside = xp.arange(TILE, dtype=np.int32)
     sample, head, q_tile, kv_tile = (
         x.astype(np.int32)[:, None, None] for x in xp.unravel_index(stripe, tile_grid(shape))
     )
     queries = xp.minimum(q_tile * TILE + inside[None, None, :], shape[2] - 1)
-    keys = xp.minimum(kv_tile * TILE + inside[None, :, None], shape[3] - 1)
-    answer = _call_rule(rule, sample, head, queries, keys)
+    return sample, head, queries, xp.minimum(kv_tile * TILE + inside[None, :, None], shape[3] - 1)
+
+
+def _allowed(rule: MaskMod, shape: Shape, stripe: Stripe) -> Bool[AnyArray, "#tiles #keys #queries"]:
+    """Evaluates the rule on a stripe and checks its result."""
+    answer = _call_rule(rule, *_numbers(shape, stripe))
     dtype = getattr(answer, "dtype", type(answer).__name__)
     if dtype != "bool":
         raise TypeError(f"rule must return booleans, got {dtype}; compare, as in `x != 0` or `bias == 0`")
@@ -151,10 +156,35 @@ def _evaluator(rule: MaskMod, shape: Shape, tiles: int) -> Callable[[Stripe], Ev
     return functools.partial(_compile(program.lower(arrays, example)), arrays)
 
 
-def tabulate(rule: MaskMod, shape: Shape) -> TileMap:
-    """Builds the rule's table, with each distinct partial mask stored once. It runs eagerly even in `jit`."""
+def _reads(rule: MaskMod, argument: int) -> bool:
+    """Says whether a rule's result depends on one of its arguments, whatever values it is tried on."""
+    numbers = _numbers((1, 1, 1, 1), np.zeros(1, np.int32))
+
+    @jax.ensure_compile_time_eval()
+    def with_numpy_others(number: Array) -> Any:
+        return rule(*(number if index == argument else x for index, x in enumerate(numbers)))
+
+    try:
+        jaxpr, at = jax.make_jaxpr(functools.partial(_call_rule, rule))(*numbers).jaxpr, argument
+    except jax.errors.TracerArrayConversionError:  # The rule runs in NumPy, so only this argument is traced.
+        _call_rule(rule, *numbers)
+        try:
+            jaxpr, at = jax.make_jaxpr(with_numpy_others)(numbers[argument]).jaxpr, 0
+        except TypeError:  # It handed the argument to NumPy.
+            return True
+    return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][at]
+
+
+def tabulate(rule: MaskMod, shape: Shape, unstated: dict[int, str]) -> TileMap:
+    """Builds the rule's table, with each distinct partial mask stored once. It runs eagerly even in `jit`.
+
+    `unstated` has the error for each of the rule's arguments that it may not read.
+    """
     # The current mesh may be of devices that are only being compiled for.
     with checks.usual_modes(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        for argument, error in unstated.items():
+            if _reads(rule, argument):
+                raise ValueError(error)
         return _tabulate(rule, shape)
 
 
