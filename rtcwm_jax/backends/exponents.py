@@ -8,13 +8,14 @@ import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels import bits
-from pallas_kernels.operands import RealRows
+from pallas_kernels.operands import Gradients, RealRows
 from rtcwm_jax.backends.interface import Call
 from rtcwm_jax.masks.tables.layout import TILE
 
@@ -25,6 +26,11 @@ UsedRows = Bool[bits.AnyArray, "#batch rows #heads"]
 
 ZERO = -10_000  # This is the size of zero. A sum of a few sizes that has it stays below `ZERO // 2`.
 NOT_FINITE = 129
+
+
+def unfolded(arrays: Gradients) -> Gradients:
+    """Keeps XLA from reducing constants, such as an empty cache, at compile time, which takes minutes."""
+    return jax.tree.map(lax.optimization_barrier, arrays)
 
 
 def size_of(x: Array) -> Int32[Array, "..."]:

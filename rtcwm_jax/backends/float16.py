@@ -9,7 +9,15 @@ import jax
 import jax.numpy as jnp
 
 from pallas_kernels.operands import Gradients, Outputs, Residuals
-from rtcwm_jax.backends.exponents import RowSizes, real_rows, shifted, size_of, size_of_count, smallest_of
+from rtcwm_jax.backends.exponents import (
+    RowSizes,
+    real_rows,
+    shifted,
+    size_of,
+    size_of_count,
+    smallest_of,
+    unfolded,
+)
 from rtcwm_jax.backends.interface import Call, Passes, Tangents
 
 _MAX_GAIN = 26  # This takes float16's smallest number to 4.
@@ -28,6 +36,7 @@ class Float16Passes:
         return self.kernels.tangent(call, tangents)
 
     def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients:
+        call = call.with_arrays(unfolded(call.arrays()))
         operands, kv_heads = call.operands(), call.segments[0].k.shape[2]
         has_keys = residuals.lse != -jnp.inf
         real_keys = list(map(real_rows, operands.k, operands.kv_rows))

@@ -29,6 +29,7 @@ from rtcwm_jax.backends.exponents import (
     shifted,
     size_of,
     size_of_count,
+    unfolded,
 )
 from rtcwm_jax.backends.interface import Call, Passes, Segment, Tangents
 from rtcwm_jax.backends.xla import XLA
@@ -145,7 +146,7 @@ class Float32Passes:
     kernels: Passes
 
     def forward(self, call: Call) -> Residuals:
-        narrow = _Narrowing(call)
+        narrow = _Narrowing(call := call.with_arrays(unfolded(call.arrays())))
         out, lse, error = self.kernels.forward(narrow.call.with_options(keeps_rounding_error=True))
         assert error is not None
         lse += narrow.offset_logit(call.q)
@@ -156,7 +157,8 @@ class Float32Passes:
         return lax.cond(narrow.fits.all(), widen, lambda: XLA.forward(call))
 
     def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients:
-        narrow, has_keys = _Narrowing(call), residuals.lse != -jnp.inf
+        narrow = _Narrowing(call := call.with_arrays(unfolded(call.arrays())))
+        has_keys = residuals.lse != -jnp.inf
         key_count = sum(segment.k.shape[1] for segment in call.segments)
         query_count = call.q.shape[1] * call.q.shape[2] // narrow.kv_heads
         dout_size, dlse_size = (narrow.sizes([x], [has_keys]).largest for x in cotangents)
@@ -209,7 +211,8 @@ class Float32Passes:
         return lax.cond(fits.all(), widen, lambda: XLA.backward(call, XLA.forward(call), cotangents))
 
     def tangent(self, call: Call, tangents: Tangents) -> tuple[Outputs, Outputs]:
-        narrow, (dq, dk, dv) = _Narrowing(call), tangents
+        narrow = _Narrowing(call := call.with_arrays(unfolded(call.arrays())))
+        dq, dk, dv = tangents = unfolded(tangents)
         dq_size = narrow.sizes([dq], [narrow.real]).largest + narrow.dq_shift
         dk_size, dv_size = (narrow.sizes(x, narrow.seen).largest for x in (dk, dv))
         # The kernel adds up the three terms, so they share one shift.

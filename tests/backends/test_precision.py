@@ -1,6 +1,7 @@
 """float32 at the default precision, and small float16 cotangents, on the GPU kernels or their stand-in."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import rtcwm_jax as rj
 from rtcwm_jax.backends import registry
 from rtcwm_jax.reference.dense import exact
-from tests.helpers import cases, gpu_interpreter, hard_cases
+from tests.helpers import cases, gpu_compiler, gpu_interpreter, hard_cases
 from tests.helpers.attention import assert_accurate, both_passes, dense_causal, dense_runs, random_inputs
 from tests.helpers.tf32 import DenseKernels, assert_as_accurate_as_tf32, assert_within_bound, tf32_baseline
 
@@ -260,6 +261,23 @@ def test_the_interpreted_kernels(backend):
         results = both_passes(*inputs, backend=backend, is_causal=True)
     assert_as_accurate_as_tf32(results, *inputs, dense_causal(130, 130))
     assert is_from_float16(results[3])
+
+
+@gpu_compiler.marks[0]
+@gpu_compiler.marks[1]
+@gpu_compiler.marks[2]
+def test_an_h100_narrows_q_once_for_both_passes_over_a_cache():
+    def both(q, k, v):
+        cache = rj.RollingCache.create(1, 2, 128, q.dtype, frame_rows=200, window=3)
+        out, pull_back = jax.vjp(cache.attend, q, k, v)
+        return out, pull_back(out)
+
+    x = jax.ShapeDtypeStruct((1, 200, 2, 128), np.float32)
+    compiled = (
+        jax.jit(both).lower(*gpu_compiler.placed_on(gpu_compiler.described_gpu(90), (x, x, x))).compile()
+    )
+    calls = re.findall(r'custom-call\((%[\w.-]+),.*custom_call_target="mosaic_gpu', compiled.as_text())
+    assert len(calls) == 4 and calls[0] == calls[1] == calls[2], "both passes read one float16 q"
 
 
 @pytest.mark.skipif(jax.default_backend() != "tpu", reason="needs a TPU")
