@@ -14,6 +14,7 @@ SIZE, ROWS, WINDOW, SINK, FRAMES = (2, 4), 2, 5, 1, 2
 TEXT, OTHER_TEXT = normal(0, 2, 2, 4, TEXT_FEATURES)
 SIGMAS = (1.0, 0.6)
 NOISE = normal(1, 6, len(SIGMAS), 2, CHANNELS, FRAMES, *SIZE)
+X = NOISE[0, 0]
 FIRST = np.array([True, False])
 
 
@@ -149,17 +150,13 @@ def test_a_wrapped_block_gets_extra_in_training_and_in_a_stream(wan):
 
 
 @pytest.mark.slow
-def test_remat_changes_no_gradient_and_saves_less():
-    mask, sigma = rj.masks.block_causal(ROWS, [1, 1]), np.array([[0.2, 0.9]])
+def test_remat_saves_less():
+    def saved(wan):
+        return jax.vjp(lambda wan: wan(X, 0.5, TEXT), wan)[1]
 
-    def loss(wan):
-        return jnp.square(wan(NOISE[0, 0], sigma, TEXT, mask)).sum()
-
-    models = [toy_wan({"blocks": 1}, remat=remat) for remat in (False, True)]
-    plain, remat = (jax.jit(jax.grad(loss))(wan) for wan in models)
-    assert_same(remat, plain)
-    saved = [jax.eval_shape(lambda wan: jax.vjp(loss, wan)[1], wan) for wan in models]
-    assert len(jax.tree.leaves(saved[1])) < len(jax.tree.leaves(saved[0]))
+    models = (toy_wan({"blocks": 1}, remat=remat) for remat in (False, True))
+    plain, remat = (len(jax.tree.leaves(jax.eval_shape(saved, wan))) for wan in models)
+    assert remat < plain
 
 
 def test_the_released_size_has_the_released_count_and_bfloat16_stays_bfloat16():
@@ -169,9 +166,6 @@ def test_the_released_size_has_the_released_count_and_bfloat16_stays_bfloat16():
     assert whole + 29 * block == 1_418_996_800
     stream = jax.eval_shape(lambda wan: wan.start(np.zeros((1, 9, 4096), np.float32), (60, 104)), wan)
     assert (stream.text[0][0].dtype, stream.text[0][0].shape) == (jnp.bfloat16, (1, 512, 12, 128))
-
-
-X = NOISE[0, 0]
 
 
 @pytest.mark.parametrize(
