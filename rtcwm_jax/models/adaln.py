@@ -70,6 +70,9 @@ class AdaLN(TorchModule):
 
     TORCH_NAMES: ClassVar = {"linear": "projection"}
 
+    projection: Any  # Exactly one of these two is None.
+    table: Any
+
     def __init__(
         self, inputs: int, shape: tuple[int, int, int], sigmas: Sequence[float] | None, **common: Any
     ) -> None:

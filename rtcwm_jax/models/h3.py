@@ -38,6 +38,7 @@ from rtcwm_jax.span.positions import Placer
 from rtcwm_jax.streaming.budget import Budget, checked_budget
 from rtcwm_jax.streaming.kv_cache import KVCache
 
+_MATMUL_ROWS = 8  # XLA copies the operands of a cuBLAS matmul to pad their rows to a multiple of this.
 _CLEAN = np.zeros((1, 1), np.float32)
 
 
@@ -141,7 +142,9 @@ class H3(H3Network):
             proxy_size: the proxy's. By default the first chunk's, and then the caches wait for that chunk.
                 A stream that is a loop's carry, or a target to restore into, needs it.
         """
-        batch = checks.broadcast_size(*(size for x in (text, picture, audio) for size in np.shape(x)[:1]))
+        batch = checks.broadcast_size(
+            *(size for x in (text, picture, audio) for size in getattr(x, "shape", ())[:1])
+        )
         caption = h3_inputs.checked_caption(self.config, text, text_tags, text_rows, batch).with_room(0)
         h3_inputs.check_conditions(self.config, batch, picture, audio)
         stream = self._start(caption, picture, audio, batch=batch, size=inputs.checked_size("size", size))
@@ -276,7 +279,9 @@ class H3(H3Network):
         parts = self._parts(conditions, proxy, latents, sigma.shape[1])
         placer = placer_for(latents.shape, proxy, picture)
         if causal:
-            packed = pack_causal(placer, parts, known_sees_first if sees_first is None else sees_first)
+            packed = pack_causal(
+                placer, parts, known_sees_first if sees_first is None else sees_first, _MATMUL_ROWS
+            )
         else:
             packed = pack_unmasked(placer, parts)
         x, _, time = self._run_packed(packed, sigma, lambda layer, *given: (layer(*given), None), extra)
@@ -341,7 +346,7 @@ class H3(H3Network):
         if first:  # The first chunk runs together with its conditions.
             return stream
         window = jnp.roll(held, -(stream.caches[0]._window_start() % SPAN_CHUNKS) * CHUNK_FRAMES, axis=2)
-        positions = _placer(stream).proxy(SPAN_CHUNKS)
+        positions = jnp.asarray(_placer(stream).proxy(SPAN_CHUNKS))
 
         def attend(cache: KVCache, layer: SpanAttention, x: Rows) -> tuple[Rows, KVCache]:
             return layer._refresh_proxy(x, cache, positions)
@@ -364,7 +369,7 @@ class H3(H3Network):
 
             x, kept, time = self._run_packed(packed, sigma, with_conditions, extra)
         else:
-            positions = _placer(stream).video(1)
+            positions = jnp.asarray(_placer(stream).video(1))
 
             def attend(cache: KVCache, layer: SpanAttention, x: Rows) -> tuple[Rows, Any]:
                 return layer.step(x, cache, positions, budget=budget)

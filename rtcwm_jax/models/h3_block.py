@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int32
 from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.models.adaln import AdaLN, Embedded
 from rtcwm_jax.models.base import check_sizes
-from rtcwm_jax.models.parts import Rows, rms_norm
+from rtcwm_jax.models.parts import Rows, inverse_rms, rms_norm
 from rtcwm_jax.models.sampling import checked_schedule
 from rtcwm_jax.nn.span_attention import SpanAttention
 from rtcwm_jax.nn.torch_module import TorchModule
@@ -98,8 +98,10 @@ def normed(x: Rows, gain: Array) -> Rows:
 
 @jax.checkpoint
 def modulated(x: Rows, gain: Array, shift: PerLevel, scale: PerLevel, levels: Levels) -> Rows:
-    factor = gain * (1 + scale.astype(jnp.float32))
-    return (rms_norm(x, EPSILON) * _per_row(factor, levels) + _per_row(shift, levels)).astype(x.dtype)
+    factor, by_row = gain * (1 + scale.astype(jnp.float32)), inverse_rms(x, EPSILON)
+    if levels is not None:  # XLA cannot fuse a norm with a gather, and would write it out in float32.
+        by_row = lax.optimization_barrier(by_row)
+    return (x * by_row * _per_row(factor, levels) + _per_row(shift, levels)).astype(x.dtype)
 
 
 @jax.checkpoint
@@ -140,7 +142,7 @@ class RefinerBlock(TorchModule):
         self.mlp = GatedMLP(features, config.ffn_features, **common)
 
     def __call__(self, x: Rows, mask: Any) -> Rows:
-        x += self.attn(normed(x, self.weight("norm1_gain")), mask, np.zeros((1, x.shape[1], 3), np.float32))
+        x += self.attn(normed(x, self.weight("norm1_gain")), mask, jnp.zeros((1, x.shape[1], 3), jnp.float32))
         return x + self.mlp(normed(x, self.weight("norm2_gain")))
 
 

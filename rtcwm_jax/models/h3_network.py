@@ -48,6 +48,8 @@ class H3Network(VideoModel):
     DIFFUSERS_NAMES = diffusers_names.H3
     LORA_TARGETS = r"blocks\.\d+\.(attn|mlp)\..*"
 
+    time_embedding: Any  # This is None once AdaLN is folded.
+
     def __init__(
         self,
         config: H3Config,

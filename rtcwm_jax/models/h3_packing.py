@@ -60,14 +60,20 @@ def joined_prompt(
     return EmbeddedRows(*both), None if text_rows is None else text_rows + picture.x.shape[1]
 
 
-def pack_causal(placer: Placer, parts: SpanParts, static_sees_first: Any) -> Packed:
-    """Packs the prompt, proxy, audio and video under the streaming model's mask."""
+def pack_causal(placer: Placer, parts: SpanParts, static_sees_first: Any, multiple: int = 1) -> Packed:
+    """Packs the prompt, proxy, audio and video under the streaming model's mask.
+
+    If the prompt has padding anyway, it gets as much more as makes the rows a multiple of `multiple`.
+    """
+    rows = sum(part.x.shape[1] for part in (parts.prompt, parts.audio, parts.video) if part)
+    rows += SPAN_CHUNKS * CHUNK_FRAMES * math.prod(placer.proxy_grid or [0])
     span = pack_span(
         *(part and part.x for part in parts[:4]),
         grid=placer.video_grid,
         proxy_grid=placer.proxy_grid,
         picture_grid=placer.picture_grid,
         head_rows=parts.prompt_rows,
+        capacity=None if parts.prompt_rows is None else rows + -rows % multiple,
         static_sees_first=static_sees_first,
         geometry=placer.geometry,
     )

@@ -38,9 +38,13 @@ def sinusoids(time: Float32[Array, "batch times"], features: int) -> Float32[Arr
     return jnp.concatenate([jnp.cos(angles), jnp.sin(angles)], -1)
 
 
+def inverse_rms(x: Rows, epsilon: float) -> Float32[Array, "batch rows 1"]:
+    return lax.rsqrt(jnp.square(x.astype(jnp.float32)).mean(-1, keepdims=True) + epsilon)
+
+
 def rms_norm(x: Rows, epsilon: float) -> Float32[Array, "batch rows features"]:
     x = x.astype(jnp.float32)
-    return x * lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + epsilon)
+    return x * inverse_rms(x, epsilon)
 
 
 def layer_norm(x: Rows, epsilon: float) -> Float32[Array, "batch rows features"]:

@@ -24,7 +24,7 @@ def with_shared_counts(caches: Sequence[AnyCache]) -> list[AnyCache]:
     return [jax.tree.map(lambda own, first: own if own.ndim > 1 else first, x, caches[0]) for x in caches]
 
 
-def check_stream(stream: Any, kind: type, blocks: int) -> None:
+def check_stream(stream: Any, kind: type["Stream"], blocks: int) -> None:
     if not isinstance(stream, kind):
         raise TypeError(f"stream must be a {kind.__name__} from start, got {type(stream).__name__}")
     if stream.caches and len(stream.caches) != blocks:

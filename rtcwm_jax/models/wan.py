@@ -293,7 +293,11 @@ class Wan(VideoModel):
     def _start(self, text: Text, *, size: tuple[int, int], window: int, sink: int) -> WanStream:
         batch, config = len(text), self.config
         shape = (batch, config.heads, config.features // config.heads)
-        sizes = {"frame_rows": math.prod(inputs.grid_of(size)), "window": window, "sink": sink}
+        sizes: dict[str, Any] = {
+            "frame_rows": math.prod(inputs.grid_of(size)),
+            "window": window,
+            "sink": sink,
+        }
         caches = tuple(RollingCache.create(*shape, self.dtype, **sizes) for _ in self.blocks)
         latents = jnp.zeros((batch, config.channels, window, *size), jnp.float32)
         return WanStream(caches, self._read_text(text, batch), latents)

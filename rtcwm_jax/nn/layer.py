@@ -134,7 +134,7 @@ class AttentionLayer(TorchModule):
 
     def _check(self, x: Activations, positions: Positions) -> None:
         self._check_rows(x)
-        check_positions(positions, *x.shape[:2], AXES)
+        check_positions(positions, x.shape[0], x.shape[1], AXES)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:
         raise NotImplementedError

@@ -28,6 +28,7 @@ class HeadsLinear(nnx.LinearGeneral):
     def __call__(self, inputs: Array, out_sharding: Any = None) -> Array:
         if explicit_sharding(inputs) or explicit_sharding(self.kernel[...]):
             return super().__call__(inputs, out_sharding=out_sharding)
+        assert self.bias is not None
         x, kernel, bias = self.promote_dtype((inputs, self.kernel[...], self.bias[...]), dtype=self.dtype)
         y = jnp.dot(x, kernel.reshape(len(kernel), -1), precision=self.precision)
         return (y + lax.expand_dims(bias.ravel(), range(x.ndim - 1))).reshape(*x.shape[:-1], *bias.shape)
