@@ -96,6 +96,14 @@ def finite(name: str, value: Any) -> float:
     return float(value)
 
 
+def static_bool(name: str, value: Any) -> bool:
+    if is_traced(value):
+        raise TypeError(f"{name} must be a Python bool, got a traced value; make it a static argument of jit")
+    if not isinstance(value, int | np.bool_):
+        raise TypeError(f"{name} must be a bool, got {value!r}")
+    return bool(value)
+
+
 def static_int(name: str, value: Any, lowest: int = 0, highest: int = MAX_ROWS, remedy: str = "") -> int:
     """Returns `value` as a Python int within bounds. `remedy` ends the error for a traced or array value."""
     if is_traced(value) or np.ndim(value) > 0:

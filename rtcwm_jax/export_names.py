@@ -12,6 +12,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from rtcwm_jax.backends.eight_bit import Calibration, EightBit
 from rtcwm_jax.geometry import Geometry
 from rtcwm_jax.masks.block_causal import BlockCausalMask
 from rtcwm_jax.masks.block_selection import BlockSelection
@@ -25,9 +26,9 @@ from rtcwm_jax.masks.window import Window
 from rtcwm_jax.span.packing import PackedSpan, Parts
 from rtcwm_jax.span.parts import PackedSpanMask, ShortConditionsMask
 from rtcwm_jax.span.positions import Placer
-from rtcwm_jax.streaming.kv_cache import KVCache
+from rtcwm_jax.streaming.kv_cache import KVCache, QuantizedKVCache
 from rtcwm_jax.streaming.ring import Ring
-from rtcwm_jax.streaming.rolling_cache import RollingCache
+from rtcwm_jax.streaming.rolling_cache import QuantizedRollingCache, RollingCache
 
 VERSION = 1
 
@@ -37,8 +38,10 @@ _STATIC_SPAN = f"{_SPAN} static_sees_first first_chunk geometry"
 # Each class, with its stored name and then the stored names of its fields.
 STORED: dict[Any, str] = {
     BlockSelection: "BlockSelection keep block_q block_kv seq_q seq_kv",
+    Calibration: "Calibration center spread level",
     Combination: "Combination _operands _sign",
     DenseDF: f"DenseDF {_STATIC_SPAN}",
+    EightBit: "EightBit codes scales dtype",
     BlockCausalMask: "FrameMask _frame_rows _chunks _window _sink _forced",
     Geometry: "Geometry frame_rows chunk_frames span_chunks positions",
     KVCache: "KVCache static_k static_v static_rows _proxy _video geometry",
@@ -49,6 +52,8 @@ STORED: dict[Any, str] = {
     PaddedSpanMask: "PaddedSpanMask _span capacity geometry",
     Parts: "Parts head duv audio video",
     Placer: "Placer geometry video_grid proxy_grid picture_grid",
+    QuantizedKVCache: "QuantizedKVCache static_rows proxy video geometry static_k static_v calibration",
+    QuantizedRollingCache: "QuantizedRollingCache recent sink_k sink_v calibration",
     Ring: "Ring k v pushed places unit_rows",
     RollingCache: "RollingCache sink_k sink_v _recent",
     RuleMask: "RuleMask _choice _tables",

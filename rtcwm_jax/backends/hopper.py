@@ -1,12 +1,41 @@
 """`backend="hopper"`: our warp-specialised kernels on TMA and wgmma, for the H100 and the H200."""
 
 from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
 
 from pallas_kernels.hopper.tiling import CallSizes, KvStationaryTiling, backward_tiling
-from pallas_kernels.operands import Gradients, Outputs, Residuals
+from pallas_kernels.operands import Gradients, Operands, Outputs, PerQuery, Residuals, Scales
+from rtcwm_jax.backends import eight_bit
 from rtcwm_jax.backends.interface import Call, Tangents
 from rtcwm_jax.backends.mosaic_gpu import MosaicGpu
 from rtcwm_jax.devices import HOPPER, hopper_sms
+
+
+def _by_row(scales: Array) -> PerQuery:
+    """XLA would carry the kernel's transposition back into each step that makes these, a launch for each."""
+    return lax.optimization_barrier(scales.ravel()).reshape(scales.shape[:3])
+
+
+def _in_8_bits(call: Call) -> tuple[Operands, PerQuery]:
+    """Returns the operands of a call on an 8-bit cache, and what the keys' center adds to the LSE."""
+    operands, calibration = call.operands(), call.calibration
+    assert calibration
+    own_k, own_v = eight_bit.quantize(operands.k[-1], operands.v[-1], calibration)
+    keys: list[Any] = [*operands.k[:-1], own_k]
+    values: list[Any] = [*operands.v[:-1], own_v]
+    q, group = call.q.astype(jnp.float32), call.q.shape[2] // own_k.shape[2]
+    center, spread = (x.repeat(group, 2) for x in (calibration.center, calibration.spread))
+    q_codes, q_scales = eight_bit.as_int8(q * spread)
+    k, v = (tuple(x.codes for x in arrays) for arrays in (keys, values))
+    k_scales, v_scales = (tuple(_by_row(x.scales) for x in arrays) for arrays in (keys, values))
+    scales = Scales(_by_row(q_scales), k_scales, v_scales, calibration.level[:, 0, :, 0], call.q.dtype)
+    return operands._replace(q=q_codes, k=k, v=v, scales=scales), (q * center).sum(3) * call.scale[
+        :, None, None
+    ]
 
 
 class Hopper(MosaicGpu):
@@ -42,12 +71,20 @@ class Hopper(MosaicGpu):
             mask_block_shape=masks[-1]._blocks,
             sms=self._sms or hopper_sms(),
             has_soft_cap=call.options.soft_cap is not None,
+            is_8_bit=call.calibration is not None,
         )
+
+    def reads_8_bits(self, call: Call) -> bool:
+        return call.q.shape[3] == 128 and call.q.dtype.itemsize == 2 and call.options.soft_cap is None
 
     def forward(self, call: Call) -> Residuals:
         from pallas_kernels.hopper.forward import forward
 
         with self._compiling(call):
+            if call.calibration:
+                operands, shift = _in_8_bits(call)
+                out, lse, _ = forward(operands, call.tile_maps, self._sizes(call), for_backward=False)
+                return Residuals(out, lse + shift)
             return forward(
                 call.operands(),
                 call.tile_maps,

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -11,6 +12,7 @@ from jaxtyping import Array, Float32
 
 from pallas_kernels.operands import Gradients, Keys, Operands, Outputs, Queries, Residuals
 from pallas_kernels.tables import TileMap
+from rtcwm_jax.backends.eight_bit import Calibration
 from rtcwm_jax.masks.base import Mask, layout_of, tile_map
 
 Tangents = Gradients  # The tangents of q, k and v have the same form as their gradients.
@@ -62,9 +64,19 @@ class Call(NamedTuple):
     segments: tuple[Segment, ...]
     scale: Float32[Array, " batch"]  # It is positive, or NaN for a sample whose traced mask is invalid.
     options: Options
+    # With this, the keys and values of a cache's segments are `EightBit`s. Only `reads_8_bits` lets them in.
+    calibration: Calibration | None = None
 
     def with_options(self, **changes: Any) -> "Call":
         return self._replace(options=dataclasses.replace(self.options, **changes))
+
+    def map_kv(self, function: Callable[[Array], Array]) -> "Call":
+        """Maps every array whose third axis is the kv heads."""
+        segments = tuple(
+            Segment(jax.tree.map(function, k), jax.tree.map(function, v), mask)
+            for k, v, mask in self.segments
+        )
+        return self._replace(segments=segments, calibration=jax.tree.map(function, self.calibration))
 
     def with_repeated_kv_heads(self, times: int) -> "Call":
         """Returns the same attention with each kv head shared by fewer query heads."""
@@ -72,7 +84,7 @@ class Call(NamedTuple):
         def repeat(x: Keys) -> Keys:  # In float32, so that the copies' gradients add up in float32.
             return x.astype(jnp.float32).repeat(times, axis=2).astype(x.dtype)
 
-        return self._replace(segments=tuple(Segment(repeat(k), repeat(v), m) for k, v, m in self.segments))
+        return self.map_kv(repeat)
 
     def arrays(self) -> Gradients:
         """Returns q, k and v in the pytree structure of their gradients."""
@@ -141,6 +153,10 @@ class Backend(abc.ABC):
 
     def is_interpreted(self) -> bool:
         """Whether its passes now run through host callbacks, whose effects JAX must see while it traces."""
+        return False
+
+    def reads_8_bits(self, call: Call) -> bool:
+        """Whether `forward` takes this call on an 8-bit cache as it is. If not, `core` widens the cache."""
         return False
 
     def adapt(self, call: Call) -> Call:

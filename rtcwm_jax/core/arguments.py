@@ -28,14 +28,6 @@ def _checked_segment(q: Queries, k: Keys, v: Keys, mask: Any) -> Segment:
     return Segment(k, v, checked_mask("mask", mask, q.shape[:3], k.shape[1]))
 
 
-def _flag(name: str, value: Any) -> bool:
-    if checks.is_traced(value):
-        raise TypeError(f"{name} must be a Python bool, got a traced value; make it a static argument of jit")
-    if not isinstance(value, int | np.bool_):
-        raise TypeError(f"{name} must be a bool, got {value!r}")
-    return bool(value)
-
-
 def _is_real(x: Any) -> bool:
     return jnp.isdtype(x.dtype if x.dtype.kind not in "OUS" else bool, ("integral", "real floating"))
 
@@ -106,7 +98,7 @@ def check_call(
         raise ValueError(f"scale must be finite, got {known_scale}")
     if known_scale is not None and abs(known_scale) < float(np.finfo(np.float32).tiny):
         known_scale, scale = 0.0, np.zeros((), np.float32)  # A device flushes a subnormal to zero too.
-    checked: dict[str, Any] = {name: _flag(name, value) for name, value in flags.items()}
+    checked: dict[str, Any] = {name: checks.static_bool(name, value) for name, value in flags.items()}
     precision = _checked_precision(precision)
     if q.dtype.itemsize > 2:  # For 16 bits it changes nothing, and so must not compile again.
         checked["precision"] = precision
@@ -137,7 +129,7 @@ def _in_32_bits(leaf: Array) -> Array:
 
 def prepare(call: Call) -> Call:
     """Gives a checked call the positive, per-sample scale that kernels rely on."""
-    q, segments, scale, options = jax.tree.map(_in_32_bits, call)
+    q, segments, scale, options, calibration = jax.tree.map(_in_32_bits, call)
     layouts = [layout_of(segment.mask) for segment in segments]
     if options.known_scale is None or options.known_scale <= 0:
         # Moving the sign into q is exact, and the same factor carries a traced scale's gradient.
@@ -150,4 +142,4 @@ def prepare(call: Call) -> Call:
     scale = jnp.broadcast_to(scale, q.shape[:1])
     for layout in layouts:
         scale = jnp.where(layout.valid(), scale, jnp.nan)
-    return Call(q, tuple(map(_zero_masked_keys, segments)), scale, options)
+    return Call(q, tuple(map(_zero_masked_keys, segments)), scale, options, calibration)

@@ -10,11 +10,13 @@ from jax.sharding import NamedSharding
 from pallas_kernels.operands import Keys, Outputs, Queries
 from rtcwm_jax import devices
 from rtcwm_jax.backends import registry
+from rtcwm_jax.backends.eight_bit import Calibration
 from rtcwm_jax.backends.interface import Call
 from rtcwm_jax.checks import is_traced, usual_modes
 from rtcwm_jax.core import shapes
 from rtcwm_jax.core.arguments import check_call, checked_sinks, prepare
 from rtcwm_jax.core.dispatch import dispatch
+from rtcwm_jax.core.quantized import with_checked_cache
 from rtcwm_jax.core.sinks import Sinks, with_sinks
 from rtcwm_jax.sharding.find_split import check_sharding, refuse_gathers, sharding_of
 from rtcwm_jax.sharding.placement import vary_alike
@@ -90,9 +92,16 @@ def _without_static_scale(call: Call, backend: str) -> Call:
 
 
 @usual_modes()
-def attend_segments(q: Queries, segments: tuple[tuple[Keys, Keys, Any], ...], **options: Any) -> Any:
+def attend_segments(
+    q: Queries,
+    segments: tuple[tuple[Keys, Keys, Any], ...],
+    calibration: Calibration | None = None,
+    /,
+    **options: Any,
+) -> Any:
     """Runs `attention` over several (k, v, mask) that share a softmax. A GPU does not concatenate them."""
     call, sinks, backend, sharding = _checked_arguments(q, segments, **options)
+    call = with_checked_cache(call._replace(calibration=calibration))
     return _attend(_without_static_scale(call, backend), sinks, backend, sharding)
 
 

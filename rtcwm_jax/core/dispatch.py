@@ -20,6 +20,7 @@ from rtcwm_jax.backends import registry
 from rtcwm_jax.backends.interface import Backend, Call
 from rtcwm_jax.backends.xla import XLA
 from rtcwm_jax.core.derivatives import differentiable_attention
+from rtcwm_jax.core.quantized import in_8_bits, widened
 from rtcwm_jax.devices import ACCELERATORS
 
 # This is the identity, and calls its `action` when it is lowered.
@@ -46,7 +47,13 @@ def _raise(error: Exception) -> None:
 
 
 def _run_on(backend: Backend, call: Call) -> Outputs:
-    dim, call = call.q.shape[3], backend.adapt(call)
+    if call.calibration and backend.reads_8_bits(call):
+        return in_8_bits(functools.partial(_run_passes, backend), call)
+    return _run_passes(backend, widened(call))
+
+
+def _run_passes(backend: Backend, call: Call) -> Outputs:
+    dim, call = call.q.shape[3], call if call.calibration else backend.adapt(call)
     if backend.is_interpreted():
         forward = jax.make_jaxpr(backend.passes_for(call).forward)(call)
         call = call.with_options(effects=external_effects(forward.effects))

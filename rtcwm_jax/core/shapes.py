@@ -10,6 +10,7 @@ from jax.export import is_symbolic_dim
 from pallas_kernels.operands import Outputs
 from rtcwm_jax.backends.interface import Call, Segment
 from rtcwm_jax.checks import sample_by_sample
+from rtcwm_jax.core.quantized import widened
 from rtcwm_jax.masks.base import layout_of
 from rtcwm_jax.masks.query_padding import split_query_padding
 from rtcwm_jax.masks.run_mask import everything
@@ -69,6 +70,7 @@ def with_query_padding(attend: Attend, call: Call) -> Outputs:
 def with_any_shapes(attend: Attend, call: Call) -> Outputs:
     """Runs `attend`, which needs one head dim, arrays that are not empty and a concrete batch size."""
     value_dim, dim = _dims(call)
+    call = call if value_dim == call.q.shape[3] else widened(call)
     # Padding the head dim with zeros changes no score.
     call = _map_arrays(
         lambda x: jnp.pad(x, [(0, 0)] * 3 + [(0, dim - x.shape[3])]) if x.shape[3] < dim else x, call

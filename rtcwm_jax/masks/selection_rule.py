@@ -5,6 +5,7 @@ rows that all of them see, and it ranks only the key tiles that all of them see 
 tile that it touches. A query that sees no key, and a key that no query sees, are padding and do not count.
 """
 
+import functools
 import math
 import numbers
 from fractions import Fraction
@@ -102,18 +103,22 @@ def checked_budget(budget: Any) -> float:
 
 
 def block_sums(
-    x: Float[Array, "batch rows heads dim"], block: int, counted: Bool[AnyArray, "#batch rows #heads"]
+    x: Float[Array, "batch rows heads dim"],
+    block: int,
+    counted: Bool[AnyArray, "#batch rows #heads"],
+    scales: Float32[Array, "batch rows heads 1"] | None = None,
 ) -> Means:
-    """Returns the sum of each tile's `counted` rows. The others may hold NaN."""
+    """Returns the sum of each tile's `counted` rows, times their `scales`. The others may hold NaN."""
     block, tiles = min(block, x.shape[1]), count_tiles(x.shape[1], block)
     # XLA's GPU kernel for a sum of 32 rows or more is made for thousands. A shorter sum is a plain loop.
     ways = math.gcd(block, 8)
 
     def every(first: int) -> Array:
-        rows = lax.slice_in_dim(x, first, None, ways, 1)
+        part = functools.partial(lax.slice_in_dim, start_index=first, limit_index=None, stride=ways, axis=1)
+        rows = part(x).astype(np.float32) if scales is None else part(x).astype(np.float32) * part(scales)
         if not (isinstance(counted, np.ndarray) and counted.all()):
-            rows = jnp.where(lax.slice_in_dim(counted, first, None, ways, 1)[..., None], rows, 0)
-        return pad_rows(rows.astype(np.float32), block // ways * tiles)
+            rows = jnp.where(part(counted)[..., None], rows, 0)
+        return pad_rows(rows, block // ways * tiles)
 
     return sum(map(every, range(1, ways)), every(0)).reshape(len(x), tiles, -1, *x.shape[2:]).sum(2)
 

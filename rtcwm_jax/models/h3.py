@@ -133,6 +133,7 @@ class H3(H3Network):
         text_tags: Any = None,
         text_rows: Any = None,
         proxy_size: tuple[int, int] | None = None,
+        quantize: bool = False,
     ) -> H3Stream:
         """Returns a stream with no chunk yet.
 
@@ -141,6 +142,7 @@ class H3(H3Network):
             size: the latents' (height, width).
             proxy_size: the proxy's. By default the first chunk's, and then the caches wait for that chunk.
                 A stream that is a loop's carry, or a target to restore into, needs it.
+            quantize: keep the caches in 8 bits, which is approximate and has no gradient.
         """
         batch = checks.broadcast_size(
             *(size for x in (text, picture, audio) for size in getattr(x, "shape", ())[:1])
@@ -148,6 +150,7 @@ class H3(H3Network):
         caption = h3_inputs.checked_caption(self.config, text, text_tags, text_rows, batch).with_room(0)
         h3_inputs.check_conditions(self.config, batch, picture, audio)
         stream = self._start(caption, picture, audio, batch=batch, size=inputs.checked_size("size", size))
+        stream = dataclasses.replace(stream, quantize=checks.static_bool("quantize", quantize))
         if proxy_size is None:
             return stream
         return self._with_caches(stream, proxy_size=inputs.checked_size("proxy_size", proxy_size))
@@ -301,7 +304,9 @@ class H3(H3Network):
         static = jnp.zeros((batch, rows, config.heads, config.head_dim), self.dtype)
         proxy_rows = frames * math.prod(inputs.grid_of(proxy_size))
         caches = (
-            KVCache.create(static, static, proxy_chunk_rows=proxy_rows, geometry=geometry)
+            KVCache.create(
+                static, static, proxy_chunk_rows=proxy_rows, geometry=geometry, quantize=stream.quantize
+            )
             for _ in self.blocks
         )
         proxy = jnp.zeros((batch, channels, SPAN_CHUNKS * frames, *proxy_size), jnp.float32)
@@ -385,9 +390,8 @@ class H3(H3Network):
     ) -> Any:
         clean = jnp.asarray(_CLEAN)
         if first:
-            caches = self._run_packed(
-                self._first_span(stream, chunk, 1), clean, SpanAttention.prefill, extra
-            )[1]
+            prefill = functools.partial(SpanAttention.prefill, quantize=stream.quantize)
+            caches = self._run_packed(self._first_span(stream, chunk, 1), clean, prefill, extra)[1]
             return dataclasses.replace(stream, caches=caches)
         if kept is None:  # The barrier puts every write after every read, so that no cache is copied.
             kept = lax.optimization_barrier(

@@ -111,6 +111,7 @@ class H3Stream(Stream):
         proxy: a ring buffer of the window's proxy frames.
         proxy_chunks: how many chunks of them have been pushed.
         size: the latents' (height, width).
+        quantize: whether the caches are in 8 bits.
     """
 
     caches: tuple[KVCache, ...]
@@ -118,6 +119,7 @@ class H3Stream(Stream):
     proxy: Latents | None
     proxy_chunks: Int32[Array, ""]
     size: tuple[int, int] = dataclasses.field(metadata={"static": True})
+    quantize: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def chunk(self) -> Any:

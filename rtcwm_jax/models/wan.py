@@ -141,7 +141,9 @@ class Wan(VideoModel):
                 )
         return self._forward(latents, inputs.checked_sigma(sigma, latents), text, mask, clean, extra)
 
-    def start(self, text: Text, size: tuple[int, int], *, window: int = 21, sink: int = 0) -> WanStream:
+    def start(
+        self, text: Text, size: tuple[int, int], *, window: int = 21, sink: int = 0, quantize: bool = False
+    ) -> WanStream:
         """Returns a stream with no frames yet.
 
         Args:
@@ -149,10 +151,12 @@ class Wan(VideoModel):
             size: the latents' (height, width).
             window: the frames that a chunk sees, counting the sink and its own: `local_attn_size`.
             sink: how many of the first frames stay in view.
+            quantize: keep the caches in 8 bits, which is approximate and has no gradient.
         """
         self._check_text(text, None)
         window, sink = checks.static_int("window", window, 1), checks.static_int("sink", sink)
-        return self._start(text, size=inputs.checked_size("size", size), window=window, sink=sink)
+        size, quantize = inputs.checked_size("size", size), checks.static_bool("quantize", quantize)
+        return self._start(text, size=size, window=window, sink=sink, quantize=quantize)
 
     def generate(
         self,
@@ -289,8 +293,10 @@ class Wan(VideoModel):
         attends = [lambda layer, x: (layer(x, mask, positions), None)] * len(self.blocks)
         return self._pass(latents, sigma, self._read_text(text, batch), attends, extra)[0][:, :, -frames:]
 
-    @compiled("size", "window", "sink")
-    def _start(self, text: Text, *, size: tuple[int, int], window: int, sink: int) -> WanStream:
+    @compiled("size", "window", "sink", "quantize")
+    def _start(
+        self, text: Text, *, size: tuple[int, int], window: int, sink: int, quantize: bool
+    ) -> WanStream:
         batch, config = len(text), self.config
         shape = (batch, config.heads, config.features // config.heads)
         sizes: dict[str, Any] = {
@@ -298,7 +304,9 @@ class Wan(VideoModel):
             "window": window,
             "sink": sink,
         }
-        caches = tuple(RollingCache.create(*shape, self.dtype, **sizes) for _ in self.blocks)
+        caches = tuple(
+            RollingCache.create(*shape, self.dtype, **sizes, quantize=quantize) for _ in self.blocks
+        )
         latents = jnp.zeros((batch, config.channels, window, *size), jnp.float32)
         return WanStream(caches, self._read_text(text, batch), latents)
 
@@ -381,8 +389,8 @@ class Wan(VideoModel):
             cache = cache.push(k, v, where=where)
             if sink and not keep_sink:
                 rows = sink * cache.frame_rows
-                pair = _selected(where, (k[:, :rows], v[:, :rows]), (cache.sink_k, cache.sink_v))
-                cache = cache.replace_sink(*pair)
+                replaced = cache.replace_sink(k[:, :rows], v[:, :rows])
+                cache = cache._with(_selected(where, replaced._pinned, cache._pinned))
             caches.append(_at_frame(cache, end))
         return WanStream(tuple(caches), text_kv, stream.latents)
 

@@ -1,6 +1,5 @@
 """`SpanAttention`: one set of weights that trains on a span and streams chunk by chunk."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -124,11 +123,14 @@ class SpanAttention(AttentionLayer):
         self.k_gain = nnx.Param(jnp.ones(self.head_dim, param_dtype))
         self.out = nnx.LinearGeneral(per_row, features, axis=(-2, -1), use_bias=False, **common, rngs=rngs)
 
-    def prefill(self, x: Activations, mask: Any, positions: Positions) -> tuple[Activations, KVCache]:
+    def prefill(
+        self, x: Activations, mask: Any, positions: Positions, *, quantize: bool = False
+    ) -> tuple[Activations, KVCache]:
         """Returns the same output as a call, and a cache from which `step` continues.
 
         The cache holds the static rows, the span's video chunks, and as many proxy chunks. `mask` comes from
         `pack_span`, or is a `df_mask` without a capacity, and has at most `span_chunks` video chunks.
+        `quantize` is as for `KVCache.create`.
         """
         capacities, prompt_rows = part_sizes(mask)
         geometry = mask.geometry
@@ -141,7 +143,11 @@ class SpanAttention(AttentionLayer):
         y, static, static_rows, (k, v) = self._attend_and_split(x, mask, positions)
         proxy_rows = capacities.proxy // geometry.span_chunks
         cache = KVCache.create(
-            *static, proxy_chunk_rows=proxy_rows, static_rows=static_rows, geometry=geometry
+            *static,
+            proxy_chunk_rows=proxy_rows,
+            static_rows=static_rows,
+            geometry=geometry,
+            quantize=quantize,
         )
         if n_chunks and proxy_rows:
             cache = cache.push_proxy(k.proxy[:, : n_chunks * proxy_rows], v.proxy[:, : n_chunks * proxy_rows])
@@ -204,7 +210,7 @@ class SpanAttention(AttentionLayer):
         # Scores depend on differences of time alone. So chunks keep their absolute time, and the static keys
         # are rotated to the window's start, always from the stored ones so that no rounding error builds up.
         shift = self.rope._time_angles(cache._window_start(role), chunk_time)
-        cache = dataclasses.replace(cache, static_k=self.rope._rotate(cache.static_k, shift))
+        cache = cache._with_pinned_keys(self.rope._rotate(cache.static_k, shift))
         return self._output(cache.attend(q, k, v, role=role, budget=budget, **self._options), x), (k, v)
 
     def _refresh_proxy(

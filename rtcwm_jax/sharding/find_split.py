@@ -87,7 +87,7 @@ def _ask_for_sharding(reason: str) -> NoReturn:
 
 def _argument_shardings(call: Call) -> Iterator[tuple[Any, MeshAxes]]:
     """Yields the mesh and axes of each argument that is on a mesh. A sharded head dim counts as rows."""
-    arrays = [call.q, *(x for k, v, _ in call.segments for x in (k, v))]
+    arrays = jax.tree.leaves(call.arrays())
     masks = jax.tree.leaves([segment.mask for segment in call.segments])
     for index, x in enumerate(arrays + masks):
         sharding = jax.typeof(x).sharding if is_traced(x) else getattr(x, "sharding", None)

@@ -60,10 +60,10 @@ class _HeadPadding(NamedTuple):
         if self.repeats > 1:
             call = call.with_repeated_kv_heads(self.repeats)
         segments = tuple(
-            Segment(grow(k, 2), grow(v, 2), jax.tree.map(lambda x: grow(x, 1) if _per_head(x) else x, mask))
+            Segment(k, v, jax.tree.map(lambda x: grow(x, 1) if _per_head(x) else x, mask))
             for k, v, mask in call.segments
         )
-        return call._replace(q=grow(call.q, 2), segments=segments)
+        return call._replace(q=grow(call.q, 2), segments=segments).map_kv(lambda x: grow(x, 2))
 
     def unpad(self, x: Array) -> Array:
         return self._resized(x, 2, self.padded, self.kv_heads)
@@ -87,7 +87,7 @@ def _in_specs(call: Call, split: MeshAxes) -> Call:
         Segment(spec, spec, jax.tree.map(of_mask, segment.mask))
         for spec, segment in zip(arrays, call.segments, strict=True)
     )
-    return Call._make((by_rows, tuple(segments), P(), call.options))
+    return Call._make((by_rows, tuple(segments), P(), call.options, call.calibration and by_heads))
 
 
 def _with_rows(x: Array, rows: int) -> Array:

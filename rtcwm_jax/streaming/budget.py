@@ -15,9 +15,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.bits import AnyArray
-from pallas_kernels.operands import Keys, Queries, pad_rows
+from pallas_kernels.operands import Queries, pad_rows
 from pallas_kernels.tables import count_tiles, join_keys
 from rtcwm_jax import checks
+from rtcwm_jax.backends.eight_bit import Calibration, EightBit, Stored
 from rtcwm_jax.masks import selection_rule as rule
 from rtcwm_jax.masks.base import Mask, layout_of, tile_map
 from rtcwm_jax.masks.tables.explicit_axes import on_any_mesh, split_of
@@ -58,8 +59,8 @@ class Timing:
 class KeyArray(NamedTuple):
     """Keys and values that a step attends to, with what it sees of them."""
 
-    k: Keys
-    v: Keys
+    k: Stored
+    v: Stored
     mask: Any  # For the step's own keys it may be None, until the call is checked.
     timing: Timing
 
@@ -91,7 +92,7 @@ def _joined(arrays: Sequence[Array]) -> Array:
 def _seen_rows(mask: Mask, q_runs: int) -> SeenRows:
     """Flags the keys that any query sees. The queries are `q_runs` equal runs, each of which sees alike."""
     _, _, q_rows, kv_rows = mask.shape
-    queries, keys = np.arange(0, q_rows, q_rows // q_runs, np.int32), np.arange(kv_rows, dtype=np.int32)
+    queries, keys = np.arange(0, q_rows, q_rows // q_runs, dtype=np.int32), np.arange(kv_rows, dtype=np.int32)
     # With the barrier, XLA does not work these out again for each channel of each key.
     return prevent_folding(layout_of(mask).allowed(queries, keys).any((1, 2)))
 
@@ -106,7 +107,9 @@ def _eligible(masks: Sequence[Mask], is_causal: bool) -> rule.Eligible:
     return eligible._replace(ranked=jnp.roll(eligible.ranked, -count_tiles(own_rows, BLOCK_KV), 3))
 
 
-def _rank(q: Queries, arrays: Sequence[KeyArray], q_runs: int, is_causal: bool) -> _Ranking:
+def _rank(
+    q: Queries, arrays: Sequence[KeyArray], calibration: Calibration | None, q_runs: int, is_causal: bool
+) -> _Ranking:
     masks, lengths = [array.mask for array in arrays], [array.k.shape[1] for array in arrays]
     starts = np.cumsum([0, *(count_tiles(rows, BLOCK_KV) for rows in lengths)]).tolist()
     seen, queries = [_seen_rows(mask, q_runs) for mask in masks], np.ones((1, 1, 1), bool)
@@ -124,7 +127,11 @@ def _rank(q: Queries, arrays: Sequence[KeyArray], q_runs: int, is_causal: bool) 
 
     sums, frames = [], []
     for array, flags, rows, start, end in zip(arrays, seen, lengths, starts, starts[1:], strict=False):
-        sums.append(rule.block_sums(array.k, BLOCK_KV, flags[..., None]))
+        if calibration and isinstance(k := array.k, EightBit):
+            centered = rule.block_sums(k.codes, BLOCK_KV, flags[..., None], k.scales) * calibration.spread
+            sums.append(centered + counts[:, start:end, None, None] * calibration.center)
+        else:
+            sums.append(rule.block_sums(array.k, BLOCK_KV, flags[..., None]))
         frames.append(array.timing.frame_at(order[:, start:end] - BLOCK_KV * start, rows))
     means = _joined(sums) / jnp.maximum(counts, 1)[..., None, None]
     scores = rule.block_scores(rule.block_means(q, BLOCK_Q, queries), means)
@@ -136,28 +143,28 @@ def _rank(q: Queries, arrays: Sequence[KeyArray], q_runs: int, is_causal: bool) 
     return _Ranking(scores, ranked, diagonal, order, jnp.where(order >= 0, _joined(frames), _NO_FRAME))
 
 
-def _keep_share(q: Queries, arrays: Sequence[KeyArray], *, budget: float, **step: Any) -> TileFlags:
-    ranking = _rank(q, arrays, **step)
+def _keep_share(*arrays: Any, budget: float, **step: Any) -> TileFlags:
+    ranking = _rank(*arrays, **step)
     candidates = ranking.ranked & ~ranking.on_diagonal
     best = rule.best_of(ranking.scores, candidates, budget, ranking.order[:, None, None])
     return prevent_folding(~candidates | best)
 
 
-def _describe_blocks(q: Queries, arrays: Sequence[KeyArray], **step: Any) -> tuple[Array, Array, Array]:
+def _describe_blocks(*arrays: Any, **step: Any) -> tuple[Array, Array, Array]:
     """Returns the scores that a function may see, which blocks it may drop, and their frames in each head."""
-    ranking = _rank(q, arrays, **step)
+    ranking = _rank(*arrays, **step)
     scores = jnp.where(ranking.ranked, ranking.scores, -jnp.inf)
     frames = jnp.broadcast_to(ranking.frames[:, None], (*scores.shape[:2], scores.shape[3]))
     return scores, jnp.broadcast_to(ranking.ranked, scores.shape), frames
 
 
 @functools.partial(jax.jit, static_argnames=("function", "q_runs", "is_causal", "budget"))
-def _compiled(function: Callable[..., Any], q: Queries, arrays: Sequence[KeyArray], **static: Any) -> Any:
+def _compiled(function: Callable[..., Any], q: Queries, *keys: Any, **static: Any) -> Any:
     run = functools.partial(function, **static)
     if jax.export.is_symbolic_dim(q.shape[0]):
         run = functools.partial(checks.sample_by_sample, run)
     with checks.usual_modes():
-        return on_any_mesh(run, split_of(q, 0), split_of(q, 2), *lax.stop_gradient((q, arrays)))
+        return on_any_mesh(run, split_of(q, 0), split_of(q, 2), *lax.stop_gradient((q, *keys)))
 
 
 def _checked_keep(keep: Any, shape: tuple[int, ...]) -> TileFlags:
@@ -173,19 +180,24 @@ def _checked_keep(keep: Any, shape: tuple[int, ...]) -> TileFlags:
 
 
 def within_budget(
-    q: Queries, arrays: Sequence[KeyArray], budget: Budget, q_runs: int, is_causal: bool
+    q: Queries,
+    arrays: Sequence[KeyArray],
+    calibration: Calibration | None,
+    budget: Budget,
+    q_runs: int,
+    is_causal: bool,
 ) -> list[KeyArray]:
     """Narrows each array's mask to the chosen blocks. The last array has the step's own keys."""
     checks.static_int("under a budget, the rows of k", arrays[-1].k.shape[1], 1)
     arrays = [array for array in arrays if array.k.shape[1]]
     step = {"q_runs": q_runs, "is_causal": is_causal}
     if callable(budget):  # It runs outside `jit`, so that a new function compiles nothing.
-        scores, ranked, frames = _compiled(_describe_blocks, q, arrays, **step)
+        scores, ranked, frames = _compiled(_describe_blocks, q, arrays, calibration, **step)
         chosen = _checked_keep(budget(scores, frames.max(1)), scores.shape)
         with checks.usual_modes():
             keep = ~ranked | chosen
     else:
-        keep = _compiled(_keep_share, q, arrays, budget=budget, **step)
+        keep = _compiled(_keep_share, q, arrays, calibration, budget=budget, **step)
     ends = np.cumsum([count_tiles(array.k.shape[1], BLOCK_KV) for array in arrays])
     pieces = zip(arrays, jnp.split(keep, ends[:-1], axis=3), strict=True)
     return [array._replace(mask=KeptBlocks(kept, array.mask)) for array, kept in pieces]

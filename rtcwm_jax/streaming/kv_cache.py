@@ -1,25 +1,27 @@
 """`KVCache`: the keys and values that a stream still needs, in ring buffers read in place."""
 
 import dataclasses
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int32
+from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
+from rtcwm_jax.backends import eight_bit
+from rtcwm_jax.backends.eight_bit import Calibration, Stored
 from rtcwm_jax.checks import check_array
 from rtcwm_jax.geometry import DUV, RELEASED, ROLE_NAMES, VIDEO, Geometry, check_chunk_role, check_geometry
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.run_mask import run_mask
 from rtcwm_jax.sharding.placement import sharded_like, with_unsharded_rows
-from rtcwm_jax.streaming.base import Cache
 from rtcwm_jax.streaming.budget import Budget, KeyArray, Timing
+from rtcwm_jax.streaming.calibration import calibrate, uncalibrated
 from rtcwm_jax.streaming.first_keys import FirstKeys
-from rtcwm_jax.streaming.ring import Ring, check_pair
-from rtcwm_jax.streaming.step import attend_arrays
+from rtcwm_jax.streaming.layer_cache import LayerCache, QuantizedCache, leaf_names, widened
+from rtcwm_jax.streaming.ring import Ring, check_pair, erase
 from rtcwm_jax.streaming.timeline import TimelineRow
 
 ChunkCount = Int32[Array, ""]
@@ -39,6 +41,13 @@ def _checked_static_rows(static_rows: Any, k: Keys) -> Int32[Array, " batch"]:
     return jnp.broadcast_to(jnp.where(leaf <= rows, leaf, -1), (batch,))
 
 
+def _quantized_static(
+    k: Keys, v: Keys, static_rows: Int32[Array, " batch"], calibration: Calibration
+) -> list[Stored]:
+    padding = np.arange(k.shape[1], dtype=np.int32)[None] >= static_rows[:, None]
+    return [erase(x, padding[..., None, None]) for x in eight_bit.quantize(k, v, calibration)]
+
+
 def _first_places(ring: Ring, q_rows: int, places: ChunkCount) -> Mask:
     return FirstKeys(jnp.minimum(places, ring.places) * ring.unit_rows, q_rows, ring.k.shape[1])
 
@@ -53,7 +62,7 @@ def _all_but_next_place(ring: Ring, q_rows: int) -> Mask:
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class KVCache(Cache):
+class KVCache(LayerCache):
     """One attention layer's KV cache for a stream of chunks. Make one with `create`.
 
     Video chunk c sees what the last chunk sees in the span that ends at c: the static rows, and the proxy
@@ -78,6 +87,7 @@ class KVCache(Cache):
         *("proxy_k", "proxy_v", "proxy_chunk"),
         *("video_k", "video_v", "chunk"),
     )
+    _PINNED = ("static_k", "static_v")
 
     @classmethod
     def create(
@@ -88,6 +98,7 @@ class KVCache(Cache):
         proxy_chunk_rows: int,
         static_rows: Any = None,
         geometry: Geometry = RELEASED,
+        quantize: bool = False,
     ) -> "KVCache":
         """Returns a cache that holds the static rows and no chunk.
 
@@ -96,16 +107,23 @@ class KVCache(Cache):
             proxy_chunk_rows: the rows in one proxy chunk; 0 for a model with no proxy.
             static_rows: an integer or [batch], traced or not: the real rows, before the padding.
             geometry: the model's sizes.
+            quantize: store keys and values in 8 bits, which is approximate and has no gradient.
         """
         check_geometry(geometry)
         check_pair(static_k, static_v, (static_k, static_v), ("static_k", "static_v"))
         # The rings are made by repeating a row, so there must be one.
         k, v = (_with_rows(x, max(x.shape[1], 1)) for x in (static_k, static_v))
         proxy_chunk_rows = checks.static_int("proxy_chunk_rows", proxy_chunk_rows)
+        static_rows, calibration = _checked_static_rows(static_rows, static_k), None
+        if checks.static_bool("quantize", quantize):
+            calibration = calibrate(uncalibrated(k), np.ones((), bool), k, v, real_rows=static_rows)
+            k, v = _quantized_static(k, v, static_rows, calibration)
         proxy = Ring.empty((k, v), jnp.zeros((), jnp.int32), geometry.span_chunks, proxy_chunk_rows)
         # The caller passes a window's last chunk to `attend`, so it needs no place.
         video = Ring.empty((k, v), jnp.zeros((), jnp.int32), geometry.span_chunks - 1, geometry.chunk_rows)
-        return cls(k, v, _checked_static_rows(static_rows, static_k), proxy, video, geometry)
+        if calibration:
+            return QuantizedKVCache(static_rows, proxy, video, geometry, k, v, calibration)  # type: ignore[arg-type, call-arg]
+        return KVCache(k, v, static_rows, proxy, video, geometry)
 
     @property
     def chunk(self) -> ChunkCount:
@@ -119,24 +137,35 @@ class KVCache(Cache):
 
     def push_proxy(self, k: Keys, v: Keys) -> "KVCache":
         """Returns the cache with one or more proxy chunks added. Push proxy c before video c attends."""
-        check_pair(k, v, (self.static_k, self.static_v))
-        return dataclasses.replace(self, _proxy=self._ring(DUV).push(k, v, "chunk"))
+        self._check_pair(k, v)
+        cache = self._ready_for(k, v, DUV)
+        return cache._with(_proxy=self._proxy.push(*cache._stored(k, v), "chunk"))
 
     def push_video(self, k: Keys, v: Keys) -> "KVCache":
         """Returns the cache with one or more finished video chunks added."""
-        check_pair(k, v, (self.static_k, self.static_v))
-        return dataclasses.replace(self, _video=self._video.push(k, v, "chunk"))
+        self._check_pair(k, v)
+        cache = self._ready_for(k, v, VIDEO)
+        return cache._with(_video=self._video.push(*cache._stored(k, v), "chunk"))
+
+    def _has_no_chunk(self) -> Bool[Array, ""]:
+        return (self.chunk == 0) & (self.proxy_chunk == 0)
+
+    def _ready_for(self, k: Keys, v: Keys, role: int) -> "KVCache":
+        """Checks that k and v are whole chunks, and calibrates the samples that hold nothing yet."""
+        ring = self._ring(role)
+        ring.count_units(k, "chunk")
+        frame_rows = max(ring.unit_rows // self.geometry.chunk_frames, 1)
+        return self._calibrated(self._has_no_chunk() & (self.static_rows == 0), k, v, frame_rows=frame_rows)
 
     def replace_static(self, k: Keys, v: Keys, static_rows: Any = None) -> "KVCache":
         """Returns the cache with other static rows. Shapes change only if they exceed its capacity."""
-        check_pair(k, v, (self.static_k, self.static_v))
-        capacity = max(self.static_k.shape[1], k.shape[1])
-        return dataclasses.replace(
-            self,
-            static_k=sharded_like(_with_rows(k, capacity), self.static_k),
-            static_v=sharded_like(_with_rows(v, capacity), self.static_v),
-            static_rows=sharded_like(_checked_static_rows(static_rows, k), self.static_rows),
-        )
+        self._check_pair(k, v)
+        capacity = max(self._pinned[0].shape[1], k.shape[1])
+        static_rows = sharded_like(_checked_static_rows(static_rows, k), self.static_rows)
+        k, v = (self._placed(_with_rows(x, capacity)) for x in (k, v))
+        cache = self._calibrated(self._has_no_chunk(), k, v, real_rows=static_rows)
+        pair = _quantized_static(k, v, static_rows, cache._calibration) if cache._calibration else (k, v)
+        return cache._with(pair, static_rows=static_rows)
 
     def attend(
         self, q: Queries, k: Keys, v: Keys, *, role: int = VIDEO, budget: Budget = None, **options: Any
@@ -151,14 +180,16 @@ class KVCache(Cache):
             **options: as for `attention`. `is_causal` applies within the chunk.
         """
         check_array("q", q)
-        check_pair(k, v, (self.static_k, self.static_v))
+        self._check_pair(k, v)
         q_rows, chunk_rows = q.shape[1], self._ring(role).unit_rows
         if k.shape[1] != chunk_rows:
             raise ValueError(
                 f"k and v must be one {ROLE_NAMES[role]} chunk of {chunk_rows} rows, got {k.shape[1]} rows"
             )
         proxy, video, frames = self._proxy, self._video, self.geometry.chunk_frames
-        seen = [self._static_keys(q_rows)]
+        seen = [
+            KeyArray(*self._pinned, FirstKeys(self.static_rows, q_rows, self._pinned[0].shape[1]), Timing())
+        ]
         if role == DUV:
             seen.append(proxy.seen_through(_all_but_next_place(proxy, q_rows), frames))
         if role == VIDEO and proxy.unit_rows:
@@ -168,11 +199,7 @@ class KVCache(Cache):
         if role == VIDEO and video.places:
             seen.append(video.seen_through(_first_places(video, q_rows, self.chunk), frames))
         own = KeyArray(k, v, None, Timing(frames, self._ring(role).pushed * frames))
-        return attend_arrays(q, (*seen, own), budget, options)
-
-    def _static_keys(self, q_rows: int) -> KeyArray:
-        mask = FirstKeys(self.static_rows, q_rows, self.static_k.shape[1])
-        return KeyArray(self.static_k, self.static_v, mask, Timing())
+        return self._ready_for(k, v, role)._attend(q, (*seen, own), budget, options)
 
     def _ring(self, role: int) -> Ring:
         check_chunk_role(role)
@@ -194,9 +221,9 @@ class KVCache(Cache):
         if not checks.is_traced(self.chunk) and chunks < (needed := min(int(self.chunk) + 1, proxy.places)):
             raise ValueError(f"the proxy must have the {needed} chunks of the next window, got {chunks}")
         k, v = (x[:, : chunks * proxy.unit_rows] for x in (k, v))
-        return dataclasses.replace(
-            self,
-            _proxy=dataclasses.replace(proxy, pushed=first).push(k, v, "chunk"),
+        cache = self._ready_for(k, v, DUV)
+        return cache._with(
+            _proxy=dataclasses.replace(proxy, pushed=first).push(*cache._stored(k, v), "chunk"),
             static_rows=jnp.where(self.chunk - first >= chunks, -1, self.static_rows),
         )
 
@@ -243,5 +270,17 @@ class KVCache(Cache):
         return (
             f"KVCache(chunk={brief(self.chunk)}, proxy_chunk={brief(self.proxy_chunk)}, "
             f"static_rows={brief(self.static_rows)}; {self.geometry.span_chunks} chunks of "
-            f"{self._proxy.unit_rows} proxy and {self._video.unit_rows} video rows)"
+            f"{self._proxy.unit_rows} proxy and {self._video.unit_rows} video rows"
+            f"{', quantize=True' * bool(self._calibration)})"
         )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QuantizedKVCache(QuantizedCache, KVCache):
+    """What `KVCache.create(quantize=True)` returns."""
+
+    static_k: ClassVar = widened(0)  # type: ignore[misc]
+    static_v: ClassVar = widened(1)  # type: ignore[misc]
+
+    _LEAF_NAMES = leaf_names(*KVCache._LEAF_NAMES[2:], "static_k", "static_v")  # type: ignore[assignment]

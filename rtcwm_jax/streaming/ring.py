@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int32
 
+from pallas_kernels.bits import AnyArray
 from pallas_kernels.operands import Keys
 from rtcwm_jax import checks
+from rtcwm_jax.backends.eight_bit import Stored, blank
 from rtcwm_jax.masks.base import Mask
 from rtcwm_jax.sharding.placement import sharded_like
 from rtcwm_jax.streaming.budget import KeyArray, Timing
@@ -27,7 +30,7 @@ _ROWS_OF_EACH_SAMPLE = lax.ScatterDimensionNumbers(
 )
 
 
-def check_pair(k: Keys, v: Keys, like: tuple[Keys, Keys], names: tuple[str, str] = ("k", "v")) -> None:
+def check_pair(k: Keys, v: Keys, like: tuple[Stored, Stored], names: tuple[str, str] = ("k", "v")) -> None:
     """Raises unless k and v have equal rows, and the dtype, batch, heads and head dims of `like`."""
     for name, x, held in zip(names, (k, v), like, strict=True):
         checks.check_array(name, x)
@@ -40,18 +43,21 @@ def check_pair(k: Keys, v: Keys, like: tuple[Keys, Keys], names: tuple[str, str]
         raise ValueError(f"{names[1]} must have {names[0]}'s shape {k.shape}, got {v.shape}")
 
 
-def zero_rows(like: Keys, rows: int) -> Keys:
-    """Returns zeros. Repeating one row keeps the sharding of `like`, which `jnp.zeros` would not."""
-    return jnp.repeat(jnp.zeros_like(like[:, :1]), checks.static_int("the rows of a cache", rows), axis=1)
+def blank_rows(like: Stored, rows: int) -> Stored:
+    """Returns unwritten rows. Repeating one row keeps the sharding of `like`, which `jnp.zeros` would not."""
+    rows = checks.static_int("the rows of a cache", rows)
+    return jax.tree.map(lambda x, fill: jnp.full_like(x[:, :1], fill).repeat(rows, axis=1), like, blank(like))
 
 
 @functools.partial(jax.jit, static_argnames=("unit_rows", "wraps"))
-def write(held: Keys, new: Keys, first: Count, where: Samples | None, *, unit_rows: int, wraps: bool) -> Keys:
+def write(
+    held: Stored, new: Stored, first: Count, where: Samples | None, *, unit_rows: int, wraps: bool
+) -> Stored:
     """Writes each sample's units from its place `first` on. Past the end they wrap round or are dropped.
 
     Samples that are not in `where` keep what they hold.
     """
-    batch, rows, *per_row = new.shape
+    batch, rows = new.shape[:2]
     places, units = held.shape[1] // unit_rows, rows // unit_rows
     if not (written := min(units, places)):
         return held
@@ -63,16 +69,20 @@ def write(held: Keys, new: Keys, first: Count, where: Samples | None, *, unit_ro
     if where is not None:  # Aiming past the end leaves the write in place, as a select of the array may not.
         place = jnp.where(where[:, None], place, np.arange(places, places + written, dtype=np.int32)[None])
     starts = jnp.broadcast_to(place, (batch, written)) * unit_rows
-    new = sharded_like(new, held)[:, skipped * unit_rows : (skipped + written) * unit_rows]
-    updates = new.reshape(batch, written, unit_rows, *per_row)
-    return lax.scatter(
-        held, starts[..., None], updates, _ROWS_OF_EACH_SAMPLE, unique_indices=True, mode="drop"
-    )
+
+    def scatter(held: Array, new: Array) -> Array:
+        new = sharded_like(new, held)[:, skipped * unit_rows : (skipped + written) * unit_rows]
+        updates = new.reshape(batch, written, unit_rows, *new.shape[2:])
+        return lax.scatter(
+            held, starts[..., None], updates, _ROWS_OF_EACH_SAMPLE, unique_indices=True, mode="drop"
+        )
+
+    return jax.tree.map(scatter, held, new)
 
 
-def erase(held: Keys, where: Samples) -> Keys:
-    """Returns `held` with zeros for the samples in `where`."""
-    return jnp.where(where[..., None, None, None], np.zeros((), held.dtype), held)
+def erase(held: Any, where: Bool[AnyArray, "*batch #rows 1 1"]) -> Any:
+    """Returns keys, values or a calibration as if nothing had been written in `where`."""
+    return jax.tree.map(lambda x, fill: jnp.where(where, np.array(fill, x.dtype), x), held, blank(held))
 
 
 @jax.tree_util.register_dataclass
@@ -83,15 +93,15 @@ class Ring:
     Unit u is in place u % places, so the places not yet written are always the arrays' tail.
     """
 
-    k: Keys
-    v: Keys
+    k: Stored
+    v: Stored
     pushed: Count
     places: int = dataclasses.field(metadata={"static": True})
     unit_rows: int = dataclasses.field(metadata={"static": True})
 
     @classmethod
-    def empty(cls, like: tuple[Keys, Keys], pushed: Count, places: int, unit_rows: int) -> "Ring":
-        k, v = (zero_rows(x, places * unit_rows) for x in like)
+    def empty(cls, like: tuple[Stored, Stored], pushed: Count, places: int, unit_rows: int) -> "Ring":
+        k, v = (blank_rows(x, places * unit_rows) for x in like)
         return cls(k, v, pushed, places, unit_rows)
 
     def seen_through(self, mask: Mask, unit_frames: int = 1) -> KeyArray:
@@ -105,7 +115,7 @@ class Ring:
             raise ValueError(f"k and v must be whole {unit}s of {self.unit_rows} rows, got {k.shape[1]} rows")
         return units
 
-    def push(self, k: Keys, v: Keys, unit: str, where: Samples | None = None) -> "Ring":
+    def push(self, k: Stored, v: Stored, unit: str, where: Samples | None = None) -> "Ring":
         """Appends whole units. `unit` is what an error calls them: "chunk" or "frame"."""
         units = np.int32(self.count_units(k, unit))
         pushed = self.pushed + (units if where is None else jnp.where(where, units, 0))

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -13,13 +13,14 @@ from jaxtyping import Array, Bool, Int32
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
+from rtcwm_jax.backends import eight_bit
 from rtcwm_jax.masks.base import brief
 from rtcwm_jax.sharding.placement import sharded_as_cache, sharded_like
-from rtcwm_jax.streaming.base import Cache
 from rtcwm_jax.streaming.budget import Budget, KeyArray, Timing
-from rtcwm_jax.streaming.ring import Ring, Samples, check_pair, erase, unit_at, write, zero_rows
+from rtcwm_jax.streaming.calibration import uncalibrated
+from rtcwm_jax.streaming.layer_cache import LayerCache, QuantizedCache, leaf_names, widened
+from rtcwm_jax.streaming.ring import Ring, Samples, blank_rows, erase, unit_at, write
 from rtcwm_jax.streaming.seen_frames import SeenFrames
-from rtcwm_jax.streaming.step import attend_arrays
 from rtcwm_jax.streaming.timeline import TimelineRow
 
 Sees = Callable[[Int32[Array, "batch new_frames 1"], Int32[Array, "batch 1 frames"]], Any]
@@ -44,7 +45,7 @@ def _evaluate_sees(sees: Sees, q_frame: Array, k_frame: Array) -> Bool[Array, "#
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class RollingCache(Cache):
+class RollingCache(LayerCache):
     """One attention layer's KV cache for a stream of frames, as in Self-Forcing. Make one with `create`.
 
     It holds the first `sink` frames and the newest `window - sink` others. It is a frozen pytree whose
@@ -61,6 +62,7 @@ class RollingCache(Cache):
     _recent: Ring
 
     _LEAF_NAMES = ("sink_k", "sink_v", "k", "v", "frames")
+    _PINNED = ("sink_k", "sink_v")
 
     @classmethod
     def create(
@@ -75,6 +77,7 @@ class RollingCache(Cache):
         sink: int = 0,
         value_dim: int | None = None,
         sharding: NamedSharding | None = None,
+        quantize: bool = False,
     ) -> "RollingCache":
         """Returns an empty cache.
 
@@ -85,6 +88,7 @@ class RollingCache(Cache):
             sink: how many of a stream's first frames stay for good.
             value_dim: the values' head dim, if it is not `dim`.
             sharding: the one that `attend` will get. The cache is sharded as that reads it.
+            quantize: store keys and values in 8 bits, which is approximate and has no gradient.
         """
         if not jax.export.is_symbolic_dim(batch):
             batch = checks.static_int("batch", batch)
@@ -104,8 +108,13 @@ class RollingCache(Cache):
             for size in (dim, value_dim)
         )
         frames = sharded_as_cache(jnp.zeros((batch, 1, 1, 1), jnp.int32), sharding).reshape(batch)
-        recent = Ring.empty((k, v), frames, window - sink, frame_rows)
-        return cls(zero_rows(k, sink * frame_rows), zero_rows(v, sink * frame_rows), recent)
+        calibration = uncalibrated(k) if checks.static_bool("quantize", quantize) else None
+        like = eight_bit.quantize(k, v, calibration) if calibration else (k, v)
+        recent = Ring.empty(like, frames, window - sink, frame_rows)
+        sink_k, sink_v = (blank_rows(x, sink * frame_rows) for x in like)
+        if calibration:
+            return QuantizedRollingCache(recent, sink_k, sink_v, calibration)  # type: ignore[arg-type, call-arg]
+        return RollingCache(sink_k, sink_v, recent)
 
     @property
     def frames(self) -> Int32[Array, " batch"]:
@@ -120,7 +129,7 @@ class RollingCache(Cache):
     @property
     def sink(self) -> int:
         """How many of a stream's first frames stay for good."""
-        return self.sink_k.shape[-3] // self.frame_rows
+        return self._pinned[0].shape[-3] // self.frame_rows
 
     @property
     def window(self) -> int:
@@ -135,21 +144,32 @@ class RollingCache(Cache):
             where: the samples that take them; by default, all. The others wait: they stay as they are,
                 whatever their k and v hold.
         """
-        check_pair(k, v, (self.sink_k, self.sink_v))
+        self._check_pair(k, v)
         where = None if where is None else self._samples(where)
-        recent = self._recent.push(k, v, "frame", where)
-        sink_k, sink_v = (
+        cache = self._ready_for(k, v, where)
+        pair = cache._stored(k, v)
+        recent = self._recent.push(*pair, "frame", where)
+        sink = [
             write(held, new, self.frames, where, unit_rows=self.frame_rows, wraps=False)
-            for held, new in ((self.sink_k, k), (self.sink_v, v))
-        )
-        return RollingCache(sink_k, sink_v, recent)
+            for held, new in zip(self._pinned, pair, strict=True)
+        ]
+        return cache._with(sink, _recent=recent)
+
+    def _ready_for(self, k: Keys, v: Keys, where: Samples | None = None) -> "RollingCache":
+        """Checks that k and v are whole frames, and calibrates the samples whose first frame they bring."""
+        self._recent.count_units(k, "frame")
+        is_first = self.frames == 0 if where is None else where & (self.frames == 0)
+        return self._calibrated(is_first, k, v, frame_rows=self.frame_rows)
 
     def reset(self, where: Bool[Array, " batch"]) -> "RollingCache":
         """Returns the cache in which the samples in `where` are erased, and start a new stream."""
         where, ring = self._samples(where), self._recent
-        sink_k, sink_v, k, v = (erase(x, where) for x in (self.sink_k, self.sink_v, ring.k, ring.v))
-        recent = dataclasses.replace(ring, k=k, v=v, pushed=jnp.where(where, 0, ring.pushed))
-        return RollingCache(sink_k, sink_v, recent)
+        samples = where[..., None, None, None]
+        *sink, k, v = (erase(x, samples) for x in (*self._pinned, ring.k, ring.v))
+        cache = self._with(
+            sink, _recent=dataclasses.replace(ring, k=k, v=v, pushed=jnp.where(where, 0, ring.pushed))
+        )
+        return cache._with(_calibration=erase(self._calibration, samples)) if self._calibration else cache
 
     def _samples(self, where: Any) -> Samples:
         """Checks `where`, and returns it shaped and sharded like `frames`."""
@@ -164,15 +184,14 @@ class RollingCache(Cache):
         """Returns the cache with other keys and values for its sink. Frames not yet pushed stay masked."""
         if not self.sink:
             raise ValueError("this cache has no sink: it was created with sink=0")
-        check_pair(k, v, (self.sink_k, self.sink_v))
-        if k.shape[1] != self.sink_k.shape[1]:
+        self._check_pair(k, v)
+        if k.shape[1] != self.sink * self.frame_rows:
             raise ValueError(
                 f"k and v must be the sink's {self.sink} frames of {self.frame_rows} rows, "
                 f"got {k.shape[1]} rows"
             )
         # These are copies, so that donating the cache never takes the caller's arrays.
-        sink_k, sink_v = sharded_like(jnp.copy(k), self.sink_k), sharded_like(jnp.copy(v), self.sink_v)
-        return RollingCache(sink_k, sink_v, self._recent)
+        return self._with(self._stored(*(self._placed(jnp.copy(x)) for x in (k, v))))
 
     def attend(
         self, q: Queries, k: Keys, v: Keys, *, sees: Sees | None = None, budget: Budget = None, **options: Any
@@ -193,7 +212,7 @@ class RollingCache(Cache):
             **options: as for `attention`. `is_causal` applies among the new rows.
         """
         checks.check_array("q", q)
-        check_pair(k, v, (self.sink_k, self.sink_v))
+        self._check_pair(k, v)
         new = self._recent.count_units(k, "frame")
         if sees is not None and q.shape[1] != k.shape[1]:
             raise ValueError(f"with sees, q must have k's {k.shape[1]} rows, got {q.shape[1]}")
@@ -203,17 +222,13 @@ class RollingCache(Cache):
             written = jnp.minimum(self.frames, end - first)
             return SeenFrames(seen[..., first:end], written, q.shape[1], self.frame_rows)
 
-        sink = (
-            [KeyArray(self.sink_k, self.sink_v, held(0, self.sink), Timing(self.sink, 0))]
-            if self.sink
-            else []
-        )
+        sink = [KeyArray(*self._pinned, held(0, self.sink), Timing(self.sink, 0))] if self.sink else []
         recent = self._recent.seen_through(held(self.sink, self.window))
         own = (
             None if sees is None else SeenFrames(seen[..., self.window :], None, q.shape[1], self.frame_rows)
         )
         arrays = *sink, recent, KeyArray(k, v, own, Timing(new, self.frames))
-        return attend_arrays(q, arrays, budget, options, q_runs=seen.shape[1])
+        return self._ready_for(k, v)._attend(q, arrays, budget, options, q_runs=seen.shape[1])
 
     def _visibility(
         self, new: int, sees: Sees | None = None
@@ -254,9 +269,22 @@ class RollingCache(Cache):
         return self._timeline_html("frames") if np.ndim(self.frames) == 1 and np.size(self.frames) else None
 
     def __repr__(self) -> str:
-        if not hasattr(self.sink_k, "shape"):  # JAX may put placeholders in the leaves.
+        if not hasattr(
+            getattr(self._pinned[0], "codes", self._pinned[0]), "shape"
+        ):  # JAX may put placeholders in the leaves.
             return f"RollingCache(frames={self.frames})"
         return (
             f"RollingCache(frames={brief(self.frames)}; window={self.window}, sink={self.sink}, "
-            f"frame_rows={self.frame_rows})"
+            f"frame_rows={self.frame_rows}{', quantize=True' * bool(self._calibration)})"
         )
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class QuantizedRollingCache(QuantizedCache, RollingCache):
+    """What `RollingCache.create(quantize=True)` returns."""
+
+    sink_k: ClassVar = widened(0)  # type: ignore[misc]
+    sink_v: ClassVar = widened(1)  # type: ignore[misc]
+
+    _LEAF_NAMES = leaf_names("k", "v", "frames", "sink_k", "sink_v")  # type: ignore[assignment]

@@ -1,5 +1,7 @@
 """A mask of every class and both caches, for frames of any size. test_export.py finds any that is missing."""
 
+import functools
+
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -71,17 +73,20 @@ def sample_masks(frame):
 def caches(frame):
     """Returns functions from one chunk of keys, of 5 frames, to a cache that holds it."""
 
-    def kv_cache(k):
-        cache = rj.KVCache.create(k, k, proxy_chunk_rows=frame, geometry=rj.Geometry(frame_rows=frame))
+    def kv_cache(k, quantize=False):
+        cache = rj.KVCache.create(
+            k, k, proxy_chunk_rows=frame, geometry=rj.Geometry(frame_rows=frame), quantize=quantize
+        )
         return cache.push_proxy(k, k).push_video(k, k)
 
-    def rolling_cache(k):
+    def rolling_cache(k, quantize=False):
         batch, _, heads, dim = k.shape
         return rj.RollingCache.create(
-            batch, heads, dim, k.dtype, frame_rows=frame, window=FRAMES, sink=1
+            batch, heads, dim, k.dtype, frame_rows=frame, window=FRAMES, sink=1, quantize=quantize
         ).push(k, k)
 
-    return {"KVCache": kv_cache, "RollingCache": rolling_cache}
+    wide = {"KVCache": kv_cache, "RollingCache": rolling_cache}
+    return wide | {f"Quantized{name}": functools.partial(make, quantize=True) for name, make in wide.items()}
 
 
 def every_call(q, n, frame=2):
@@ -91,6 +96,10 @@ def every_call(q, n, frame=2):
     masks["select_blocks"] = rj.select_blocks(q, q, block_q=16, block_kv=16, within=masks["combination"])
     chunk = q[:, : 5 * frame]
     streamed = {name: make(chunk).attend(chunk, chunk, chunk) for name, make in caches(frame).items()}
+    for name, budget in (("QuantizedKVCache", 0.5), ("RollingCache", lambda scores, _: scores > 0)):
+        streamed[f"budget of a {name}"] = caches(frame)[name](chunk).attend(
+            chunk, chunk, chunk, budget=budget
+        )
     x, geometry = q.reshape(*q.shape[:2], 32), rj.Geometry(frame_rows=frame, positions="frames")
     span = rj.pack_span(
         x[:, :frame], None, None, x[:, : 10 * frame], head_rows=n, grid=(1, frame), geometry=geometry

@@ -9,6 +9,7 @@ from rtcwm_jax.reference.dense import exact
 from rtcwm_jax.reference.tolerance import BFLOAT16_TOLERANCE
 from tests.helpers import cases, hard_cases
 from tests.helpers.attention import both_passes
+from tests.helpers.stream_cases import STREAM_CASES
 
 if __name__ == "__main__":
     registry.BACKENDS |= {
@@ -20,6 +21,10 @@ if __name__ == "__main__":
     parser.add_argument("cases", nargs="*", default=["two_captions_causal", "boolean_per_head_causal"])
     arguments = parser.parse_args()
     for name in arguments.cases:
+        if name in STREAM_CASES:
+            STREAM_CASES[name].check(arguments.backend)
+            print(name, "ran", flush=True)
+            continue
         case = (vars(cases) | vars(hard_cases))[name]()
         wanted = exact(*case.inputs, case.allowed, case.options.get("scale"))
         for reproducible in (False, True):

@@ -164,3 +164,11 @@ def test_a_budget_applies_from_the_second_chunk_on(h3):
     for number in range(2):
         chunk, stream = h3.generate(stream, NOISE[number], PROXY[number], sigmas=SIGMAS, budget=0)
         assert (np.abs(chunk - wanted[number]).max() < 1e-5) == (number == 0)
+
+
+@pytest.mark.slow
+def test_an_8_bit_stream_stays_close_past_the_first_slide(h3):
+    wanted = rollout(h3, start(h3), range(7))[0]
+    video, stream = rollout(h3, start(h3, quantize=True), range(7))
+    assert 1e-4 < np.linalg.norm(video[-1] - wanted[-1]) / np.linalg.norm(wanted[-1]) < 0.02
+    assert "quantize=True" in repr(stream)

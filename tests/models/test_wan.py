@@ -202,3 +202,14 @@ def test_a_budget_reaches_every_pass_of_a_chunk(wan):
     alone, short = rollout(wan, wan.start(TEXT, SIZE, window=FRAMES), NOISE[:2])
     assert_same(video, alone)
     assert_same(stream.caches[1]._recent.v[:, FRAMES * ROWS :], short.caches[1]._recent.v)
+
+
+@pytest.mark.slow
+def test_an_8_bit_stream_stays_close_resumes_and_lets_a_sample_keep_its_prompt(wan):
+    wanted = rollout(wan, start(wan), NOISE[:4])[0]
+    video, stream = rollout(wan, wan.start(TEXT, SIZE, window=WINDOW, sink=SINK, quantize=True), NOISE[:4])
+    assert 1e-4 < np.linalg.norm(video - wanted) / np.linalg.norm(wanted) < 0.02
+    before = jax.device_get(serialization.from_bytes(stream, serialization.to_bytes(stream)))
+    after = wan.new_prompt(stream, OTHER_TEXT, where=FIRST)
+    for old, new in zip(*map(jax.tree.leaves, jax.device_get((before, after))), strict=True):
+        np.testing.assert_array_equal(old[1], new[1])
