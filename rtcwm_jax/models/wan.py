@@ -234,12 +234,20 @@ class Wan(VideoModel):
             stream: from `start`, or from the last call.
             text: [batch or 1, rows, text_features].
             keep_sink: the sink stays, in place of the first of those frames: LongLive's `global_sink`.
+                As there, it runs again too while the stream is no longer than its window.
             where: bool [batch]. The other samples keep their prompts and their caches.
             extra: for blocks of your own.
         """
         where = self._check_stream(stream, where)
         self._check_text(text, len(stream.latents))
-        return self._new_prompt(stream, text, where, extra, keep_sink=bool(keep_sink))
+        if not keep_sink:
+            return self._new_prompt(stream, text, where, extra, keep_sink=False)
+        has_slid = stream.frames > stream.caches[0].window
+        for keeps, part in ((False, ~has_slid), (True, has_slid)):
+            part = part if where is None else part & where
+            if checks.is_traced(part) or part.any():
+                stream = self._new_prompt(stream, text, part, extra, keep_sink=keeps)
+        return stream
 
     def restart(self, stream: WanStream, where: Bool[Array, " batch"], text: Text | None = None) -> WanStream:
         """Starts the samples in `where` again, under `text` if given. It consumes the stream that it gets."""

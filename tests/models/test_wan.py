@@ -105,7 +105,7 @@ def test_a_new_prompt_runs_the_last_frames_again_unmasked(wan, keep_sink, chunks
 
     # Only differences of time count, so the frames can start a stream, with the old sink moved back as far.
     rerun, fresh = past[:, :, -WINDOW:], start(wan, OTHER_TEXT)
-    if keep_sink:
+    if keep_sink and frames > WINDOW:
         rope, back = wan.blocks[0].self_attn.rope, rerun.shape[2] - frames
         moved = [(rope(k, np.zeros((1, ROWS, 3)), start=back), v) for k, v in old_sinks]
         fresh, rerun = wan.push(fresh, rerun[:, :, :SINK], moved), rerun[:, :, SINK:]
