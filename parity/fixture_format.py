@@ -21,6 +21,10 @@ GRADIENTS = ("dq", "dk", "dv")
 _SPAN_DEFAULTS = {"first_chunk": 0, "static_sees_first": True, "geometry": {}}
 _ATTENTION = ("q", "k", "v", "out")
 _ATTENTION_DEFAULTS = dict.fromkeys(("rows", "dout", *GRADIENTS))
+_MODEL = ("weights", "config", "text", "out")
+_H3 = (*_MODEL, "picture", "proxy", "audio")
+_LORA, _TRAINED = dict.fromkeys(("lora", "lora_alpha")), dict.fromkeys(("dout", "gradients"))
+_H3_DEFAULTS = _LORA | dict.fromkeys(("text_tags", "text_rows"))
 
 
 @dataclass(frozen=True)
@@ -51,19 +55,29 @@ KINDS = {
         {"run": "stream", "sink": 0}
         | dict.fromkeys(("window", "clean", "dout", "gradients", "bfloat16_errors")),
     ),
+    "wan_forward": Kind(
+        "Wan",
+        (*_MODEL, "latents", "sigma"),
+        _LORA | _TRAINED | dict.fromkeys(("chunks", "window", "clean")),
+    ),
+    "wan_rollout": Kind(
+        "Wan",
+        (*_MODEL, "noise", "sigmas", "chunks"),
+        {"sink": 0, "prompts": {}, "global_sink": False, "commit_sigma": 0.0}
+        | _LORA
+        | _TRAINED
+        | dict.fromkeys(("window", "exits", "commit_noise")),
+    ),
+    "h3_forward": Kind(
+        "H3",
+        (*_H3, "latents", "sigma"),
+        _H3_DEFAULTS | _TRAINED | {"causal": True, "static_sees_first": True},
+    ),
+    "h3_rollout": Kind("H3", (*_H3, "noise", "sigmas"), _H3_DEFAULTS),
 }
 _TENSORS = {
-    *_ATTENTION,
-    *_ATTENTION_DEFAULTS,
-    "keep",
-    "mask",
-    "full",
-    "partial",
-    "rgb",
-    "patches",
-    "positions",
-    "x",
-    "clean",
+    *(*_ATTENTION, *_ATTENTION_DEFAULTS, "keep", "mask", "full", "partial", "rgb", "patches", "positions"),
+    *("x", "clean", "latents", "text", "noise", "commit_noise", "picture", "proxy", "audio"),
 }
 
 
@@ -108,12 +122,12 @@ def _read_case(kind: str, name: str, fields: Any) -> Case:
         is_noise = isinstance(fields[key], Mapping) and fields[key].keys() == {"seed", "shape", "dtype"}
         if not (is_noise or isinstance(fields[key], np.ndarray)):
             raise ValueError(f"case {name}: {key} must be a tensor, got {type(fields[key]).__name__}")
-    gradients = ("gradients",) if kind == "wan" else GRADIENTS
+    gradients = ("gradients",) if "gradients" in defaults else GRADIENTS
     if ("dout" in given) != bool(given.intersection(gradients)):
         raise ValueError(f"case {name}: dout and at least one of {gradients} must come together")
     if {"dout", "rows"} <= given:
         raise ValueError(f"case {name}: gradients need every row of out, so leave out rows")
-    return Case(kind, name, {**defaults, **fields})
+    return Case(kind, name, {**defaults, **{key: fields[key] for key in given}})
 
 
 def _read_file(content: Any, stem: str) -> list[Case]:

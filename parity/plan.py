@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 import jax
 import numpy as np
 
-from parity import replay, wan
+from parity import replay, wan_layer
 from parity.fixture_format import Case
 from parity.replay import Check, shape_of
 from rtcwm_jax.backends.registry import BACKENDS
@@ -61,14 +61,14 @@ def checks(cases: list[Case]) -> list[Check]:
     return sorted(every, key=lambda check: (check.backend, check.dtype, check.padded))
 
 
-def refusal(check: Check | wan.LayerCheck) -> str | None:
+def refusal(check: Check | wan_layer.LayerCheck) -> str | None:
     """Returns why the backend cannot run this check here, if it cannot."""
-    return wan.refusal(check) if isinstance(check, wan.LayerCheck) else replay.refusal(check)
+    return wan_layer.refusal(check) if isinstance(check, wan_layer.LayerCheck) else replay.refusal(check)
 
 
-def is_slow(check: Check | wan.LayerCheck, committed: bool) -> bool:
+def is_slow(check: Check | wan_layer.LayerCheck, committed: bool) -> bool:
     """A user's own dump is slow only if it is large and would be interpreted."""
-    if isinstance(check, wan.LayerCheck):
+    if isinstance(check, wan_layer.LayerCheck):
         return committed and not check.is_quick
     platform = jax.default_backend()
     if committed:

@@ -2,7 +2,7 @@
 
 import hashlib
 import platform
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
-from parity import accuracy, plan, wan
+from parity import accuracy, models, plan, wan_layer
 from parity.fixture_format import COMMITTED, KINDS, SPAN_LENGTHS, Case, read_cases
 from parity.plugin import PROPERTY
 from parity.replay import Check, replay, span_mask
@@ -23,7 +23,7 @@ Row = Callable[..., dict[str, Any]]
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
-    """A test's argument is named after its kind of case; `check` and `layer` are ways to run one."""
+    """A test's argument is named after its kind of case; `check`, `layer` and `model` are ways to run one."""
     folder = metafunc.config.getoption("parity_fixtures")
     try:
         cases = read_cases(COMMITTED if folder is None else Path(folder))
@@ -34,7 +34,11 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "check" in metafunc.fixturenames:
         metafunc.parametrize("check", plan.checks([c for c in cases if c.kind in ATTENTION_KINDS]), ids=str)
     if "layer" in metafunc.fixturenames:
-        metafunc.parametrize("layer", wan.checks([case for case in cases if case.kind == "wan"]), ids=str)
+        metafunc.parametrize(
+            "layer", wan_layer.checks([case for case in cases if case.kind == "wan"]), ids=str
+        )
+    if "model" in metafunc.fixturenames:
+        metafunc.parametrize("model", [pytest.param(c, id=c.name) for c in cases if c.kind in models.RUNS])
 
 
 @pytest.fixture
@@ -71,12 +75,25 @@ def test_runs_and_tiles(tiles: Case, row: Row) -> None:
 def _hold_to_tolerance(figures: dict[str, Any], errors: dict[str, tuple[float, float]]) -> None:
     figures["error"] = max(error for error, _ in errors.values())
     figures["share"] = max(error / tolerance for error, tolerance in errors.values())
-    assert figures["share"] <= 1, f"(error, tolerance), relative to the largest value: {errors}"
+    beyond = {name: pair for name, pair in errors.items() if not pair[0] <= pair[1]}
+    assert not beyond, f"(error, tolerance), relative to the largest value: {beyond}"
 
 
-def test_wan_layer(layer: wan.LayerCheck, row: Row) -> None:
+def test_wan_layer(layer: wan_layer.LayerCheck, row: Row) -> None:
     figures = row(layer.case, layer.backend, layer.dtype)
-    _hold_to_tolerance(figures, wan.errors(layer))
+    _hold_to_tolerance(figures, wan_layer.errors(layer))
+
+
+@pytest.fixture
+def quick_compiler() -> Iterator[None]:
+    """On a CPU, a toy model spends most of its time in the optimiser of XLA."""
+    jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", False)
+
+
+def test_whole_model(model: Case, row: Row, quick_compiler: None) -> None:
+    _hold_to_tolerance(row(model, dtype="float32"), models.errors(model))
 
 
 def test_attention(check: Check, row: Row) -> None:

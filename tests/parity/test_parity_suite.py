@@ -8,8 +8,8 @@ import jax
 import numpy as np
 import pytest
 
-from parity import fixture_format
-from parity.fixture_format import COMMITTED, noise, read_cases
+from parity import fixture_format, models
+from parity.fixture_format import COMMITTED, Case, noise, read_cases
 from tests.helpers.paths import ROOT
 
 # The video window grows by one chunk, in every module that holds the rule.
@@ -100,3 +100,25 @@ def test_malformed_dump_is_named(tmp_path, monkeypatch, change, message):
     monkeypatch.setattr(fixture_format, "load", lambda path: content)
     with pytest.raises(ValueError, match=f"mine.pt: .*{message}"):
         read_cases(tmp_path)
+
+
+def _model_case(name, **changes):
+    (case,) = (case for case in read_cases(COMMITTED) if case.name == name)
+    return Case(case.kind, case.name, case.fields | changes)
+
+
+@pytest.mark.slow
+def test_a_whole_model_fails_on_just_the_gradient_that_is_off():
+    case = _model_case("wan_forward.diffusers/lora_gradients")
+    keys = [f"base_model.model.blocks.1.attn1.to_{x}.lora_B.weight" for x in "qv"]
+    gradients = {
+        key: case["gradients"][key] * np.float32(off) for key, off in zip(keys, (1, 1.0001), strict=True)
+    }
+    errors = models.errors(_model_case(case.name, gradients=gradients))
+    assert {name: error <= tolerance for name, (error, tolerance) in errors.items()} == {
+        "out": True,
+        "blocks.1.self_attn.lora.default.q.up": True,
+        "blocks.1.self_attn.lora.default.v.up": False,
+    }
+    with pytest.raises(ValueError, match=r"keys of weights or lora, got \['typo'\]"):
+        models.errors(_model_case(case.name, gradients={"typo": TENSOR}))

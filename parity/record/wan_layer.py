@@ -2,18 +2,15 @@
 
 import contextlib
 import functools
-import importlib
 import io
-import sys
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch.nn.attention.flex_attention import flex_attention
 from torch.utils.checkpoint import checkpoint
 
 from parity.record.attention import Cases
+from parity.record.checkouts import import_from
 
 FEATURES, GRID = 128, (2, 3)
 FRAME_ROWS = GRID[0] * GRID[1]
@@ -29,23 +26,6 @@ SETTINGS: dict[str, dict[str, Any]] = {
     "mask_lone_first_frame": {"heads": 2, "chunks": LONE_FIRST, "run": "block_causal"},
     "mask_teacher_forcing": {"heads": 2, "chunks": EVEN[:3], "run": "teacher_forcing"},
 }
-
-
-def _import(checkout: Path) -> Any:
-    """Imports the model's file alone, as its packages need a text encoder, a VAE and a GPU."""
-    for name in ("wan", "wan.modules"):
-        sys.modules[name] = ModuleType(name)
-        sys.modules[name].__path__ = [str(checkout.resolve().joinpath(*name.split(".")))]
-    # diffusers only gives the model a way to save itself.
-    saving: Any = SimpleNamespace(
-        ModelMixin=torch.nn.Module, ConfigMixin=object, register_to_config=lambda function: function
-    )
-    sys.modules["diffusers.configuration_utils"] = sys.modules["diffusers.models.modeling_utils"] = saving
-    source: Any = importlib.import_module("wan.modules.causal_model")
-    source.flex_attention = flex_attention  # This one is not compiled for a GPU.
-    own = source.attention  # By default it rounds to bfloat16.
-    source.attention = lambda q, k, v: own(q, k, v, dtype=q.dtype)
-    return source
 
 
 def _mask(model: Any, case: dict[str, Any]) -> Any:
@@ -102,7 +82,7 @@ def _results(source: Any, case: dict[str, Any], dtype: torch.dtype) -> dict[str,
 
 
 def layers(checkout: Path) -> Cases:
-    source = _import(checkout)
+    (source,) = import_from(checkout, "wan.modules.causal_model")
     named = source.CausalWanSelfAttention(FEATURES, 1).state_dict()
     weights = {
         name: (torch.randn(weight.shape) * FEATURES**-0.5 + ("norm" in name)).bfloat16()
