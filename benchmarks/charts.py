@@ -8,10 +8,20 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MultipleLocator, PercentFormatter
 
-from benchmarks.records import FORWARD, TRAINING, Record, comparisons, passes, speedup, valid
+from benchmarks.markdown import milliseconds, without_build, work
+from benchmarks.records import FORWARD, TRAINING, Record, comparisons, valid
+from benchmarks.summary import headlines, is_slower, with_peers
 
 COLOURS = {"ours": "#1f6fd0", "peer": "#e08a2b", "yardstick": "#b4b9c0"}
 SLOWER = "#c8372d"
+# The README's chart shows these against what a torch user runs today, where that is among the peers.
+_FAMILIAR = (
+    ("wan-chunk", "generate", "torch.compile"),
+    ("wan-gradient", TRAINING, "torch.compile"),
+    ("span-slower-peers", TRAINING, "FlexAttention"),
+    ("selection", FORWARD, "FlexAttention"),
+    ("streaming", FORWARD, "FA3"),
+)
 STYLE: Any = {
     "axes.spines.right": False,
     "axes.spines.top": False,
@@ -27,7 +37,7 @@ def draw(device: str, cases: dict[str, Record], folder: Path) -> dict[Path, str]
     saved = {}
     with matplotlib.rc_context(STYLE):
         for name, caption, figure in (
-            ("speed.png", "Time on the training span", _training_span(cases)),
+            ("speed.png", "Time, where shorter is better", _times(cases)),
             ("speedups.png", "Speed-up over the fastest peer", _speedups(cases)),
             ("density.png", "Time against the share of tiles kept", _density(cases)),
         ):
@@ -38,47 +48,35 @@ def draw(device: str, cases: dict[str, Record], folder: Path) -> dict[Path, str]
     return saved
 
 
-def milliseconds(ms: float) -> str:
-    return f"{ms:.{1 if ms >= 20 else 2 if ms >= 1 else 3}f}"
-
-
-def is_slower(ratio: float) -> bool:
-    return round(ratio, 2) < 1
-
-
-def against_peers(cases: dict[str, Record]) -> dict[str, float]:
-    """Returns our speed-up over the fastest peer, wherever there is one."""
-    return {
-        case["title"] + ", with backward" * (comparison["name"] == TRAINING): ratio
-        for case in cases.values()
-        for comparison in passes(case)
-        if (ratio := speedup(comparison))
-    }
-
-
-def _training_span(cases: dict[str, Record]) -> Figure | None:
-    both = [each for each in comparisons(cases.get("span", {})) if each["name"] in (FORWARD, TRAINING)]
-    if not both:
+def _times(cases: dict[str, Record]) -> Figure | None:
+    found = {(name, comparison["name"]): comparison for name, comparison, _ in with_peers(cases)}
+    wanted = [each for each in _FAMILIAR if each[:2] in found]
+    pairs = []
+    for name, kind, start in wanted or [(name, each["name"], "") for name, each, _ in headlines(cases)[:5]]:
+        comparison = found[name, kind]
+        peers = valid(comparison, "peer")
+        peer = min(peers, key=lambda each: (not each["name"].startswith(start), each["ms"]))
+        # One case's title lists its peers, which the bars name here.
+        title = work({"title": cases[name]["title"].partition(", against")[0]}, comparison)
+        pairs.append((title, comparison["contenders"][0], peer))
+    if not pairs:
         return None
-    figure = Figure(figsize=(10, 4.6))
-    for axes, comparison in zip(figure.subplots(len(both), squeeze=False)[:, 0], both, strict=True):
-        ours = [each for each in comparison["contenders"][:1] if "failure" not in each]
-        shown = ours + valid(comparison, "peer") + valid(comparison, "yardstick")
-        times = [each["ms"] for each in shown]
-        bars = axes.barh(
-            [each["name"] for each in shown], times, color=[COLOURS[each["role"]] for each in shown]
-        )
-        axes.bar_label(bars, [milliseconds(ms) for ms in times], padding=3)
-        axes.set(xlabel=f"{comparison['name']}, ms", xmargin=0.15)
-        axes.invert_yaxis()
-    figure.supxlabel(
-        f"{cases['span']['shape']}, bfloat16. Shorter is better; grey is for scale.", size="small"
-    )
+    figure = Figure(figsize=(9, 0.7 + 0.85 * len(pairs)))
+    for axes, (title, ours, peer) in zip(
+        figure.subplots(len(pairs), squeeze=False)[:, 0], pairs, strict=True
+    ):
+        times = [ours["ms"], peer["ms"]]
+        bars = axes.barh([1, 0], times, height=0.85, color=[COLOURS["ours"], COLOURS["peer"]])
+        axes.bar_label(bars, [f"{milliseconds(ms)} ms" for ms in times], padding=4)
+        names = [f"rtcwm_jax: {times[1] / times[0]:.2f}x the speed", without_build(peer)]
+        axes.set(xlim=(0, 1.15 * max(times)), xticks=[], yticks=[1, 0], yticklabels=names, frame_on=False)
+        axes.tick_params(length=0)
+        axes.set_title(title, loc="left", size="medium", weight="bold", pad=3)
     return figure
 
 
 def _speedups(cases: dict[str, Record]) -> Figure | None:
-    speedups = against_peers(cases)
+    speedups = {work(cases[name], comparison): ratio for name, comparison, ratio in with_peers(cases)}
     if not speedups:
         return None
     figure = Figure(figsize=(10, 1.2 + 0.22 * len(speedups)))

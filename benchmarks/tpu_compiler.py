@@ -1,6 +1,6 @@
 """What the TPU compiler says of the real span: `python -m benchmarks.tpu_compiler`. It needs no TPU.
 
-It prints the tables of docs/tpu.md and docs/devices.md. Nothing here runs or is timed.
+Nothing here runs or is timed.
 """
 
 import argparse

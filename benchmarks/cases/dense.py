@@ -45,7 +45,7 @@ SHAPES = {
     "small-frame": Shape("Chunked prefill, 256 queries x 32k keys", 1, 256, 32768, 16, 4),
     "one-row": Shape("Decode, batch 4, 32k keys", 4, 1, 32768, 32, 8),
 }
-# These are further sizes of the same kinds. The README shows only those that we lose.
+# These are further sizes of the same kinds.
 SIBLINGS = {
     "unmasked-64": Shape("Unmasked, head dim 64", 1, 17920, 17920, 24, dim=64, backward=True),
     "few-rows": Shape("Decode, 4 queries x 100k keys", 1, 4, 100000, 64, 8),

@@ -90,6 +90,13 @@ def _relative_error(got: Array, true: Array) -> Array:
     return jnp.linalg.norm(got - true) / jnp.linalg.norm(true)
 
 
+def _block_flops(config: Any, rows: int, keys: float, *, backward: bool = False) -> float:
+    """Counts the matmuls of one Wan block on `rows` tokens, which see `keys` others on average."""
+    linears = 2 * rows * config.features * (6 * config.features + 2 * config.ffn_features)
+    attention = 4 * rows * config.features * (keys + config.text_len)
+    return 3 * linears + 3.5 * attention if backward else linears + attention
+
+
 def _agrees_with(ours: JaxProgram, names: Sequence[str]) -> Check:
     def check(values: Sequence[Array]) -> dict[str, float]:
         return dict(zip(names, map(float, map(_relative_error, values, ours.values())), strict=True))
@@ -123,10 +130,14 @@ def wan_chunk(sizes: Sizes, peers: bool) -> BenchmarkCase:
         name = f"torch.compile in a CUDA graph, {library.name()}"
         peer = from_peer("wan", build)[0]
         contenders.append(Contender(name, "peer", peer, _agrees_with(ours, ["chunk"]), TOLERANCE))
+    frame_rows = math.prod(sizes.frame_grid)
+    # The clean pass needs only the keys and values of its last block.
+    blocks_run = (len(SIGMAS) + 1) * config.blocks - 1
+    flops = blocks_run * _block_flops(config, NEW_FRAMES * frame_rows, WINDOW * frame_rows)
     return BenchmarkCase(
         "Wan 1.3B, a chunk",
         f"{config.blocks} blocks, {rolling_shape(sizes)[1]}, {len(SIGMAS)} steps and a clean pass, {NO_VAE}",
-        [Comparison("generate", contenders, frames=WAN_CHUNK_FRAMES)],
+        [Comparison("generate", contenders, flops, frames=WAN_CHUNK_FRAMES)],
     )
 
 
@@ -160,10 +171,12 @@ def wan_gradient(sizes: Sizes, peers: bool) -> BenchmarkCase:
         peer = from_peer("wan", lambda wan: [wan.gradient(*inputs)])[0]
         check = _agrees_with(ours, ["flow", *checked])
         contenders.append(Contender("torch.compile, cuDNN prefix calls", "peer", peer, check, TOLERANCE))
+    keys = (NEW_FRAMES + WINDOW) / 2 * frame_rows
+    flops = config.blocks * _block_flops(config, WINDOW * frame_rows, keys, backward=True)
     return BenchmarkCase(
         f"Wan 1.3B, training {config.blocks} of its blocks",
         f"{WINDOW} block-causal frames of {frame_rows} tokens, every weight's gradient, no remat, {NO_VAE}",
-        [Comparison(TRAINING, contenders, frames=WAN_CLIP_FRAMES)],
+        [Comparison(TRAINING, contenders, flops, frames=WAN_CLIP_FRAMES)],
     )
 
 

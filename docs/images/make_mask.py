@@ -1,4 +1,4 @@
-"""Draw the README's picture of the released model's mask: `python docs/images/make_mask.py`."""
+"""Draw the manual's picture of the released model's mask: `python docs/images/make_mask.py`."""
 
 from pathlib import Path
 

@@ -19,6 +19,7 @@ from benchmarks import harness, idle, report, run, workers
 from benchmarks.cases import CASES, LARGE, SLOW_TO_COMPILE
 from benchmarks.harness import BenchmarkCase, Comparison, Contender, Pace, Program
 from benchmarks.layouts import training_span
+from benchmarks.markdown import milliseconds
 from benchmarks.records import FORMAT, FORWARD, TRAINING, failures, passes
 from benchmarks.sizes import REAL, SMALL
 
@@ -345,46 +346,83 @@ def made_up_run():
     }
 
 
-def write_report(folder, *runs):
-    page, readme = folder / "performance.md", folder / "README.md"
-    for each in (page, readme):
-        each.write_text(f"before\n{report.START}\nstale\n{report.END}\nafter\n")
+def write_report(folder, *runs, pages=("results.md", "performance.md")):
+    """Returns the first of the pages, which has the full tables."""
+    for name in (*pages, "README.md"):
+        (folder / name).write_text(f"before\n{report.START}\nstale\n{report.END}\nafter\n")
     paths = [folder / f"{index}.json" for index in range(len(runs))]
     for path, each in zip(paths, runs, strict=True):
         path.write_text(json.dumps(each))
-    report.main([*map(str, paths), "--docs", str(folder), "--readme", str(readme)])
-    return page.read_text()
+    report.main([*map(str, paths), "--docs", str(folder), "--readme", str(folder / "README.md")])
+    return (folder / pages[0]).read_text()
 
 
-def test_a_result_of_version_0_1_opens_whole_and_the_readme_shows_its_loss(tmp_path):
+@pytest.fixture
+def _no_charts(monkeypatch):
+    """Drawing is most of a report's time."""
+    monkeypatch.setattr(report.charts, "draw", lambda *_: {})
+
+
+without_charts = pytest.mark.usefixtures("_no_charts")
+
+
+def test_a_result_of_version_0_1_opens_whole_in_an_older_docs_folder(tmp_path):
     stored = json.loads((Path(__file__).parents[1] / "release_0_1" / "benchmark.json").read_text())
-    sections = write_report(tmp_path, stored).split("### ")[1:]
+    page = write_report(tmp_path, stored, pages=["performance.md"])
+    sections = page.partition("\n### ")[2].split("\n| **")[1:]
     assert len(sections) == len(stored["cases"]) == 13
     for case in stored["cases"].values():
-        (section,) = (each for each in sections if each.startswith(case["title"] + "\n"))
+        (section,) = (each for each in sections if each.startswith(case["title"] + "**"))
         for each in (each for comparison in case["comparisons"] for each in comparison["contenders"]):
-            assert f"| {each['name']} | {report.charts.milliseconds(each['ms'])} |" in section
+            before = "|" if each["role"] == "ours" else each["name"]
+            assert f"{before} {milliseconds(each['ms'])}" in section
     readme = (tmp_path / "README.md").read_text()
-    assert "| Real span | 33.7 ms; **1.21x** torch cuDNN prefix calls;" in readme
-    assert "| Patches on the CPU | 2.63 ms; **0.37x (slower)**" in readme
-    assert "slower than the fastest peer in 1 of 22" in readme and "Longest caption" not in readme
+    assert "| 33.7 ms | 627 | torch cuDNN prefix calls | **1.21x** |" in readme
+    assert 'We lose 1 of 22 comparisons with the fastest peer: "Patches on the CPU" (0.37x).' in readme
     assert "FlashAttention-3 was not among the peers" in readme
+    assert "### No longer run" in page and not (tmp_path / "results.md").exists()
 
 
-def test_a_model_has_frames_a_second_and_peak_memory(tmp_path):
+@without_charts
+def test_the_readme_has_eight_rows_from_the_newest_device_and_tells_every_loss(tmp_path):
+    old = made_up_run()
+    old["cases"] = {name: copy.deepcopy(old["cases"]["span"]) | {"title": name} for name in CASES}
+    new = copy.deepcopy(old) | {"started": "2026-01-02T00:00:00+00:00", "device": "New card"}
+    for name, ms in [("one-row", 2.5), ("few-rows", 2.9), ("xla-span", 20), ("overflow", 4)]:
+        new["cases"][name]["comparisons"][0]["contenders"][0]["ms"] = ms
+        new["cases"][name]["comparisons"][0]["contenders"][2]["ms"] = 2
+    assert "## Card" in write_report(tmp_path, new, old)
+    readme = (tmp_path / "README.md").read_text()
+    assert "On one New card" in readme and readme.count("| fast peer |") == 8
+    assert "| span, with backward | rows | 2.00 ms | 500 | fast peer | **1.50x** |" in readme
+    assert (
+        f"We lose 4 of {2 * len(CASES)} comparisons with the fastest peer: some calls of under 3 ms "
+        '(down to 0.69x), the backends for other GPUs (0.10x), "overflow" (0.50x).'
+    ) in readme
+
+
+@without_charts
+def test_flash3_gets_its_faster_forward_with_its_backward(tmp_path):
     stored = made_up_run()
-    case = stored["cases"]["wan-chunk"] = stored["cases"].pop("selection")
-    case["comparisons"][0]["frames"] = 12
-    case["comparisons"][0]["contenders"][0]["peak_bytes"] = 9 * 2**30
-    assert "| us | 2.00 | 6000.0 | 500 | **1.50x** | 9.0 |" in write_report(tmp_path, stored)
-    assert "6000.0 frames/s without the VAE" in (tmp_path / "README.md").read_text()
+    forward, training = (each["contenders"] for each in stored["cases"]["span"]["comparisons"])
+    forward[1:3] = [{"name": f"FA3 ({x})", "role": "peer", "ms": ms} for x, ms in [("a", 3), ("b", 4)]]
+    training[1:3] = [{"name": "FA3 (b)", "role": "peer", "ms": 10}]
+    assert "FA3 (with the faster forward) 9.00 |" in write_report(tmp_path, stored)
+    assert "| FA3 | **4.50x** |" in (tmp_path / "README.md").read_text()
 
 
-def test_a_case_that_is_no_longer_run_is_shown_but_is_in_no_command(tmp_path):
+@without_charts
+def test_the_summaries_have_frames_a_second_peak_memory_and_the_cost_of_options(tmp_path):
     stored = made_up_run()
-    stored["cases"]["retired"] = stored["cases"].pop("selection")
-    page = write_report(tmp_path, stored)
-    assert "`--cases span`" in page and "Case `retired` (no longer run)" in page
+    stored["cases"]["options"] = stored["cases"].pop("span")
+    case = stored["cases"]["wan-chunk"] = stored["cases"]["h3-chunk"] = stored["cases"].pop("selection")
+    case["comparisons"][0] |= {"name": "generate", "frames": 12, "density": None}
+    case["comparisons"][0]["contenders"][0] |= {"peak_bytes": 9 * 2**30, "ms": 1500}
+    assert "| generate, us | 1500.0 | 8.0 | 1 | **0.00x** | 9.0 |" in write_report(tmp_path, stored)
+    readme, page = ((tmp_path / name).read_text() for name in ("README.md", "performance.md"))
+    assert "1500.0 ms, 8.0 frames/s" in readme and "VAE is not timed" in readme
+    assert "takes 1.50 s and 9 GiB with 16-bit caches." in readme
+    assert "| us | 1500.0 | 8.0 | 9.0 | 0.00x |" in page and "| span | us | 2.00 | 2.00 |" in page
 
 
 def test_the_report_takes_each_case_whole_from_its_newest_run(tmp_path):
@@ -395,18 +433,19 @@ def test_the_report_takes_each_case_whole_from_its_newest_run(tmp_path):
     forward["contenders"][0]["ms"] = 1.25
     training["contenders"][2]["failure"] = "wrong values"
     text = write_report(tmp_path, new, old)
-    span, selection = text.split("### ")[1:]
-    assert "| forward | us | 1.25 | 800 | **2.40x** |" in span
-    assert "| forward with backward | us | 2.00 | 500 | **4.00x** |" in span
-    assert "| fast peer | failed |" in span
-    assert "2026-01-02 00:00 UTC" in span and "2026-01-01 00:00 UTC" in selection
-    assert r"| slow \| peer | 8.00 | 125 |" in span
-    assert "| forward | us | 2.00 | 500 | **1.50x** |" in selection
-    assert "| limit | 1.00 |  | (0.80x) |" in span
-    assert "a peer failed" in (tmp_path / "README.md").read_text()
+    runs, span, selection = text.split("\n| **")
+    assert "| forward, us | 1.25 | 800 | **2.40x** |" in span
+    assert "| forward with backward, us | 2.00 | 500 | **4.00x** |" in span
+    assert "fast peer failed" in span
+    assert "jax 1: `selection`\n- 2026-01-02 00:00 UTC" in runs
+    assert r"| slow \| peer 8.00;" in span
+    assert "| forward, us | 2.00 | 500 | **1.50x** |" in selection
+    assert "limit 1.00 (0.80x) |" in span
+    readme = (tmp_path / "README.md").read_text()
+    assert "failed in `span`" in readme and "(images/speed.png)" in readme
     assert text.startswith("before\n") and text.endswith("\nafter\n") and "stale" not in text
     for name in ("speed", "speedups", "density"):
-        assert f"(images/{name}.png)" in text
+        assert f"(images/{name}.png)" in (tmp_path / "performance.md").read_text()
         assert (tmp_path / "images" / f"{name}.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -417,8 +456,8 @@ def test_the_readme_names_every_failure_and_no_disturbed_time_is_shown(tmp_path)
     stored["cases"]["span"]["failure"] = harness.DISTURBED
     page = write_report(tmp_path, stored)
     readme = (tmp_path / "README.md").read_text()
-    assert "| span | failed |" in readme and "| window | failed |" in readme
-    assert "2.00" not in page.split("### ")[1] and "speed.png" not in page
+    assert "failed in `span`, `window`." in readme and "speed.png" not in readme
+    assert "this case failed" in page and "2.00" not in page.split("### ")[1] + readme
 
 
 @pytest.mark.parametrize("content", [made_up_run() | {"format": FORMAT + 1}, [], {"format": FORMAT}])
