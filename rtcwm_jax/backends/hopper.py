@@ -33,9 +33,8 @@ def _in_8_bits(call: Call) -> tuple[Operands, PerQuery]:
     k, v = (tuple(x.codes for x in arrays) for arrays in (keys, values))
     k_scales, v_scales = (tuple(_by_row(x.scales) for x in arrays) for arrays in (keys, values))
     scales = Scales(_by_row(q_scales), k_scales, v_scales, calibration.level[:, 0, :, 0], call.q.dtype)
-    return operands._replace(q=q_codes, k=k, v=v, scales=scales), (q * center).sum(3) * call.scale[
-        :, None, None
-    ]
+    shift = (q * center).sum(3) * call.scale[:, None, None]
+    return operands._replace(q=q_codes, k=k, v=v, scales=scales), shift
 
 
 class Hopper(MosaicGpu):
