@@ -95,17 +95,20 @@ class VideoModel(TorchModule):
     def _through_blocks(self, x: Rows, contexts: Iterable[Any]) -> tuple[Rows, tuple[Any, ...]]:
         """Runs each block with its context. Returns the last one's output, and what each one kept."""
         kept = []
-        for block, context in zip(self.blocks, contexts, strict=True):
+        for n, (block, context) in enumerate(zip(self.blocks, contexts, strict=True)):
 
             def run(block: Any, x: Rows, context: Any = context) -> tuple[Rows, Any]:
                 return block(sharded_by_rows(x, self.sharding), context)
 
             policy = self.remat if callable(self.remat) else None
-            x, own = (jax.checkpoint(run, policy=policy) if self.remat else run)(block, x)
+            result = (jax.checkpoint(run, policy=policy) if self.remat else run)(block, x)
+            if not isinstance(result, tuple) or len(result) != 2:
+                raise TypeError(f"blocks[{n}] must return (x, kept), got {type(result).__name__}")
+            x, own = result
             kept.append(own)
         return sharded_by_rows(x, self.sharding), tuple(kept)
 
 
-def part_of(block: nnx.Module, kind: type) -> Any:
-    """Returns a block's first module of this kind, wherever a wrapper has put it, or None."""
-    return next((module for _, module in nnx.iter_modules(block) if isinstance(module, kind)), None)
+def parts_of(module: nnx.Module, kind: type) -> list[Any]:
+    """Returns the modules of this kind, wherever wrappers have put them."""
+    return [part for _, part in nnx.iter_modules(module) if isinstance(part, kind)]

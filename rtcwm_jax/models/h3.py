@@ -73,7 +73,7 @@ class H3(H3Network):
         dtype: what it computes in. By default `param_dtype`.
         param_dtype: what it stores. The time embedding, and the linears into and out of the video and the
             audio, are always float32.
-        sharding, remat, backend, reproducible, rngs: as for `Wan`.
+        sharding, remat, backend, reproducible, precision, rngs: as for `Wan`.
 
     Attributes:
         blocks: a list of `H3Block`s, which you may replace or wrap.
@@ -115,13 +115,13 @@ class H3(H3Network):
         batch, sigma = len(latents), self._checked_sigma(sigma, latents)
         caption = h3_inputs.checked_caption(self.config, text, text_tags, text_rows, batch)
         h3_inputs.check_conditions(self.config, batch, picture, audio, proxy)
-        if causal:
+        if causal := checks.static_bool("causal", causal):
             h3_inputs.check_chunks(latents, proxy)
         # A mask whose values are all known has constant tables.
         known = static_sees_first if isinstance(static_sees_first, bool) else None
         per_sample = checks.as_array("static_sees_first", static_sees_first) if known is None else None
         arrays = latents, sigma, caption, picture, proxy, audio, per_sample, extra
-        return self._forward(*arrays, causal=bool(causal), known_sees_first=known)
+        return self._forward(*arrays, causal=causal, known_sees_first=known)
 
     def start(
         self,
@@ -182,7 +182,7 @@ class H3(H3Network):
         sigmas, budget = sampling.checked_schedule(sigmas), checked_budget(budget)
         adaln.check_folded("sigmas", sigmas, self.config.folded_sigmas)
         sampling.check_noise(noise, len(sigmas), self._chunk_shape(stream))
-        ready = self._ready_for(stream, proxy, extra, self._rerun_static_in_place)
+        ready = self._ready_for(stream, proxy, extra)
         return _first_or_later(
             ready, self._generate, noise, proxy, sigmas, extra, first=not stream.caches, budget=budget
         )
@@ -190,7 +190,7 @@ class H3(H3Network):
     def push_proxy(self, stream: H3Stream, proxy: Latents, *, extra: Any = None) -> H3Stream:
         """Returns the stream with the next chunk's five proxy frames, which must come before `denoise`."""
         self._check_stream(stream, proxy=proxy)
-        ready = self._ready_for(stream, proxy, extra, self._rerun_static)
+        ready = self._ready_for(stream, proxy, extra)
         return _first_or_later(ready, self._push_proxy, proxy, extra, first=not stream.caches)
 
     def denoise(
@@ -220,7 +220,8 @@ class H3(H3Network):
             budget, extra: as for `generate`.
         """
         self._check_stream(stream, chunk=chunk)
-        check_kept(kept, len(self.blocks))
+        if kept is not None:
+            check_kept(kept, len(self.blocks), chunk)
         return _first_or_later(stream, self._push, chunk, kept, extra, budget=checked_budget(budget))
 
     def new_prompt(
@@ -234,7 +235,8 @@ class H3(H3Network):
         self._check_stream(stream)
         batch, room = stream.conditions.text.shape[:2]
         caption = h3_inputs.checked_caption(self.config, text, text_tags, text_rows, batch).with_room(room)
-        return self._new_prompt(stream, caption, extra)
+        stream = dataclasses.replace(stream, **self._with_caption(stream, caption))
+        return self._rerun_static(stream, extra) if stream.caches else stream
 
     def _checked_sigma(self, sigma: Any, latents: Latents) -> Sigma:
         sigma = inputs.checked_sigma(sigma, latents)
@@ -257,11 +259,19 @@ class H3(H3Network):
     def _chunk_shape(self, stream: H3Stream) -> tuple[int, ...]:
         return len(stream.conditions.text), self.config.channels, CHUNK_FRAMES, *stream.size
 
-    def _ready_for(self, stream: H3Stream, proxy: Latents, extra: Any, rerun: Callable[..., Any]) -> H3Stream:
+    def _ready_for(self, stream: H3Stream, proxy: Latents, extra: Any) -> H3Stream:
         """Makes the caches before the first chunk, and runs the static rows again before the first slide."""
         if not stream.caches:
             return self._with_caches(stream, proxy_size=proxy.shape[3:])
-        return _at_chunk(stream, SPAN_CHUNKS, lambda: rerun(stream, extra), lambda: stream)
+        return _at_chunk(stream, SPAN_CHUNKS, lambda: self._rerun_static(stream, extra), lambda: stream)
+
+    def _rerun_static(self, stream: H3Stream, extra: Any) -> H3Stream:
+        """The result shares the old stream's rings. So none is copied, and a later error loses nothing."""
+        caches = (
+            dataclasses.replace(new, _proxy=old._proxy, _video=old._video)
+            for new, old in zip(self._caches_without_rings(stream, extra), stream.caches, strict=True)
+        )
+        return dataclasses.replace(stream, caches=tuple(caches))
 
     @compiled("causal", "known_sees_first")
     def _forward(
@@ -318,29 +328,26 @@ class H3(H3Network):
         return pack_causal(_placer(stream), parts, static_sees_first=True)
 
     @compiled()
-    def _rerun_static(self, stream: H3Stream, extra: Any) -> H3Stream:
+    def _caches_without_rings(self, stream: H3Stream, extra: Any) -> list[KVCache]:
+        """Returns each cache with its static rows run anew, and None for its proxy and its video."""
         placer = placer_for(stream.size, None, stream.conditions.picture)
         packed = pack_causal(placer, self._parts(stream.conditions, None, None), static_sees_first=False)
         fresh = self._run_packed(packed, jnp.asarray(_CLEAN), SpanAttention.prefill, extra)[1]
-        caches = (
-            cache.replace_static(new.static_k, new.static_v, new.static_rows)
+        return [
+            cache.replace_static(new.static_k, new.static_v, new.static_rows)._with(_proxy=None, _video=None)
             for cache, new in zip(stream.caches, fresh, strict=True)
-        )
-        return dataclasses.replace(stream, caches=tuple(caches))
+        ]
 
-    @compiled(consumes=True)
-    def _rerun_static_in_place(self, stream: H3Stream, extra: Any) -> H3Stream:
-        return self._rerun_static(stream, extra)
-
-    @compiled(consumes=True)
-    def _new_prompt(self, stream: H3Stream, caption: Caption, extra: Any) -> H3Stream:
+    @compiled()
+    def _with_caption(self, stream: H3Stream, caption: Caption) -> dict[str, Any]:
+        """Returns the fields of the stream that a new caption changes, apart from its caches."""
         old = stream.conditions
-        new = self._conditions(caption, None, None, len(old.text))._replace(
-            picture=old.picture, audio=old.audio
-        )
+        new = self._conditions(caption, None, None, len(old.text))
         # A proxy that was already pushed saw the old caption, and must be pushed again.
-        stream = dataclasses.replace(stream, conditions=new, proxy_chunks=jnp.int32(stream.chunk))
-        return self._rerun_static(stream, extra) if stream.caches else stream
+        return {
+            "conditions": new._replace(picture=old.picture, audio=old.audio),
+            "proxy_chunks": jnp.int32(stream.chunk),
+        }
 
     @compiled("first")
     def _push_proxy(self, stream: H3Stream, proxy: Latents, extra: Any, *, first: bool) -> H3Stream:
@@ -381,6 +388,7 @@ class H3(H3Network):
 
             attends = (functools.partial(attend, cache) for cache in with_shared_counts(stream.caches))
             x, kept, time = self._run_alone(latents, 1 - sigma, attends, extra, is_video=True)
+        check_kept(kept, len(self.blocks), latents)
         velocity = self._velocity(x, time, latents.shape)
         return jnp.where(stream.proxy_chunks > stream.chunk, velocity, np.nan), kept
 

@@ -164,9 +164,11 @@ class H3Block(RefinerBlock):
         sharding: NamedSharding | None = None,
         backend: str = "auto",
         reproducible: bool = False,
+        precision: Any = None,
         rngs: nnx.Rngs,
     ) -> None:
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        common["precision"] = precision
         options: dict[str, Any] = {"backend": backend, "sharding": sharding, "reproducible": reproducible}
         rope = {"rope_dims": config.rope_dims, "rope_frequencies": config.rope_frequencies}
         super().__init__(config, options | rope, **common)

@@ -14,7 +14,7 @@ from jax.typing import DTypeLike
 from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.models import adaln, inputs
 from rtcwm_jax.models.adaln import CONDITION_TIMES, AdaLN, Embedded, TimeEmbedding, Times
-from rtcwm_jax.models.base import Remat, VideoModel, compiled, part_of
+from rtcwm_jax.models.base import Remat, VideoModel, compiled, parts_of
 from rtcwm_jax.models.h3_block import H3Block, H3Config, H3Context, RefinerBlock, modulated, normed
 from rtcwm_jax.models.h3_inputs import Audio, Caption
 from rtcwm_jax.models.h3_packing import EmbeddedRows, Packed, SpanParts, joined_prompt
@@ -60,6 +60,7 @@ class H3Network(VideoModel):
         remat: Remat = False,
         backend: str = "auto",
         reproducible: bool = False,
+        precision: Any = None,
         rngs: nnx.Rngs,
     ) -> None:
         if not isinstance(config, H3Config):
@@ -67,6 +68,7 @@ class H3Network(VideoModel):
         super().__init__(param_dtype if dtype is None else dtype, sharding, remat)
         self.config, features, patch = config, config.features, config.channels * PATCH**2
         common: dict[str, Any] = {"dtype": self.dtype, "param_dtype": param_dtype, "rngs": rngs}
+        common["precision"] = precision
         options: dict[str, Any] = {"backend": backend, "sharding": sharding, "reproducible": reproducible}
         self.video_in = nnx.Linear(patch, features, **FLOAT32, rngs=rngs)
         self.audio_in = nnx.Linear(config.audio_channels, features, **FLOAT32, rngs=rngs)
@@ -100,11 +102,11 @@ class H3Network(VideoModel):
         self.config, self.time_embedding = config, None
 
     def _torch_constants(self) -> dict[str, np.ndarray]:
-        layer = part_of(self.blocks, SpanAttention)
-        return {"rope.inv_freq": np.array(layer.rope.frequencies[0])} if layer else {}
+        layers = parts_of(self.blocks, SpanAttention)
+        return {"rope.inv_freq": np.array(layers[0].rope.frequencies[0])} if layers else {}
 
     def _adalns(self) -> list[AdaLN]:
-        return [module for _, module in nnx.iter_modules(self) if isinstance(module, AdaLN)]
+        return parts_of(self, AdaLN)
 
     @compiled(placed=False)
     def _tables(self, times: Times) -> list[jax.Array]:

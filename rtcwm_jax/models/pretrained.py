@@ -48,7 +48,10 @@ def _locate(source: Source, fixed: Mapping[str, Any]) -> tuple[Source, dict[str,
     """Returns the transformer's checkpoint, one of several in a hub's folder, and its config.json."""
     if not isinstance(source, str | os.PathLike):
         return source, {}
-    path = Path(source)
+    if not (path := Path(source)).exists():
+        raise FileNotFoundError(
+            f"{path} does not exist. For a hub's model, pass what huggingface_hub.snapshot_download returns"
+        )
     if [inner.name for inner in path.glob("transformer*/")] == ["transformer"]:
         path /= "transformer"
     file = (path if path.is_dir() else path.parent) / "config.json"
@@ -138,6 +141,7 @@ def load_wan(
     remat: Remat = False,
     backend: str = "auto",
     reproducible: bool = False,
+    precision: Any = None,
     **config: Any,
 ) -> Model:
     """Loads a torch checkpoint, under its native names or diffusers'. Every key is used, or it raises.
@@ -145,7 +149,7 @@ def load_wan(
     Args:
         path: a file, a shard index, a folder such as a hub download, or what `parity.load` returns.
         dtype: what the model stores and computes in, except for the weights that it keeps in float32.
-        sharding, remat, backend, reproducible: as for the constructor.
+        sharding, remat, backend, reproducible, precision: as for the constructor.
         weight_sharding: as for `shard_weights`. Each weight goes straight to its shards. By default they are
             replicated over the mesh of `sharding`.
         network: which of a training checkpoint's networks. By default its generator.
@@ -155,6 +159,7 @@ def load_wan(
     path, notes = _locate(path, _WAN_FIXED)
     stored = StoredWeights(path, "", network, diffusers_names.WAN)
     options = {"sharding": sharding, "remat": remat, "backend": backend, "reproducible": reproducible}
+    options["precision"] = precision
     model = _abstract(cls, _wan_config(stored, notes, config), dtype, options)
     _check(model, stored)
     _fill(model, stored, weight_sharding)
@@ -228,6 +233,7 @@ def load_h3(
     remat: Remat = False,
     backend: str = "auto",
     reproducible: bool = False,
+    precision: Any = None,
     **config: Any,
 ) -> Model:
     """Loads a torch checkpoint, as `Wan.from_pretrained` does.
@@ -242,6 +248,7 @@ def load_h3(
     stored = StoredWeights(path, "", network, diffusers_names.H3, qkv_order)
     sizes = _h3_config(stored, notes, config)
     options = {"sharding": sharding, "remat": remat, "backend": backend, "reproducible": reproducible}
+    options["precision"] = precision
     whole = _abstract(cls, dataclasses.replace(sizes, folded_sigmas=None), dtype, options)
     _check(whole, stored)
     model = _abstract(cls, sizes, dtype, options) if sizes.folded_sigmas else whole

@@ -1,15 +1,17 @@
 """What each model carries from one chunk to the next."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import jax
+import numpy as np
 from jaxtyping import Array, Float, Float32, Int32
 
 from pallas_kernels.operands import Keys
 from rtcwm_jax import export_names
-from rtcwm_jax.models.inputs import Latents
+from rtcwm_jax.models.inputs import Latents, grid_of
 from rtcwm_jax.streaming.base import Cache
 from rtcwm_jax.streaming.kv_cache import KVCache
 from rtcwm_jax.streaming.rolling_cache import RollingCache
@@ -26,7 +28,7 @@ def with_shared_counts(caches: Sequence[AnyCache]) -> list[AnyCache]:
 
 def check_stream(stream: Any, kind: type["Stream"], blocks: int) -> None:
     if not isinstance(stream, kind):
-        raise TypeError(f"stream must be a {kind.__name__} from start, got {type(stream).__name__}")
+        raise TypeError(f"stream must be the {kind.__name__} from start, got {type(stream).__name__}")
     if stream.caches and len(stream.caches) != blocks:
         raise ValueError(f"stream is of a model with {len(stream.caches)} blocks, and this one has {blocks}")
     if any(map(_is_deleted, jax.tree.leaves(stream))):
@@ -40,9 +42,17 @@ def _is_deleted(x: Any) -> bool:
     return isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer) and x.is_deleted()
 
 
-def check_kept(kept: Any, blocks: int) -> None:
-    if kept is not None and not (isinstance(kept, tuple | list) and len(kept) == blocks):
+def check_kept(kept: Any, blocks: int, chunk: Latents) -> None:
+    if not (isinstance(kept, tuple | list) and len(kept) == blocks):
         raise ValueError(f"kept must be what denoise returned: a (k, v) for each of the {blocks} blocks")
+    rows = chunk.shape[2] * math.prod(grid_of(chunk.shape))
+    for n, pair in enumerate(kept):
+        shapes = [np.shape(x) for x in jax.tree.leaves(pair)]
+        if [shape[1:2] for shape in shapes] != [(rows,)] * 2:
+            raise ValueError(
+                f"what blocks[{n}] kept must be the (k, v) of the chunk's {rows} rows, which its "
+                f"context.attend returns, got the shapes {shapes}"
+            )
 
 
 class Stream(Cache):
@@ -137,7 +147,7 @@ class H3Stream(Stream):
 export_names.register_later(
     {
         H3Conditions: "H3Conditions text text_tags text_rows picture audio",
-        H3Stream: "H3Stream caches conditions proxy proxy_chunks size",
+        H3Stream: "H3Stream caches conditions proxy proxy_chunks size quantize",
         WanStream: "WanStream caches text latents",
     }
 )

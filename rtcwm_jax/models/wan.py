@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Int32
 from rtcwm_jax import checks
 from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.models import inputs, pretrained, sampling
-from rtcwm_jax.models.base import Remat, VideoModel, compiled, part_of
+from rtcwm_jax.models.base import Remat, VideoModel, compiled, parts_of
 from rtcwm_jax.models.inputs import PATCH, Latents, Sigma, Text
 from rtcwm_jax.models.parts import FLOAT32, Rows, gelu, sinusoids
 from rtcwm_jax.models.sampling import SIGMAS, Schedule
@@ -59,6 +59,7 @@ class Wan(VideoModel):
         sharding: `NamedSharding(mesh, P(batch, rows, heads))`, to split the activations over devices.
         remat: recompute each block in the backward pass. It may also be one of `jax.checkpoint_policies`.
         backend, reproducible: passed to `attention`.
+        precision: for float32, in the linears and in `attention`.
         rngs: for the initial weights.
 
     Attributes:
@@ -92,6 +93,7 @@ class Wan(VideoModel):
         remat: Remat = False,
         backend: str = "auto",
         reproducible: bool = False,
+        precision: Any = None,
         rngs: nnx.Rngs,
     ) -> None:
         if not isinstance(config, WanConfig):
@@ -99,6 +101,7 @@ class Wan(VideoModel):
         super().__init__(param_dtype if dtype is None else dtype, sharding, remat)
         self.config, features, patch = config, config.features, config.channels * PATCH**2
         common: dict[str, Any] = {"dtype": self.dtype, "param_dtype": param_dtype, "rngs": rngs}
+        common["precision"] = precision
         options: dict[str, Any] = {"backend": backend, "sharding": sharding, "reproducible": reproducible}
         self.patch_embedding = nnx.Linear(patch, features, **common)
         self.text_embedding = WanMLP(config.text_features, features, features, gelu, **common)
@@ -214,7 +217,8 @@ class Wan(VideoModel):
             where, budget, extra: as for `generate`.
         """
         where = self._check_stream(stream, where, chunk=chunk)
-        check_kept(kept, len(self.blocks))
+        if kept is not None:
+            check_kept(kept, len(self.blocks), chunk)
         return self._push(stream, chunk, kept, where, extra, budget=checked_budget(budget))
 
     def new_prompt(
@@ -240,7 +244,7 @@ class Wan(VideoModel):
         """
         where = self._check_stream(stream, where)
         self._check_text(text, len(stream.latents))
-        if not keep_sink:
+        if not checks.static_bool("keep_sink", keep_sink):
             return self._new_prompt(stream, text, where, extra, keep_sink=False)
         has_slid = stream.frames > stream.caches[0].window
         for keeps, part in ((False, ~has_slid), (True, has_slid)):
@@ -274,8 +278,13 @@ class Wan(VideoModel):
         """Returns each block's keys and values of a prompt. Wan attends to the prompt's padding too."""
         padded = jnp.pad(text, [(0, 0), (0, self.config.text_len - text.shape[1]), (0, 0)])
         embedded = inputs.with_batch(self.text_embedding(padded), batch)
-        layers = (part_of(block, WanCrossAttention) for block in self.blocks)
-        return tuple(layer and layer.keys_and_values(embedded) for layer in layers)
+        layers = [parts_of(block, WanCrossAttention) for block in self.blocks]
+        if crowded := [n for n, own in enumerate(layers) if len(own) > 1]:
+            raise ValueError(
+                f"blocks[{crowded[0]}] holds several WanBlocks, but a place in blocks has one prompt's keys "
+                "and one cache: give each WanBlock a place of its own"
+            )
+        return tuple(own[0].keys_and_values(embedded) if own else None for own in layers)
 
     def _pass(
         self, latents: Latents, sigma: Sigma, text: Kept, attends: Iterable[Any], extra: Any
@@ -327,7 +336,9 @@ class Wan(VideoModel):
             return layer.step(x, cache, positions, **options)
 
         attends = (functools.partial(attend, cache) for cache in with_shared_counts(stream.caches))
-        return self._pass(latents, sigma, stream.text, attends, extra)
+        flow, kept = self._pass(latents, sigma, stream.text, attends, extra)
+        check_kept(kept, len(self.blocks), latents)
+        return flow, kept
 
     @compiled("budget")
     def _denoise(

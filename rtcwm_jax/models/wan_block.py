@@ -123,15 +123,15 @@ class WanCrossAttention(TorchModule):
         self.q_gain, self.k_gain = (nnx.Param(jnp.ones(per_row, common["param_dtype"])) for _ in "qk")
         self.out = nnx.LinearGeneral(per_row, features, axis=(-2, -1), **common)
         self.backend, self.sharding = options["backend"], options["sharding"]
-        self.reproducible = options["reproducible"]
+        self.reproducible, self.precision = options["reproducible"], common["precision"]
 
     def keys_and_values(self, text: Rows) -> tuple[Keys, Keys]:
         return _normed_across_heads(self.linear("k", text), self.weight("k_gain")), self.linear("v", text)
 
     def __call__(self, x: Rows, k: Keys, v: Keys) -> Rows:
         q = _normed_across_heads(self.linear("q", x), self.weight("q_gain"))
-        out = attention(q, k, v, backend=self.backend, sharding=self.sharding, reproducible=self.reproducible)
-        return self.linear("out", out)
+        options = {name: getattr(self, name) for name in ("backend", "sharding", "reproducible", "precision")}
+        return self.linear("out", attention(q, k, v, **options))
 
 
 class WanBlock(TorchModule):
@@ -159,11 +159,13 @@ class WanBlock(TorchModule):
         sharding: NamedSharding | None = None,
         backend: str = "auto",
         reproducible: bool = False,
+        precision: Any = None,
         rngs: nnx.Rngs,
     ) -> None:
         super().__init__()
         features = config.features
         common: dict[str, Any] = {"dtype": dtype, "param_dtype": param_dtype, "rngs": rngs}
+        common["precision"] = precision
         options: dict[str, Any] = {"backend": backend, "sharding": sharding, "reproducible": reproducible}
         self.modulation = nnx.Param(jax.random.normal(rngs.params(), (6, features), "f4") * features**-0.5)
         self.self_attn = WanAttention(features, config.heads, **options, **common)

@@ -70,11 +70,9 @@ def _times(values: Array, multiplier: Multiplier) -> Array:
     return values * lax.expand_dims(lax.stop_gradient(multiplier), new_axes)
 
 
-def add_product(y: Array, x: Array, matrix: Array, axes: int) -> Array:
-    product = jnp.tensordot(
-        x.astype(y.dtype), matrix.astype(y.dtype), axes, out_sharding=explicit_sharding(y)
-    )
-    return y + product
+def add_product(y: Array, x: Array, matrix: Array, axes: int, precision: Any) -> Array:
+    x, matrix = x.astype(y.dtype), matrix.astype(y.dtype)
+    return y + jnp.tensordot(x, matrix, axes, precision=precision, out_sharding=explicit_sharding(y))
 
 
 class LowRank(nnx.Module):
@@ -120,9 +118,9 @@ class LowRank(nnx.Module):
             by_rows = sharding.update(spec=P(*sharding.spec[: y.ndim - len(outputs)]))
         down = self.down[...].astype(y.dtype).reshape(*inputs, self.rank, out_sharding=for_down)
         up = self._scaled_up(multiplier).astype(y.dtype).reshape(self.rank, *outputs, out_sharding=for_up)
-        return add_product(
-            y, jnp.tensordot(x.astype(y.dtype), down, len(inputs), out_sharding=by_rows), up, 1
-        )
+        precision = linear.precision
+        low = jnp.tensordot(x.astype(y.dtype), down, len(inputs), precision=precision, out_sharding=by_rows)
+        return add_product(y, low, up, 1, precision)
 
     def change(self, kernel: Array, multiplier: Multiplier) -> Array:
         product = jnp.matmul(self.down[...], self._scaled_up(multiplier), precision="highest")

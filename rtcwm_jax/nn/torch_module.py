@@ -68,7 +68,9 @@ class TorchModule(nnx.Module):
             y = change.added(linear, x, y, multiplier)
         for change, multiplier in self._changes(entry_key(attribute, "kernel")):
             inputs, _ = torch_names.features(linear)
-            y = add_product(y, x, change.change(linear.kernel[...], multiplier), len(inputs))
+            y = add_product(
+                y, x, change.change(linear.kernel[...], multiplier), len(inputs), linear.precision
+            )
         for change, multiplier in self._changes(entry_key(attribute, "bias")):
             bias = change.change(linear.bias[...], multiplier).astype(y.dtype)
             y = y + sharded_like(lax.broadcast(bias, y.shape[: y.ndim - bias.ndim]), y)

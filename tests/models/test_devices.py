@@ -22,9 +22,9 @@ def mesh_of(shape, types):
     return jax.make_mesh(shape, ("data", "rows", "heads"), (types,) * 3, devices=jax.devices("cpu"))
 
 
-def adapted(make, sizes, **options):
+def adapted(make, sizes, targets=None, **options):
     model = make({"blocks": 1} | sizes, **options)
-    model.add_lora(rank=2, rngs=nnx.Rngs(0))
+    model.add_lora(rank=2, targets=targets, rngs=nnx.Rngs(0))
     for _, variable in nnx.to_flat_state(nnx.state(model, nnx.LoRAParam)):
         variable.set_value(normal(4, *variable.shape) / 8)
     return model
@@ -69,7 +69,7 @@ def test_training_and_streaming_give_one_device_s_results(make, sizes, shape, ty
 
 def test_kernels_and_adapters_are_split_as_in_megatron_and_the_rest_is_replicated():
     sharding = NamedSharding(mesh_of((2, 1, 4), EXPLICIT), P("data", "heads"))
-    wan, h3 = adapted(toy_wan, {"heads": 3}), toy_h3({"heads": 4})
+    wan, h3 = adapted(toy_wan, {"heads": 3}, ".*ffn.0"), toy_h3({"heads": 4, "blocks": 1})
     h3 = nnx.eval_shape(lambda: rj.models.H3(h3.config, rngs=nnx.Rngs(0)))
     for model in (wan, h3):
         model.shard_weights(sharding)

@@ -1,5 +1,6 @@
 """`H3`'s stream against its own masked forward. Agreement with the torch code is in parity/."""
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,17 +18,17 @@ STATIC = {"picture": normal(1, 2, CHANNELS, 1, 4, 2), "audio": normal(2, 1, 5, 2
 NOISE = normal(3, CHUNKS, len(SIGMAS), 2, CHANNELS, 5, *SIZE)
 PROXY = normal(4, CHUNKS, 2, CHANNELS, 5, *PROXY_SIZE)
 X = NOISE[0, 0]
-
-
-@pytest.fixture(autouse=True)
-def full_precision_projections():
-    with jax.default_matmul_precision("highest"):
-        yield
+SMALL = {"blocks": 1, "refiner_blocks": 0}
 
 
 @pytest.fixture(scope="module")
 def h3():
     return toy_h3()
+
+
+@pytest.fixture(scope="module")
+def small():
+    return toy_h3(SMALL)
 
 
 def start(h3, **options):
@@ -65,12 +66,15 @@ def test_a_span_of_the_stream_is_the_masked_forward_on_the_history_that_it_keeps
     assert stream.chunk == 6
 
 
-def test_a_stored_stream_slides_with_the_same_bits_and_nothing_recompiles(h3):
+def test_a_stream_slides_with_the_same_bits_after_being_stored_or_after_an_error(h3):
     stream = rollout(h3, start(h3), range(3))[1]
     restored = serialization.from_bytes(start(h3, proxy_size=PROXY_SIZE), serialization.to_bytes(stream))
     with jax.no_tracing():
         stream = rollout(h3, stream, range(3, 6))[1]
-    wanted = rollout(h3, stream, range(6, CHUNKS))[0]
+    with pytest.raises(ZeroDivisionError):
+        h3.generate(stream, NOISE[6], PROXY[6], sigmas=SIGMAS, budget=lambda *_: 1 / 0)
+    with jax.no_tracing():
+        wanted = rollout(h3, stream, range(6, CHUNKS))[0]
     np.testing.assert_array_equal(rollout(h3, restored, range(3, CHUNKS))[0][3:], wanted)
 
 
@@ -78,39 +82,45 @@ def test_a_stored_stream_slides_with_the_same_bits_and_nothing_recompiles(h3):
 def test_the_public_calls_under_scan_are_generate(h3):
     def chunk(stream, given):
         noise, proxy = given
-        stream, guess = h3.push_proxy(stream, proxy), 0
-        for sigma, own in zip(SIGMAS, noise, strict=True):
+        stream = h3.push_proxy(stream, proxy)
+
+        def step(guess, level):
+            sigma, own = level
             noisy = (1 - sigma) * guess + sigma * own
             velocity, kept = h3.denoise(stream, noisy, sigma)
-            guess = noisy + sigma * velocity
-        return h3.push(stream, guess, kept), guess
+            return noisy + sigma * velocity, kept
+
+        guess, kept = jax.lax.scan(step, 0 * X, (np.float32(SIGMAS), noise))
+        return h3.push(stream, guess, jax.tree.map(lambda x: x[-1], kept)), guess
 
     scanned = jax.lax.scan(chunk, start(h3, proxy_size=PROXY_SIZE), (NOISE, PROXY))[1]
     assert_same(scanned, rollout(h3, start(h3), range(CHUNKS))[0])
 
 
 @pytest.mark.slow
-def test_a_new_prompt_replaces_the_conditions_and_keeps_the_video(h3):
+@pytest.mark.filterwarnings("error")
+def test_a_new_prompt_replaces_the_conditions_and_keeps_the_video(small):
     """With one block, the video's keys do not depend on the caption, so they are those of a new stream."""
-    h3, short = toy_h3({"blocks": 1}), OTHER_TEXT[:, :4]
-    streams = start(h3), h3.start(short, SIZE, **STATIC)
-    old, new = (h3.push(h3.push_proxy(stream, PROXY[0]), X) for stream in streams)
-    shapes = jax.tree.map(jnp.shape, old)
-    changed = h3.new_prompt(old, short)
-    assert jax.tree.leaves(jax.tree.map(jnp.shape, changed)) == jax.tree.leaves(shapes)
-    assert_same(*(h3.denoise(h3.push_proxy(x, PROXY[1]), X, 0.5)[0] for x in (changed, new)))
+    streams = start(small), small.start(OTHER_TEXT, SIZE, **STATIC, text_rows=4)
+    old, new = (small.push(small.push_proxy(stream, PROXY[0]), X) for stream in streams)
+    changed = small.new_prompt(old, OTHER_TEXT[:, :4])
+    chex.assert_trees_all_equal_shapes(changed, new)
+    assert_same(*(rollout(small, x, [1])[0] for x in (changed, new)))
+    longer = small.new_prompt(start(small), np.tile(OTHER_TEXT, (1, 2, 1)))
+    assert longer.conditions.text_rows.tolist() == [10, 10]
 
 
-def test_folding_is_exact_and_other_levels_are_refused(h3):
-    folded, sigma = toy_h3(), np.array([[0, 1, 0.625, 1, 0]], np.float32)
+def test_folding_is_exact_and_other_levels_are_refused(small):
+    folded, sigma = toy_h3(SMALL), np.array([[0, 1, 0.625, 1, 0]], np.float32)
     folded.fold_adaln(SIGMAS)
     given = {"proxy": PROXY[0], **STATIC, **CAPTION, "causal": False}
-    assert_same(folded(X, sigma, TEXT, **given), h3(X, sigma, TEXT, **given), 1e-6)
+    run = jax.jit(lambda h3, sigma: h3(X, sigma, TEXT, **given))
+    assert_same(run(folded, sigma), run(small, sigma), 1e-6)
     built = nnx.eval_shape(lambda: rj.models.H3(folded.config, backend="xla", rngs=nnx.Rngs(0)))
     assert jax.tree.map(jnp.shape, nnx.state(built)) == jax.tree.map(jnp.shape, nnx.state(folded))
     with pytest.raises(ValueError, match=r"must be 0 or among \(1.0, 0.625\)"):
         folded(X, 0.5, TEXT, **given)
-    assert np.isnan(jax.jit(lambda sigma: folded(X, sigma, TEXT, **given))(sigma / 2)).all()
+    assert np.isnan(run(folded, sigma / 2)).all()
 
 
 def test_an_adapter_of_adaln_must_be_merged_before_folding():
@@ -159,16 +169,16 @@ def test_bad_arguments_are_named(h3, call, message):
 
 
 @pytest.mark.slow
-def test_a_budget_applies_from_the_second_chunk_on(h3):
-    wanted, stream = rollout(h3, start(h3), range(2))[0], start(h3)
+def test_a_budget_applies_from_the_second_chunk_on(small):
+    wanted, stream = rollout(small, start(small), range(2))[0], start(small)
     for number in range(2):
-        chunk, stream = h3.generate(stream, NOISE[number], PROXY[number], sigmas=SIGMAS, budget=0)
+        chunk, stream = small.generate(stream, NOISE[number], PROXY[number], sigmas=SIGMAS, budget=0)
         assert (np.abs(chunk - wanted[number]).max() < 1e-5) == (number == 0)
 
 
 @pytest.mark.slow
-def test_an_8_bit_stream_stays_close_past_the_first_slide(h3):
-    wanted = rollout(h3, start(h3), range(7))[0]
-    video, stream = rollout(h3, start(h3, quantize=True), range(7))
+def test_an_8_bit_stream_stays_close_past_the_first_slide(small):
+    wanted = rollout(small, start(small), range(7))[0]
+    video, stream = rollout(small, start(small, quantize=True), range(7))
     assert 1e-4 < np.linalg.norm(video[-1] - wanted[-1]) / np.linalg.norm(wanted[-1]) < 0.02
     assert "quantize=True" in repr(stream)

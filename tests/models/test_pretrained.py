@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import jax
@@ -34,6 +35,16 @@ def test_the_shards_of_a_diffusers_pipeline_give_its_output(name):
     sizes = {"text_len": 3} if name == "wan" else {}
     model = KINDS[name].from_pretrained(FOLDER / name, dtype=np.float32, backend="xla", **sizes)
     assert_same(output(model), RECORDED[f"{name}.base"])
+
+
+@pytest.mark.parametrize("name", KINDS)
+def test_the_precision_reaches_every_matmul_and_the_adapters(name):
+    model = pretrained(name, precision="high")
+    model.load_lora(FOLDER / name / "peft")
+    program = jax.jit(output).trace(model).lower(lowering_platforms=("cuda",)).as_text()
+    found = re.findall(r"precision = \[(\w+)", program)
+    # Only the weights that are kept in float32 have a precision of their own.
+    assert set(found) == {"HIGH", "HIGHEST"} and found.count("HIGHEST") == {"wan": 2, "h3": 4}[name]
 
 
 def wan(features, ffn_features, heads, blocks, channels=16):
@@ -199,6 +210,8 @@ def test_what_is_ambiguous_says_what_to_pass():
             pretrained("wan", dict.fromkeys(names, weights))
     with pytest.raises(ValueError, match=r"no network named 'ema'; it has \['model'\]"):
         pretrained("wan", {"model": weights}, network="ema")
+    with pytest.raises(FileNotFoundError, match="snapshot_download"):
+        pretrained("wan", "Wan-AI/Wan2.1-T2V-1.3B")
     with pytest.raises(ValueError, match="pass heads="):
         rj.models.Wan.from_pretrained(weights)
     with pytest.raises(TypeError, match=r"takes no \['num_heads'\]"):

@@ -18,12 +18,6 @@ X = NOISE[0, 0]
 FIRST = np.array([True, False])
 
 
-@pytest.fixture(autouse=True)
-def full_precision_projections():
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
 @pytest.fixture(scope="module")
 def wan():
     return toy_wan()
@@ -91,14 +85,12 @@ def test_an_export_takes_a_stream(wan):
 
 @pytest.mark.parametrize(
     ("keep_sink", "chunks"),
-    [(False, 4), (False, 1), (False, 0), *(pytest.param(True, n, marks=pytest.mark.slow) for n in (4, 1))],
+    [(False, 4), (False, 0), *(pytest.param(*x, marks=pytest.mark.slow) for x in [(True, 4), (True, 1)])],
 )
 def test_a_new_prompt_runs_the_last_frames_again_unmasked(wan, keep_sink, chunks):
     frames = chunks * FRAMES
-    past, stream = normal(2, 2, CHANNELS, frames, *SIZE), start(wan)
-    for first in range(0, frames, FRAMES):
-        stream = wan.push(stream, past[:, :, first : first + FRAMES])
-    unchanged = wan.denoise(stream, NOISE[0, 0], 0.5)[0]
+    past, unchanged = np.split(rollout(wan, start(wan), NOISE[: chunks + 1])[0], [frames], 2)
+    stream = rollout(wan, start(wan), NOISE[:chunks])[1] if chunks else start(wan)
     old_sinks = jax.device_get([(cache.sink_k, cache.sink_v) for cache in stream.caches])
     stream = wan.new_prompt(stream, OTHER_TEXT, keep_sink=keep_sink, where=FIRST)
     assert stream.frames.tolist() == [frames] * 2
@@ -109,17 +101,9 @@ def test_a_new_prompt_runs_the_last_frames_again_unmasked(wan, keep_sink, chunks
         rope, back = wan.blocks[0].self_attn.rope, rerun.shape[2] - frames
         moved = [(rope(k, np.zeros((1, ROWS, 3)), start=back), v) for k, v in old_sinks]
         fresh, rerun = wan.push(fresh, rerun[:, :, :SINK], moved), rerun[:, :, SINK:]
-    wanted = wan.denoise(wan.push(fresh, rerun) if frames else fresh, NOISE[0, 0], 0.5)[0]
-    got = wan.denoise(stream, NOISE[0, 0], 0.5)[0]
+    fresh = wan.push(fresh, rerun) if frames else fresh
+    got, wanted = (rollout(wan, x, [NOISE[chunks]])[0] for x in (stream, fresh))
     assert_same((got[0], got[1]), (wanted[0], unchanged[1]))
-
-
-@pytest.mark.slow
-def test_a_key_gives_normal_noise_and_samples_can_wait(wan):
-    key = jax.random.key(3)
-    chunk, stream = wan.generate(start(wan), key, frames=FRAMES, sigmas=SIGMAS, where=FIRST)
-    assert_same(chunk, rollout(wan, start(wan), [jax.random.normal(key, NOISE.shape[1:])])[0])
-    assert stream.frames.tolist() == [FRAMES, 0] and not stream.latents[1].any()
 
 
 def test_the_modulation_s_own_derivative_is_that_of_its_formula():
@@ -141,12 +125,37 @@ class Steered(nnx.Module):
 
 
 @pytest.mark.slow
-def test_a_wrapped_block_gets_extra_in_training_and_in_a_stream(wan):
-    steered, action, x = toy_wan(), normal(3, 24), NOISE[0, 0]
-    steered.blocks[0] = Steered(steered.blocks[0])
-    flow = steered(x, 1.0, TEXT, extra=action)
-    assert_same(steered.generate(start(steered), NOISE[0, :1], sigmas=[1], extra=action)[0], x - flow)
-    assert np.abs(flow - wan(x, 1.0, TEXT)).max() > 0.1
+def test_a_wrapped_block_gets_extra_a_key_gives_normal_noise_and_samples_can_wait():
+    wan, action, key = toy_wan({"blocks": 1}), normal(3, 24), jax.random.key(3)
+    wan.blocks[0], x = Steered(wan.blocks[0]), jax.random.normal(key, (1, *X.shape))[0]
+    flow = wan(x, 1.0, TEXT, extra=action)
+    assert np.abs(flow - wan(x, 1.0, TEXT, extra=0 * action)).max() > 0.1
+    chunk, stream = wan.generate(start(wan), key, frames=FRAMES, sigmas=[1], where=FIRST, extra=action)
+    assert_same(chunk, x - flow)
+    assert stream.frames.tolist() == [FRAMES, 0] and not stream.latents[1].any()
+
+
+class Miswired(nnx.Module):
+    def __init__(self, blocks, call):
+        self.blocks, self.call = nnx.List(blocks), call
+
+    def __call__(self, x, context):
+        return self.call(x)
+
+
+@pytest.mark.parametrize(
+    ("inner", "call", "error", "message"),
+    [
+        (2, lambda x: (x, None), ValueError, r"blocks\[0\] holds several WanBlocks"),
+        (1, lambda x: x, TypeError, r"blocks\[0\] must return \(x, kept\)"),
+        (0, lambda x: (x, None), ValueError, r"what blocks\[0\] kept must be the \(k, v\)"),
+    ],
+)
+def test_a_block_that_breaks_the_contract_is_named(wan, inner, call, error, message):
+    wan = nnx.clone(wan)
+    wan.blocks = nnx.List([Miswired([*wan.blocks][:inner], call)])
+    with pytest.raises(error, match=message):
+        jax.eval_shape(lambda: wan.denoise(start(wan), X, 1))
 
 
 @pytest.mark.slow
@@ -178,10 +187,11 @@ def test_the_released_size_has_the_released_count_and_bfloat16_stays_bfloat16():
         (lambda wan: wan(X[..., :3], 1, TEXT), ValueError, "even height and width, got 2 x 3"),
         (lambda wan: wan(X, 1, TEXT, clean=X), ValueError, "clean needs a mask"),
         (lambda wan: wan(X, 1, np.tile(TEXT, (1, 2, 1))), ValueError, "at most text_len=6 rows, got 8"),
-        (lambda wan: wan.generate(None, NOISE[0]), TypeError, "must be a WanStream"),
+        (lambda wan: wan.generate(None, NOISE[0]), TypeError, "must be the WanStream"),
         (lambda wan: wan.generate(start(wan), NOISE[0]), ValueError, r"\[steps=4, batch=2,"),
         (lambda wan: wan.generate(start(wan), 0), TypeError, "if it is not one PRNG key"),
         (lambda wan: wan.denoise(start(wan), X.swapaxes(3, 4), 1), ValueError, "height=2, width=4"),
+        (lambda wan: wan.push(start(wan), X, [(np.ones((2, 2, 2, 12)),) * 2] * 2), ValueError, "'s 4 rows"),
         (lambda wan: wan.restart(start(wan), [0, 1]), TypeError, "a boolean for each sample"),
         (lambda wan: rj.models.WanConfig(blocks=0), ValueError, "blocks must be between 1"),
     ],

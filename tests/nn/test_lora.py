@@ -25,12 +25,6 @@ DOWN, UP = ".lora_down.weight", ".lora_up.weight"
 both_layers = pytest.mark.parametrize("kind", WEIGHTS)
 
 
-@pytest.fixture(autouse=True)
-def full_precision_projections():
-    with jax.default_matmul_precision("highest"):
-        yield
-
-
 def new_layer(kind, weights=None):
     build = rj.nn.WanAttention if kind == "wan" else rj.nn.SpanAttention
     sizes = (FEATURES, 2) if kind == "wan" else (FEATURES, 2, 16)
