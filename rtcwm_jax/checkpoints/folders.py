@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from rtcwm_jax.checkpoints.files import DISTRIBUTED, read_file
 from rtcwm_jax.checkpoints.lora_alpha import add_alphas
+from rtcwm_jax.checkpoints.qkv_order import mark_shard
 
 SUFFIXES = (".bin", ".ckpt", ".pt", ".pth", ".safetensors")
 
@@ -44,6 +45,8 @@ def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder
         add_alphas(tree, header, files[0].parent)
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from error
+    if listed or _SHARD.fullmatch(files[0].name):
+        mark_shard(tree)
     return tree
 
 
@@ -120,11 +123,6 @@ def checkpoint_files(path: Path) -> tuple[list[Path], dict[str, str]]:
         return [path], {}
     listed = _weight_map(path)
     return _shards(path, sorted(set(listed.values()))), listed
-
-
-def is_sharded(path: Path) -> bool:
-    files, listed = checkpoint_files(path)
-    return bool(listed or _SHARD.fullmatch(files[0].name))
 
 
 def tensor_files(folder: Path) -> list[Path]:

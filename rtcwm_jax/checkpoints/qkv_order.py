@@ -1,9 +1,21 @@
 """The two orders in which native H3 files keep the rows of their joined qkv, under the same key and shape."""
 
+from typing import Any
+
 import numpy as np
 
 QKV = "qkv_proj.weight"
 _ORDERS = ("stacked", "interleaved")
+
+
+class QkvFromShard(np.ndarray):
+    """A joined qkv that was read from a shard. As a class of array, that mark survives filtering the keys."""
+
+
+def mark_shard(tree: Any) -> None:
+    for key in tree if isinstance(tree, dict) else ():
+        if str(key).endswith(QKV) and isinstance(tree[key], np.ndarray):
+            tree[key] = tree[key].view(QkvFromShard)
 
 
 def check_order(order: str | None, doubt: str | None) -> None:

@@ -1,16 +1,13 @@
 """A network's weights by their native keys, whichever names and number format its file has."""
 
-import os
 import re
 from collections.abc import Mapping
-from pathlib import Path
 
 import numpy as np
 
 from rtcwm_jax.checkpoints.diffusers_names import NATIVE, NameTable, Spelling
 from rtcwm_jax.checkpoints.files import release_pages
-from rtcwm_jax.checkpoints.folders import is_sharded
-from rtcwm_jax.checkpoints.qkv_order import QKV, check_order, gain_key, stacked
+from rtcwm_jax.checkpoints.qkv_order import QKV, QkvFromShard, check_order, gain_key, stacked
 from rtcwm_jax.checkpoints.state_dicts import Source, float_tensor, is_adapter_key, select, some, unwrapped
 
 Shape = tuple[int, ...]
@@ -55,8 +52,7 @@ class StoredWeights:
     ) -> None:
         self._prefix, self._tables, self._qkv_order = prefix, (NATIVE, diffusers), qkv_order
         self._tensors = select(source, prefix, network)
-        is_joined = any(name.endswith(QKV) for name in self._tensors)
-        in_doubt = is_joined and isinstance(source, str | os.PathLike) and is_sharded(Path(source))
+        in_doubt = any(isinstance(tensor, QkvFromShard) for _, tensor in self._tensors.values())
         check_order(qkv_order, "MiniMaxAI's shards" if in_doubt else None)
 
     def __contains__(self, native: str) -> bool:

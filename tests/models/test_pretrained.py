@@ -14,6 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 from safetensors.numpy import save_file
 
+import parity
 import rtcwm_jax as rj
 from rtcwm_jax.checkpoints import files
 from rtcwm_jax.nn import torch_names
@@ -152,11 +153,17 @@ def test_native_h3_shards_need_their_order_and_a_single_file_is_stacked(tmp_path
     (shards := tmp_path / "shards").mkdir()
     for n in range(2):
         save_file(dict([*interleaved(weights).items()][n::2]), shards / f"m-0000{n + 1}-of-00002.safetensors")
-    for load in (lambda: pretrained("h3", shards), lambda: model.blocks[0].load_torch(shards, "blocks.0.")):
+    by_hand = {key: x for file in shards.iterdir() for key, x in parity.load(file).items()}
+    for load in (
+        lambda: pretrained("h3", shards),
+        lambda: pretrained("h3", parity.load(shards)),
+        lambda: model.blocks[0].load_torch(by_hand, "blocks.0."),
+    ):
         with pytest.raises(ValueError, match=r"qkv_order='interleaved'.*MiniMaxAI"):
             load()
-    model = pretrained("h3", shards, qkv_order="interleaved")
-    np.testing.assert_equal(torch_weights(model), native_weights("h3"))
+    for source in (shards, by_hand):
+        model = pretrained("h3", source, qkv_order="interleaved")
+        np.testing.assert_equal(torch_weights(model), native_weights("h3"))
 
 
 def test_adaln_folds_on_the_host(monkeypatch):

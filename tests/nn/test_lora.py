@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import parity
 import rtcwm_jax as rj
+from rtcwm_jax.nn.lora import LoRAChoice
 from tests.helpers import dense_models as dense
 from tests.helpers.paths import ROOT
 
@@ -193,21 +194,28 @@ def test_a_checkpoint_that_knows_only_some_adapters_does_not_run_the_others(whic
         output(layer)
 
 
-@pytest.mark.parametrize("name", ["student", "critic"])
-def test_a_checkpoint_of_version_0_2_opens_and_keeps_the_layer_s_choice(name):
+@pytest.mark.parametrize(
+    ("name", "store", "is_abstract"), [("student", through_bytes, False), ("critic", through_orbax, True)]
+)
+def test_a_checkpoint_of_version_0_2_opens_and_keeps_the_layer_s_choice(name, store, is_abstract, tmp_path):
     stored = serialization.msgpack_restore(
         (ROOT / "tests/release_0_2/wan_attention_adapters.msgpack").read_bytes()
     )
-    layer = rj.nn.WanAttention(8, 2, backend="xla", rngs=nnx.Rngs(1))
-    for each in ("student", "critic"):
-        layer.add_lora(each, rank=2, rngs=nnx.Rngs(1))
+
+    def build():
+        layer = rj.nn.WanAttention(8, 2, backend="xla", rngs=nnx.Rngs(1))
+        for each in ("student", "critic"):
+            layer.add_lora(each, rank=2, rngs=nnx.Rngs(1))
+        return layer
+
+    layer = nnx.eval_shape(build) if is_abstract else build()
     layer.use_lora(name)
-    nnx.update(layer, stored["state"])
+    target = nnx.state(layer, nnx.Not(nnx.PathContains("lora_choice")))
+    saved = nnx.State(jax.tree.map(nnx.Variable, stored["state"]))
+    nnx.update(layer, store(saved, target, tmp_path))
+    chex.assert_trees_all_equal(nnx.to_pure_dict(nnx.state(layer, nnx.Not(LoRAChoice))), stored["state"])
     run = jax.jit(lambda layer: layer(stored["x"], None, rj.nn.frame_positions(1, (2, 2))))
     dense.assert_close(run(layer), stored["outputs"][name])
-    # A target for such a checkpoint leaves the choice out.
-    target = nnx.to_pure_dict(nnx.state(layer, nnx.Not(nnx.PathContains("lora_choice"))))
-    chex.assert_trees_all_equal(target, stored["state"])
 
 
 def test_grad_takes_a_whole_layer_and_an_idle_adapter_costs_nothing():
