@@ -35,7 +35,7 @@ def _attend(call: Call, sinks: Sinks | None, backend: str, sharding: NamedShardi
     else:
         outputs = sharded_attention(attend, call, sharding)
     if sinks is not None:
-        outputs = with_sinks(outputs, sinks)
+        outputs = with_sinks(outputs, sinks, call.q.dtype)
     return tuple(outputs) if call.options.return_lse else outputs.out
 
 

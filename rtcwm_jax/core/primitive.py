@@ -64,17 +64,20 @@ def restore_infinite_lse(call: Call, lse: PerQuery) -> PerQuery:
     return jnp.where(lse == _LOWEST, -jnp.inf, lse) if call.options.finite_lse else lse
 
 
-def _output_types(q: Any) -> Outputs:
+def _output_types(call: Call, q: Any) -> Outputs:
     by_row = q.sharding.update(spec=jax.P(*q.sharding.spec[:3]))
-    return Outputs(q, q.update(shape=q.shape[:3], dtype=np.dtype(np.float32), sharding=by_row))
+    # A sink takes a share of the output's cotangent, and float16 may have no bits left for the rest.
+    is_widened = call.options.has_sinks and q.dtype == np.float16
+    out = q.update(dtype=np.dtype(np.float32)) if is_widened else q
+    return Outputs(out, q.update(shape=q.shape[:3], dtype=np.dtype(np.float32), sharding=by_row))
 
 
 def _result_types(backend: Backend, derivative: Derivative) -> Residuals | JvpResult | Gradients:
     """Returns the abstract results of a `derivative` whose leaves are abstract values."""
     arrays = jax.tree.map(lambda x: x.update(weak_type=False), derivative.call.arrays())
-    outputs = _output_types(arrays.dq)
+    outputs = _output_types(derivative.call, arrays.dq)
     if derivative.order == 0:
-        return Residuals(*outputs, outputs.out if derivative.call.options.keeps_rounding_error else None)
+        return Residuals(*outputs, arrays.dq if derivative.call.options.keeps_rounding_error else None)
     if derivative.cotangents is None:
         return JvpResult(outputs if backend.has_tangent and derivative.order == 1 else None, outputs)
     return arrays
@@ -126,14 +129,15 @@ def _compute(backend: Backend, derivative: Derivative) -> Residuals | JvpResult 
             return residuals._replace(lse=jnp.maximum(residuals.lse, _LOWEST))
         return residuals
     cotangents = derivative.cotangents and _with_zeros(
-        derivative.cotangents, _output_types(jax.typeof(call.q))
+        derivative.cotangents, _output_types(call, jax.typeof(call.q))
     )
     directions = tuple(_with_zeros(direction, call.arrays()) for direction in derivative.directions)
     if derivative.residuals and cotangents:
-        lse = restore_infinite_lse(call, derivative.residuals.lse)
+        out, lse, rounding_error = derivative.residuals
+        residuals = Residuals(out.astype(call.q.dtype), restore_infinite_lse(call, lse), rounding_error)
         # XLA would skip a cast to 16 bits that it fuses into delta, which then does not cancel against dP.
         cotangents = cotangents._replace(out=lax.optimization_barrier(cotangents.out))
-        return passes.backward(call, derivative.residuals._replace(lse=lse), cotangents)
+        return passes.backward(call, residuals, cotangents)
     if derivative.order == 1 and backend.has_tangent:
         return JvpResult(*_computed_once(call, passes.tangent(call, *directions)))
     if backend is not XLA and call.options.platform in ACCELERATORS:
@@ -177,7 +181,8 @@ def _lower(platform: str, context: Any, *operands: Any, backend: Backend, tree: 
             return [_zeros(result) for result in context.avals_out]
         backend.refuse(backend.platform_refusal(platform))
         derivative = derivative._replace(call=derivative.call.with_options(platform=platform))
-        return jax.tree.leaves(_compute(backend, derivative))
+        results = jax.tree.leaves(_compute(backend, derivative))
+        return [x.astype(like.dtype) for x, like in zip(results, context.avals_out, strict=True)]
 
     in_shard_map = jax.sharding.get_abstract_mesh().manual_axes
     unchecked = check_varying_axes(False) if in_shard_map else contextlib.nullcontext()

@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from pallas_kernels.operands import Outputs
@@ -10,7 +11,7 @@ from rtcwm_jax.sharding.placement import explicit_sharding
 Sinks = Float[Array, " heads"]
 
 
-def with_sinks(outputs: Outputs, sinks: Sinks) -> Outputs:
+def with_sinks(outputs: Outputs, sinks: Sinks, dtype: DTypeLike) -> Outputs:
     out, lse = outputs
     if sharding := explicit_sharding(sinks):  # A parameter may be split over other mesh axes than the heads.
         sinks = jax.sharding.reshard(sinks, sharding.update(spec=jax.P()))
@@ -26,4 +27,4 @@ def with_sinks(outputs: Outputs, sinks: Sinks) -> Outputs:
     share = jnp.where(has_both, jnp.exp(-jax.nn.softplus(of_sink - of_keys)), 1)
     alone = jnp.where(has_keys, of_keys, jnp.where(has_sink, of_sink, -jnp.inf))
     total = jnp.where(has_both, jnp.logaddexp(of_keys, of_sink), alone)
-    return Outputs((out * share[..., None]).astype(out.dtype), total)
+    return Outputs((out * share[..., None]).astype(dtype), total)

@@ -251,6 +251,16 @@ def test_small_float16_cotangents(kernels, of_v, of_dout):
     assert_accurate(both_passes(*inputs, backend=kernels), *inputs)
 
 
+def test_small_float16_cotangents_keep_their_bits_past_a_sink(kernels):
+    q, k, v, dout = random_inputs(256, dim=16, dtype=np.float32)
+    inputs, sinks = [x.astype(np.float16) for x in (q, k, 2e3 * v, 2e-7 * dout)], np.float32([8, 9])
+    wanted = exact(*inputs, sinks=sinks)
+    for backend in (kernels, "xla"):
+        for got, want in zip(both_passes(*inputs, sinks=sinks, backend=backend), wanted, strict=False):
+            assert got.dtype == np.float16
+            np.testing.assert_allclose(got, want, rtol=0, atol=2**-9 * abs(want).max() + 2**-24)
+
+
 @pytest.mark.gpu_interpreter
 @gpu_interpreter.marks[1]
 @gpu_interpreter.marks[2]
