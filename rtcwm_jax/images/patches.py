@@ -44,7 +44,7 @@ def patchify(rgb: "Image | PIL.Image.Image", band: int | None = None) -> Float32
     buffer, layout = _buffer(rgb)
     uploads = isinstance(buffer, np.ndarray) and jax.default_backend() != "cpu"
     patches = resize.patches(_pieces(buffer) if uploads else [buffer], layout, bands)
-    if isinstance(buffer, np.ndarray) and _is_on_a_cpu(patches):
+    if isinstance(buffer, np.ndarray) and not isinstance(patches, jax.core.Tracer):
         patches.block_until_ready()  # The caller may decode the next frame into the same memory.
     return patches
 
@@ -63,10 +63,6 @@ def _as_array(image: Any) -> Image:
             "Image.fromarray((np.asarray(image) >> 8).astype('uint8'))"
         )
     return np.asarray(image.convert(_CONVERT_TO.get(mode, "RGB")).convert("RGB"))
-
-
-def _is_on_a_cpu(array: Array) -> bool:
-    return not isinstance(array, jax.core.Tracer) and all(d.platform == "cpu" for d in array.devices())
 
 
 def _check_image(rgb: Image) -> None:

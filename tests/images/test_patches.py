@@ -113,7 +113,6 @@ def aligned(image):
     return copy
 
 
-@pytest.mark.skipif(jax.default_backend() != "cpu", reason="an accelerator's upload is asynchronous")
 def test_a_decoder_may_reuse_its_frame_buffer_at_once():
     image = noise(701, 1001, 3)
     frame = aligned(image)
