@@ -19,7 +19,7 @@ from rtcwm_jax.masks.block_selection import BlockSelection
 from rtcwm_jax.masks.combination import Combination
 from rtcwm_jax.masks.df_mask import DenseDF, PaddedSpanMask, Span, StaticSpanMask
 from rtcwm_jax.masks.documents import PaddedDocuments, SegmentDocuments, SegmentIds, StaticDocuments
-from rtcwm_jax.masks.from_function import RuleMask, StaticRuleMask
+from rtcwm_jax.masks.from_function import RuleMask, StaticRuleMask, UnsharedRuleMask
 from rtcwm_jax.masks.run_mask import PaddedRunMask, StaticRunMask
 from rtcwm_jax.masks.selection_within import SelectionWithin
 from rtcwm_jax.masks.window import Window
@@ -66,6 +66,7 @@ STORED: dict[Any, str] = {
     StaticRuleMask: "StaticRuleMask _shape _slots _patterns",
     StaticRunMask: f"StaticRunMask {_RUNS} _labels",
     StaticSpanMask: f"StaticSpanMask {_STATIC_SPAN}",
+    UnsharedRuleMask: "UnsharedRuleMask _choice _tables _single",
     Window: "Window _q_rows _kv_rows _left _right",
 }
 

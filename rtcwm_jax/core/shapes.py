@@ -12,7 +12,6 @@ from rtcwm_jax.backends.interface import Call, Segment
 from rtcwm_jax.checks import sample_by_sample
 from rtcwm_jax.core.quantized import widened
 from rtcwm_jax.masks.base import layout_of
-from rtcwm_jax.masks.query_padding import split_query_padding
 from rtcwm_jax.masks.run_mask import everything
 
 Attend = Callable[[Call], Outputs]
@@ -56,15 +55,17 @@ def backend_shapes(call: Call) -> Call:
 
 
 def with_query_padding(attend: Attend, call: Call) -> Outputs:
-    """Runs `attend`, and clears the padding queries that `split_query_padding` keeps out of the tables."""
-    mask, real = split_query_padding(call.segments[0].mask)
-    if real is None or len(call.segments) > 1:
+    """Runs `attend` for each of the mask's groups of queries, which keep query padding out of the tables."""
+    (k, v, whole), *others = call.segments
+    if others or not (groups := whole._query_groups()):
         return attend(call)
-    # An invalid sample stays NaN in all its rows.
-    real = real.swapaxes(1, 2) | ~layout_of(mask).valid()[:, None, None]
-    q, segment = jnp.where(real[..., None], call.q, 0), call.segments[0]._replace(mask=mask)
-    out, lse = attend(call._replace(q=q, segments=(segment,)))
-    return Outputs(jnp.where(real[..., None], out, 0), jnp.where(real, lse, -jnp.inf))
+    out, lse = jnp.zeros((), call.q.dtype), jnp.full((), -jnp.inf, jnp.float32)
+    for queries, mask in groups:
+        # An invalid sample stays NaN in all its rows.
+        own = queries.swapaxes(1, 2) | ~layout_of(mask).valid()[:, None, None]
+        part = attend(call._replace(q=jnp.where(own[..., None], call.q, 0), segments=(Segment(k, v, mask),)))
+        out, lse = jnp.where(own[..., None], part.out, out), jnp.where(own, part.lse, lse)
+    return Outputs(out, lse)
 
 
 def with_any_shapes(attend: Attend, call: Call) -> Outputs:

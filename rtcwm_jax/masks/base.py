@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
 import jax
@@ -16,7 +16,10 @@ from rtcwm_jax.checks import is_traced, static_int, usual_modes
 from rtcwm_jax.masks.pictures.chart import MAX_CELLS, Chart, Range
 from rtcwm_jax.masks.pictures.outline import Outline, chart_of, check_tile_count, checked_view
 from rtcwm_jax.masks.tables.explicit_axes import on_any_mesh, split_of
-from rtcwm_jax.masks.tables.layout import TILE, Layout
+from rtcwm_jax.masks.tables.layout import TILE, Layout, TileFlags
+
+QueryFlags = Bool[Array, "#batch #heads q_rows"]
+QueryGroup = tuple[QueryFlags, "Mask"]  # These are some of the queries, and a mask that is right for them.
 
 
 class Mask(abc.ABC):
@@ -55,9 +58,23 @@ class Mask(abc.ABC):
         """Yields the masks that this one combines, or itself, each with its depth in the expression."""
         yield self, 0
 
+    def _map_plain_masks(self, function: "Callable[[Mask], Mask]") -> "Mask":
+        return function(self)
+
+    def _query_groups(self, may_be_several: bool = True) -> list[QueryGroup]:
+        """Returns groups with smaller tables than its own, if any. A query in none of them sees no key."""
+        return []
+
+    def _tile_flags(self, block_q: int, block_kv: int) -> tuple[TileFlags, TileFlags]:
+        return layout_of(self).tiles(block_q, block_kv)
+
     def _is_inside(self, other: Any) -> bool:
         """Says whether `self & other` is known to be `self`, which saves building `other`'s tables twice."""
         return False
+
+    def _check_broadcast(self, batch: int, heads: int) -> None:
+        """Raises if it has one sample or head, which must not stand for this many."""
+        return
 
     def _with_batch_axis(self) -> "Mask":
         """Restores the batch axis that `vmap` or `scan` over a mask takes off its leaves."""
@@ -177,9 +194,8 @@ def _tiles(mask: Mask, block_q: int, block_kv: int) -> Any:
     if 0 in (batch, heads):
         grid = count_tiles(q_rows, block_q), count_tiles(kv_rows, block_kv)
         return (np.zeros((batch, heads, *grid), bool),) * 2
-    layout = layout_of(mask)
     # A tile larger than the array is as full as one that just fits, whose partial masks are smaller.
-    return _where_valid(layout, layout.tiles(min(block_q, q_rows), min(block_kv, kv_rows)))
+    return _where_valid(layout_of(mask), mask._tile_flags(min(block_q, q_rows), min(block_kv, kv_rows)))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 2))

@@ -146,4 +146,5 @@ def checked_mask(name: str, mask: Any, queries: tuple[int, ...], kv_rows: int) -
         raise ValueError(f"{name}'s batch must be 1 or q's {batch}, got {mask.shape[0]}")
     if mask.shape[1] not in (1, heads):
         raise ValueError(f"{name}'s heads must be 1 or q's {heads}, got {mask.shape[1]}")
+    mask._check_broadcast(batch, heads)
     return mask._with_batch_axis()._examined()

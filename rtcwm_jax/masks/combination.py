@@ -15,13 +15,14 @@ from jaxtyping import Array, Bool, Int32
 from pallas_kernels.bits import AnyArray, namespace
 from pallas_kernels.tables import TileMap
 from rtcwm_jax import checks
-from rtcwm_jax.masks.base import Mask, layout_of
+from rtcwm_jax.masks.base import Mask, QueryGroup, layout_of
 from rtcwm_jax.masks.block_selection import pair_mask
 from rtcwm_jax.masks.pictures.outline import Outline, outline_of, with_padding
+from rtcwm_jax.masks.query_padding import split_queries, tiles_of_groups
 from rtcwm_jax.masks.tables.algebra import OPERATORS, Inverted, Joined, Sign
 from rtcwm_jax.masks.tables.blocks import Blocks
 from rtcwm_jax.masks.tables.intervals import Intervals, overlap
-from rtcwm_jax.masks.tables.layout import Diagonal, Layout, RealLengths, unmasked_if_invalid
+from rtcwm_jax.masks.tables.layout import Diagonal, Layout, RealLengths, TileFlags, unmasked_if_invalid
 from rtcwm_jax.masks.tables.runs import Runs
 from rtcwm_jax.masks.tables.segments import Segments
 
@@ -109,11 +110,28 @@ class Combination(Mask):
         batch, heads, q_rows, kv_rows = map(checks.broadcast_size, *(x.shape for x in self._operands))
         return batch, heads, q_rows, kv_rows
 
+    def _map_plain_masks(self, function: Callable[[Mask], Mask]) -> "Combination":
+        return Combination(tuple(x._map_plain_masks(function) for x in self._operands), self._sign)
+
     def _with_batch_axis(self) -> "Combination":
-        return Combination(tuple(operand._with_batch_axis() for operand in self._operands), self._sign)
+        return self._map_plain_masks(lambda mask: mask._with_batch_axis())
+
+    def _check_broadcast(self, batch: int, heads: int) -> None:
+        for operand in self._operands:
+            operand._check_broadcast(batch, heads)
 
     def _examined(self) -> "Combination":
-        return Combination(tuple(operand._examined() for operand in self._operands), self._sign)
+        return self._map_plain_masks(lambda mask: mask._examined())
+
+    def _query_groups(self, may_be_several: bool = True) -> list[QueryGroup]:
+        groups = split_queries(self._operands if self._sign == "&" else [self], may_be_several)
+        return [(queries, Combination(tuple(operands), "&")) for queries, operands in groups]
+
+    def _tile_flags(self, block_q: int, block_kv: int) -> tuple[TileFlags, TileFlags]:
+        groups = self._query_groups()
+        return (
+            tiles_of_groups(groups, block_q, block_kv) if groups else super()._tile_flags(block_q, block_kv)
+        )
 
     def _plain_masks(self) -> Iterator[tuple[Mask, int]]:
         return ((mask, depth + 1) for operand in self._operands for mask, depth in operand._plain_masks())
@@ -196,8 +214,10 @@ def _as_masks(sign: str, operands: Sequence[Any]) -> list[Mask]:
         if len({shape[axis] for shape in shapes} - {1}) > 1:
             sizes = " and ".join(str(shape[axis]) for shape in shapes)
             raise ValueError(f"the operands of {sign} must have the same {name}, or 1, got {sizes}")
+    batch, heads = (checks.broadcast_size(*(shape[axis] for shape in shapes)) for axis in (0, 1))
+    for mask in masks:
+        mask._check_broadcast(batch, heads)
     # With one batch size in all leaves, `vmap`, `scan` and `shard_map` can take the result apart.
-    batch = checks.broadcast_size(*(shape[0] for shape in shapes))
     return jax.tree.map(lambda leaf: checks.with_batch(leaf, batch), masks)
 
 

@@ -14,13 +14,22 @@ from rtcwm_jax.masks.base import Mask, brief, layout_of
 from rtcwm_jax.masks.pictures.outline import Outline, name_bands
 from rtcwm_jax.masks.run_mask import checked_lengths, outline_runs
 from rtcwm_jax.masks.tables.explicit_axes import on_any_mesh, split_of
-from rtcwm_jax.masks.tables.intervals import Intervals, run_intervals
-from rtcwm_jax.masks.tables.segments import Returns, Segments, opens_stretch, own_stretch
+from rtcwm_jax.masks.tables.intervals import Edges, Intervals, run_intervals
+from rtcwm_jax.masks.tables.layout import prevent_folding
+from rtcwm_jax.masks.tables.scans import running
+from rtcwm_jax.masks.tables.segments import Returns, Segments, opens_stretch
 from rtcwm_jax.masks.window import window
 
 
 def _own_document(lengths: Int32[AnyArray, "batch documents"], rows: int) -> Intervals:
     return run_intervals(lengths, lengths, rows, rows)
+
+
+def _own_stretch(opens: Bool[Array, "batch rows"]) -> Edges:
+    rows, opens = opens.shape[1], prevent_folding(opens)
+    row, closes = jnp.arange(rows, dtype=jnp.int32)[None], jnp.roll(opens, -1, axis=1)
+    first, to_end = running("max", jnp.where(jnp.stack([opens, closes[:, ::-1]]), row, 0))
+    return first, rows - to_end[:, ::-1]
 
 
 def _outline(lengths: Int32[np.ndarray, " documents"], rows: int) -> Outline:
@@ -87,7 +96,7 @@ class SegmentDocuments(Mask):
         return jax.tree.map(lambda opens: opens.reshape(-1, opens.shape[-1]), self)
 
     def _layout(self) -> Intervals:
-        return Intervals(lambda: own_stretch(jnp.asarray(self._opens)), *self.shape[2:], is_static=False)
+        return Intervals(lambda: _own_stretch(jnp.asarray(self._opens)), *self.shape[2:], is_static=False)
 
     def _outline(self, sample: int, head: int) -> Outline:
         starts = np.flatnonzero(np.asarray(self._opens)[sample])

@@ -16,12 +16,13 @@ from rtcwm_jax.masks.pictures.outline import Outline, outline_of
 from rtcwm_jax.masks.tables.layout import TILE
 from rtcwm_jax.masks.tables.partial_masks import distinct
 from rtcwm_jax.masks.tables.stored import ChosenTable, StoredTable
-from rtcwm_jax.masks.tables.tabulate import MaskMod, Shape, tabulate, tile_grid
+from rtcwm_jax.masks.tables.tabulate import MaskMod, Shape, reads, tabulate, tile_grid
 
 # The mask index of this many tiles takes 512 MiB, and is a constant of every program that uses the mask.
 MAX_TILES = 2**27
 # Narrow tiles pay if they skip a tenth of the work that tiles three times as wide would do.
 _FINE_BLOCK_KV, _MAX_FINE_SHARE = 64, 0.9
+_ARGUMENTS = {"batch": "sample", "heads": "head"}  # These counts go with the rule's first two arguments.
 
 
 @jax.tree_util.register_static
@@ -90,6 +91,22 @@ class RuleMask(Mask):
         return f"{repr(self._tables)[:-1]}; batch and heads {list(np.shape(self._choice)[:-2])})"
 
 
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class UnsharedRuleMask(RuleMask):
+    """A rule that reads the sample or the head, and was evaluated for only one."""
+
+    _single: tuple[str, ...] = dataclasses.field(metadata={"static": True})  # "batch", "heads" or both.
+
+    def _check_broadcast(self, batch: int, heads: int) -> None:
+        for name, count in (("batch", batch), ("heads", heads)):
+            if name in self._single and count not in (0, 1):
+                raise ValueError(
+                    f"from_function was given {name}=1, and its rule reads the {_ARGUMENTS[name]}, so its "
+                    f"mask cannot serve {count}. Pass {name}={count}, or a rule that ignores that argument"
+                )
+
+
 def from_function(
     rule: MaskMod,
     rows: int,
@@ -106,16 +123,12 @@ def from_function(
             indexes NumPy arrays runs in NumPy, which is slower.
         rows: the rows of q.
         kv_rows: the rows of k and v, if they differ.
-        batch, heads: how many samples and heads there are. A rule that reads one needs its count.
+        batch, heads: how many samples and heads there are. A rule that reads one needs its count, and its
+            mask then serves only that many.
     """
     if not callable(rule):
         raise TypeError(f"rule must be a function of (sample, head, query, key), got {type(rule).__name__}")
-    unstated = {
-        argument: f"rule reads its {what} argument, so from_function needs {name}=, the number of {what}s. "
-        f"With {name}=1, all {what}s get the mask of {what} 0"
-        for argument, what, name, count in ((0, "sample", "batch", batch), (1, "head", "heads", heads))
-        if count is None
-    }
+    given = {"batch": batch, "heads": heads}
     batch, heads = (1 if count is None else count for count in (batch, heads))
     sizes = {"batch": batch, "heads": heads, "rows": rows, "kv_rows": rows if kv_rows is None else kv_rows}
     batch, heads, rows, kv_rows = (checks.static_int(name, size, 1) for name, size in sizes.items())
@@ -124,9 +137,18 @@ def from_function(
             f"from_function stores up to {MAX_TILES:,} tiles of {TILE} x {TILE}, and {batch} samples of "
             f"{heads} heads of {rows} x {kv_rows} rows have {total:,}"
         )
-    table = tabulate(rule, (batch, heads, rows, kv_rows), unstated)
+    single = tuple(name for at, name in enumerate(given) if sizes[name] == 1 and reads(rule, at))
+    for name in single:
+        if given[name] is None:
+            raise ValueError(
+                f"rule reads the {_ARGUMENTS[name]}, so from_function needs {name}=, their number in the call"
+            )
+    table = tabulate(rule, (batch, heads, rows, kv_rows))
     mask_index, choice = distinct(table.mask_index.reshape(batch * heads, -1))
     tables = StaticRuleMask(
         (1, len(mask_index), rows, kv_rows), mask_index.tobytes(), table.partial_masks.tobytes()
     )
-    return tables if batch == heads == 1 else RuleMask(choice.reshape(batch, heads, 1, 1), tables)
+    choice = choice.reshape(batch, heads, 1, 1)
+    if single:
+        return UnsharedRuleMask(choice, tables, single)
+    return tables if batch == heads == 1 else RuleMask(choice, tables)

@@ -17,7 +17,6 @@ from rtcwm_jax.checks import check_array, check_keys
 from rtcwm_jax.masks import selection_rule as rule
 from rtcwm_jax.masks.base import Mask, layout_of
 from rtcwm_jax.masks.block_selection import BlockSelection, checked_mask
-from rtcwm_jax.masks.query_padding import split_query_padding
 from rtcwm_jax.masks.selection_within import SelectionWithin
 from rtcwm_jax.masks.tables.explicit_axes import on_any_mesh, split_of
 from rtcwm_jax.masks.tables.layout import prevent_folding
@@ -33,7 +32,7 @@ def _on_device(flags: Bool[AnyArray, "*shape"]) -> Bool[Array, "*#shape"]:
 def _keep(
     q: Queries, k: Keys, pins: Bool[Array, "..."], within: Mask, budget: float, block_q: int, block_kv: int
 ) -> Bool[Array, "batch heads q_tiles kv_tiles"]:
-    within, real = split_query_padding(within)
+    real, within = next(iter(within._query_groups(may_be_several=False)), (None, within))
     layout, rows = layout_of(within), within.shape[2:]
     real_q, real_kv = layout.real_rows() or np.array(rows, np.int32)[:, None]
     blocks, diagonal = (min(block_q, rows[0]), min(block_kv, rows[1])), real_kv - real_q

@@ -75,6 +75,7 @@ def one_of_each(k, n):
         **{name: make() for name, make in kinds.static_masks(2).items()},
         **{name: make(n) for name, make in kinds.sample_masks(2).items()},
         **{name: make(k) for name, make in kinds.caches(2).items()},
+        "one sample's rule": rj.masks.from_function(lambda b, h, q, kv: kv <= b, 8, batch=1),
         "span": span,
         "parts": span.unpack(span.x),
         "conditions": rj.pack_span(x, x, None, None, static_sees_first=False, **sizes),

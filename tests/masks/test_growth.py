@@ -7,8 +7,9 @@ import pytest
 from jax.experimental.serialize_executable import serialize
 
 import rtcwm_jax as rj
-from rtcwm_jax.masks import block_causal, causal
-from tests.helpers.attention import assert_accurate, both_passes, random_inputs
+from rtcwm_jax.masks import block_causal, causal, query_padding
+from tests.helpers.attention import assert_accurate, both_passes, dense_runs, random_inputs
+from tests.helpers.tables import as_tiles
 
 ROWS = 144_000
 X = jax.ShapeDtypeStruct((1, ROWS, 1, 8), jnp.bfloat16)
@@ -19,10 +20,19 @@ def temporaries(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
 
 
+def assert_tiles(tiles, dense, *tile):
+    inside = as_tiles(dense, *tile, mode="edge")
+    full = inside.all((4, 5))
+    np.testing.assert_array_equal(tiles, (full, inside.any((4, 5)) & ~full))
+
+
 @pytest.mark.parametrize(
     "combine",
     [
         lambda queries, keys: queries & causal(ROWS) & keys,
+        pytest.param(
+            lambda queries, keys: ~causal(ROWS) | ~(causal(ROWS) & keys & queries), marks=pytest.mark.slow
+        ),
         pytest.param(lambda _, keys: ~(~causal(ROWS) | keys | keys[..., ::-1]), marks=pytest.mark.slow),
     ],
 )
@@ -51,6 +61,33 @@ def test_query_and_key_padding_of_any_pattern(table_backend):
     assert_accurate(results, *inputs, np.tri(300, dtype=bool) & keys & queries, backend=table_backend)
 
 
+@pytest.mark.slow
+def test_the_tiles_of_padding_vectors_take_no_bit_for_every_pair():
+    def tiles(real):
+        return (causal(ROWS) & real & real.swapaxes(2, 3)).tiles()
+
+    assert temporaries(tiles, REAL) < ROWS**2 / 8 / 4
+
+
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda past, keys, queries, others: past & keys & queries | ~past & ~keys,
+        pytest.param(
+            lambda past, keys, queries, others: others & (~(past & queries) | keys), marks=pytest.mark.slow
+        ),
+    ],
+)
+def test_query_padding_under_any_operator(combine, monkeypatch):
+    monkeypatch.setattr(query_padding, "_FEW_PAIRS", 0)
+    inputs, rng = random_inputs(77, batch=2, dim=8, dtype=np.float32), np.random.default_rng(0)
+    flags = [rng.random(shape) < 0.8 for shape in ((2, 1, 1, 77), (2, 2, 77, 1), (1, 1, 77, 1))]
+    mask, dense = combine(causal(77), *flags), combine(np.tri(77, dtype=bool), *flags)
+    assert len(mask._query_groups()) == 2
+    assert_accurate(both_passes(*inputs, mask, backend="xla"), *inputs, dense)
+    assert_tiles(mask.tiles(3, 2), dense, 3, 2)
+
+
 @pytest.mark.skipif(jax.default_backend() != "cpu", reason="the sizes are those of a CPU's programs")
 def test_layers_share_a_static_masks_tables():
     mask = block_causal(1500, [3] * 32)
@@ -69,4 +106,14 @@ def test_layers_share_a_static_masks_tables():
 @pytest.mark.slow
 def test_the_tiles_of_many_traced_runs_take_6_bytes_for_each_pair_of_runs():
     lengths, allows = jax.ShapeDtypeStruct((8192,), np.int32), jax.ShapeDtypeStruct((8192, 8192), bool)
-    assert temporaries(lambda *x: rj.run_mask(*x, capacity=32_768).tiles(), lengths, allows) <= 6 * 8192**2
+    assert temporaries(lambda *x: rj.run_mask(*x, capacity=2**20).tiles(), lengths, allows) <= 6 * 8192**2
+
+
+@pytest.mark.slow
+def test_the_tiles_of_many_traced_runs_are_exact():
+    rng = np.random.default_rng(0)
+    lengths = rng.integers(0, 3, (2, 2100)) * (rng.random((2, 2100)) < [[0.9], [0.3]])
+    lengths[:, 700] = 100
+    allows = np.kron(rng.random((30, 30)) < 0.5, np.ones((70, 70), bool)) ^ (rng.random((2100, 2100)) < 1e-3)
+    tiles = jax.jit(lambda *x: rj.run_mask(*x, capacity=2300).tiles(16, 24))(lengths, allows)
+    assert_tiles(tiles, np.stack([dense_runs(x, x, allows, 2300, 2300) for x in lengths])[:, None], 16, 24)

@@ -215,6 +215,22 @@ def test_a_rule_that_reads_the_sample_or_the_head_needs_their_number(rule, missi
         masks.from_function(rule, 8)
 
 
+@pytest.mark.parametrize("name", ["batch", "heads"])
+def test_a_rule_for_one_sample_or_head_does_not_serve_more(name):
+    x = jax.ShapeDtypeStruct((3, 8, 3, 4), np.float32)
+    mask = masks.from_function(lambda b, h, q, kv: kv <= b + h, 8, **{"batch": 3, "heads": 3, name: 1})
+    for use in (
+        lambda x, mask: rj.attention(x, x, x, mask),
+        lambda x, mask: rj.attention(x, x, x, ~mask | masks.causal(8)),
+        lambda x, mask: rj.select_blocks(x, x, within=mask),
+        lambda _, mask: mask & np.ones((3, 3, 1, 8), bool),
+    ):
+        with pytest.raises(ValueError, match=f"Pass {name}=3"):
+            jax.eval_shape(use, x, mask)
+    shared = masks.from_function(lambda b, h, q, kv: kv <= q, 8, batch=1, heads=1)
+    assert jax.eval_shape(rj.attention, x, x, x, shared).shape == x.shape
+
+
 def test_a_rule_too_irregular_to_store_is_refused(monkeypatch):
     monkeypatch.setattr(tabulate, "MAX_PARTIAL_MASKS", 3)
     with pytest.raises(ValueError, match="more than 3 different partial tiles"):

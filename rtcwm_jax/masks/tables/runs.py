@@ -28,11 +28,12 @@ from rtcwm_jax.masks.tables.layout import (
     each_sample,
 )
 from rtcwm_jax.masks.tables.partial_masks import check_size, deduplicate
-from rtcwm_jax.masks.tables.scans import compact, rank, run_ends, running
+from rtcwm_jax.masks.tables.scans import compact, is_quick, rank, run_ends, running
 
 Lengths = Int32[AnyArray, " runs"]
 Allows = Bool[AnyArray, "q_runs kv_runs"]
 ByKinds = Bool[AnyArray, "q_kinds kv_kinds"]
+Words = UInt32[AnyArray, "runs_or_kinds words"]
 SamplePartialMasks = UInt32[AnyArray, "partial block_q words"]
 
 
@@ -71,7 +72,7 @@ class _Axis(NamedTuple):
             overlapped = [flags[np.unique(runs)] for runs in self.run_of_row]
             return tuple(np.stack([reduce(x, 0) for x in overlapped]) for reduce in (np.any, np.all))
         first, last = self.run_of_row[:, 0], self.run_of_row[:, -1]
-        # `allows` may be large. A count may wrap round, as long as it cannot do so within one tile.
+        # A count may wrap round, as long as it cannot do so within one tile.
         narrow = np.min_scalar_type(min(self.run_of_row.shape[1], len(flags)))
 
         def count(flags: AnyArray) -> AnyArray:
@@ -82,11 +83,34 @@ class _Axis(NamedTuple):
         flagged = count(flags & has_rows)
         return flagged > 0, flagged == count(has_rows)
 
+    def union(self, words: Words) -> Words:
+        """Returns the bitwise OR of each kind's runs, from two stretches whose length is a power of two."""
+        first, end = self.run_of_row[:, 0], self.run_of_row[:, -1] + 1
+
+        def double(step: AnyArray, state: tuple[Words, Words]) -> tuple[Words, Words]:
+            (stretches, found), length = state, 1 << step
+            found = jnp.where(
+                (end - first >= length)[:, None], stretches[first] | stretches[end - length], found
+            )
+            return stretches | jnp.roll(stretches, -length, 0), found
+
+        words = jnp.where((self.lengths > 0)[:, None], words, 0)
+        return lax.fori_loop(0, len(words).bit_length(), double, (words, words[first]))[1]
+
 
 def _full_and_partial(queries: _Axis, keys: _Axis, allows: Allows) -> tuple[ByKinds, ByKinds]:
     """Flags the pairs of kinds whose tiles are full, and those whose tiles are partial."""
-    some, full = (keys.in_kind(flags.T)[which].T for which, flags in enumerate(queries.in_kind(allows)))
-    return full, some & ~full
+    if isinstance(allows, np.ndarray) or is_quick(allows.size):
+        some, full = (keys.in_kind(flags.T)[which].T for which, flags in enumerate(queries.in_kind(allows)))
+        return full, some & ~full
+
+    def in_any_pair(words: Words) -> ByKinds:  # Counts would take 8 bytes for each pair of runs.
+        by_key_kind = keys.union(bits.transpose(queries.union(words), len(keys.lengths)))
+        return bits.unpack(bits.transpose(by_key_kind, len(queries.run_of_row)), len(keys.run_of_row))
+
+    words = bits.pack(allows)
+    hides = in_any_pair(~words)
+    return ~hides, hides & in_any_pair(words)
 
 
 def _on_grid(queries: _Axis, keys: _Axis, by_kind: AnyArray) -> AnyArray:

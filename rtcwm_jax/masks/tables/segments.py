@@ -5,27 +5,24 @@ Among the tiles that stand for themselves, those that are partial are few: at mo
 where a stretch of equal ids meets itself, as for any intervals. An id in s stretches lies in at most 2 s + 1
 such tiles on each axis, one of them full, which adds 4 s (s + 1). `Returns` bounds the sum of that.
 
-All this, and the sort that finds such ids, runs under a `cond`. Usually no id comes back, and the tables are
-those of intervals.
+Usually no id comes back. A `cond` could then skip most of this, but it would make a GPU's host wait.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Int32, UInt32
 
 from pallas_kernels.bits import WORD, AnyArray, namespace
 from pallas_kernels.tables import EMPTY, FIRST_PARTIAL, FULL, TileMap, count_tiles, index_tiles
-from rtcwm_jax.masks.tables.intervals import Edges, Intervals, overlap
+from rtcwm_jax.masks.tables.intervals import Intervals
 from rtcwm_jax.masks.tables.layout import Diagonal, Layout, each_sample, prevent_folding, unmasked_if_invalid
 from rtcwm_jax.masks.tables.partial_masks import check_size
-from rtcwm_jax.masks.tables.scans import compact, running
+from rtcwm_jax.masks.tables.scans import compact
 
 Ids = Int32[AnyArray, "batch rows"]
 
@@ -36,13 +33,6 @@ _LEAST_COST = 6  # This is s (s + 1) for an id that comes back once.
 
 def opens_stretch(ids: AnyArray) -> Bool[AnyArray, "batch rows"]:
     return namespace(ids).pad(ids[:, 1:] != ids[:, :-1], [(0, 0), (1, 0)], constant_values=True)
-
-
-def own_stretch(opens: Bool[Array, "batch rows"]) -> Edges:
-    rows, opens = opens.shape[1], prevent_folding(opens)
-    row, closes = jnp.arange(rows, dtype=jnp.int32)[None], jnp.roll(opens, -1, axis=1)
-    first, to_end = running("max", jnp.where(jnp.stack([opens, closes[:, ::-1]]), row, 0))
-    return first, rows - to_end[:, ::-1]
 
 
 def _traced_limit(rows: int) -> int | None:
@@ -71,14 +61,7 @@ class Returns(NamedTuple):
             return cls(ids[:, :1], ids[:, :1], None)
         if isinstance(ids, np.ndarray):
             return cls._of_concrete(ids, limit)
-        # No id comes back if they only rise, or fall once and then stay below the first, as padding does.
-        falls = (ids[:, 1:] < ids[:, :-1]).sum(1) + (ids[:, -1] >= ids[:, 0])
-        returns, cost = lax.cond(
-            (falls <= 1).all(),
-            lambda: (ids[:, : limit // _LEAST_COST], 0 * ids[:, :1]),
-            lambda: jax.vmap(functools.partial(_find_returns, limit=limit))(ids, opens_stretch(ids)),
-        )
-        return cls(returns, cost, limit)
+        return cls(*jax.vmap(functools.partial(_find_returns, limit=limit))(ids, opens_stretch(ids)), limit)
 
     @classmethod
     def _of_concrete(cls, ids: Int32[np.ndarray, "batch rows"], limit: int) -> "Returns":
@@ -109,20 +92,24 @@ def _find_returns(
     return returns, jnp.where(index[-1] < room, pairs + 3 * (index[-1] + 1) + 2 * firsts, limit + 1)[None]
 
 
+def _packed(flags: Bool[Array, "*rest columns"]) -> UInt32[Array, "*rest words"]:
+    """Packs by a sum that XLA fuses, where `bits.pack` could store a boolean for each pair."""
+    flags = jnp.pad(flags, [(0, 0)] * (flags.ndim - 1) + [(0, -flags.shape[-1] % WORD)])
+    by_word = flags.reshape(*flags.shape[:-1], -1, WORD).astype(np.uint32)
+    return (by_word << jnp.arange(WORD, dtype=np.uint32)).sum(-1, dtype=np.uint32)
+
+
 def _equal_bits(
     queries: Int32[Array, "*tiles block_q"], keys: Int32[Array, "*tiles block_kv"]
 ) -> UInt32[Array, "*tiles block_q words"]:
-    """Packs by a sum that XLA fuses, where `bits.pack` could store a boolean for each pair."""
-    keys = jnp.pad(keys, [(0, 0)] * (keys.ndim - 1) + [(0, -keys.shape[-1] % WORD)])
-    equal = queries[..., None, None] == keys.reshape(*keys.shape[:-1], 1, -1, WORD)
-    return (equal.astype(np.uint32) << jnp.arange(WORD, dtype=np.uint32)).sum(-1, dtype=np.uint32)
+    return _packed(queries[..., None] == keys[..., None, :])
 
 
 class _TiledIds(NamedTuple):
     """One sample's queries or keys, cut into tiles."""
 
     ids: Int32[Array, "tiles block"]
-    holds: Bool[Array, "tiles returns"]
+    holds: UInt32[Array, "tiles words"]  # It has a bit for each id that comes back.
     is_mixed: Bool[Array, " tiles"]
     stand_in: Int32[Array, " tiles"]
 
@@ -131,7 +118,7 @@ class _TiledIds(NamedTuple):
         tile, first = jnp.arange(len(ids), dtype=np.int32), ids[:, 0]
         is_mixed = (ids != first[:, None]).any(1)
         alike = ~(is_mixed[:, None] | is_mixed) & (first[:, None] == first)
-        holds = (ids[:, None] == returns[:, None]).any(2)
+        holds = _packed((ids[:, None] == returns[:, None]).any(2))
         return cls(ids, holds, is_mixed, jnp.where(alike, tile, tile[:, None]).min(1))
 
 
@@ -150,7 +137,7 @@ def _few_masks(
         (q_start < kv_start + block_kv) & (kv_start < q_start + block_q)
         | (q.ids[:, -1:] == kv.ids[:, 0])
         | (q.ids[:, :1] == kv.ids[:, -1])
-        | (q.holds[:, None] & kv.holds).any(2)
+        | (q.holds[:, None] & kv.holds != 0).any(2)
     )
     partial = touched & (q.is_mixed[:, None] | kv.is_mixed)
     # A tile that is partial in the outer intervals cannot share a mask, so it is numbered apart.
@@ -188,40 +175,21 @@ class Segments(Layout):
         return 2 * (1 + int(limit**0.5)) * tiles + 4 * limit + self.outer.max_partial_tiles(block_q, block_kv)
 
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
-        return self._build(lambda intervals: intervals.tile_map(block_q, block_kv))
+        return self._inside(self.outer.tile_map(block_q, block_kv))
 
     def exact_map(self, block_q: int, block_kv: int, kv_rows: int, diagonal: Diagonal) -> TileMap:
-        return self._build(lambda intervals: intervals.exact_map(block_q, block_kv, kv_rows, diagonal))
+        return self._inside(self.outer.exact_map(block_q, block_kv, kv_rows, diagonal))
 
-    def _build(self, table_of: Callable[[Intervals], TileMap]) -> TileMap:
-        outer, (batch, rows), limit = table_of(self.outer), self.ids.shape, self.returns.limit
+    def _inside(self, outer: TileMap) -> TileMap:
+        batch, limit = len(self.ids), self.returns.limit
         grid, every_tile = outer.mask_index.shape[2:], outer.mask_index[0].size
         static = isinstance(outer.mask_index, np.ndarray)
         apart = int((outer.mask_index > FULL).sum()) if static else 2 * sum(grid)
         max_masks = every_tile if limit is None else min(2 * sum(grid) + 4 * limit + apart, every_tile)
         cause = "its segment_ids come back very often; give each stretch that need not see another its own id"
         check_size(batch * max_masks, outer.block_q, outer.block_kv, cause)
-        if max_masks == every_tile:
-            return unmasked_if_invalid(self._by_comparing(outer, None), self.valid())
-        edges = own_stretch(opens_stretch(self.ids))
-
-        def of_stretches() -> TileMap:
-            return table_of(overlap([Intervals(lambda: edges, rows, rows, is_static=False), self.outer]))
-
-        def branch(build: Callable[[], TileMap]) -> tuple[Array, Array]:
-            tiles = unmasked_if_invalid(build(), self.valid())
-            spare = FIRST_PARTIAL + max_masks - tiles.partial_masks.shape[1]
-            # The axes are in the order in which kernels read them, since XLA fuses nothing out of a branch.
-            return tiles.mask_index, jnp.pad(
-                tiles.partial_masks.swapaxes(2, 3), [(0, 0), (0, spare), (0, 0), (0, 0)]
-            )
-
-        mask_index, masks = lax.cond(
-            self.returns.cost.any(),
-            lambda: branch(lambda: self._by_comparing(outer, max_masks)),
-            lambda: branch(of_stretches),
-        )
-        return TileMap(mask_index, masks.swapaxes(2, 3), outer.block_kv)
+        tiles = self._by_comparing(outer, None if max_masks == every_tile else max_masks)
+        return unmasked_if_invalid(tiles, self.valid())
 
     def _by_comparing(self, outer: TileMap, max_masks: int | None) -> TileMap:
         """Builds `max_masks` partial masks from the ids themselves, or with None one for every tile."""

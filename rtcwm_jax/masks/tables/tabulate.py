@@ -4,10 +4,11 @@ The rule runs on the default device, on one batch of tiles (a stripe) at a time.
 each tile comes back to the host, and then the bits of one tile for each distinct fingerprint.
 """
 
+import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -156,7 +157,15 @@ def _evaluator(rule: MaskMod, shape: Shape, tiles: int) -> Callable[[Stripe], Ev
     return functools.partial(_compile(program.lower(arrays, example)), arrays)
 
 
-def _reads(rule: MaskMod, argument: int) -> bool:
+@contextlib.contextmanager
+def _on_default_device() -> Iterator[None]:
+    # The current mesh may be of devices that are only being compiled for.
+    with checks.usual_modes(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+        yield
+
+
+@_on_default_device()
+def reads(rule: MaskMod, argument: int) -> bool:
     """Says whether a rule's result depends on one of its arguments, whatever values it is tried on."""
     numbers = _numbers((1, 1, 1, 1), np.zeros(1, np.int32))
 
@@ -175,20 +184,9 @@ def _reads(rule: MaskMod, argument: int) -> bool:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars))[1][at]
 
 
-def tabulate(rule: MaskMod, shape: Shape, unstated: dict[int, str]) -> TileMap:
-    """Builds the rule's table, with each distinct partial mask stored once. It runs eagerly even in `jit`.
-
-    `unstated` has the error for each of the rule's arguments that it may not read.
-    """
-    # The current mesh may be of devices that are only being compiled for.
-    with checks.usual_modes(), jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
-        for argument, error in unstated.items():
-            if _reads(rule, argument):
-                raise ValueError(error)
-        return _tabulate(rule, shape)
-
-
-def _tabulate(rule: MaskMod, shape: Shape) -> TileMap:
+@_on_default_device()
+def tabulate(rule: MaskMod, shape: Shape) -> TileMap:
+    """Builds the rule's table, with each distinct partial mask stored once. It runs eagerly even in `jit`."""
     total = math.prod(tile_grid(shape))
     size = min(_STRIPE_TILES, count_tiles(total, 8))
     evaluate = _evaluator(rule, shape, size)
