@@ -125,7 +125,7 @@ def _losses(cases: Cases) -> str:
         if not is_slower(ratio):
             continue
         if name in FAMILIES["backends"]:
-            kind = "the backends for other GPUs"
+            kind = "the fallback backends"
         elif comparison["contenders"][0]["ms"] < _SHORT_MS and name not in FAMILIES["images"]:
             kind = f"some calls of under {_SHORT_MS} ms"
         else:

@@ -102,7 +102,11 @@ def _validate(tensors: Mapping[str, Any], rules: Mapping[str, _FindFault]) -> No
 
 
 def validate_step_tensors(tensors: Mapping[str, _Tensor]) -> None:
-    """Checks a chunk's four teacher steps: `step_N_noisy_latent`, `_timestep`, `_final_hidden`, `_flow`."""
+    """Checks a chunk's four teacher steps: `step_N_noisy_latent`, `_timestep`, `_final_hidden`, `_flow`.
+
+    N is from 0 to 3. The latent and the flow are finite bfloat16 [1, 3, 16, 60, 104], and the hidden state
+    is finite bfloat16 [1, 4680, 1536]. The timesteps are int64 [1, 3], and all equal.
+    """
     fields = {"noisy_latent": _latent, "timestep": _timestep, "final_hidden": _hidden, "flow": _latent}
     _validate(
         tensors, {f"step_{n}_{field}": rule for n in range(NUM_STEPS) for field, rule in fields.items()}
@@ -110,7 +114,11 @@ def validate_step_tensors(tensors: Mapping[str, _Tensor]) -> None:
 
 
 def validate_clean_prefeature(block_id: int, tensors: Mapping[str, _Tensor]) -> None:
-    """Checks what one block saw in a clean pass: `self_attn_input`, `start_frame` and `num_frames`."""
+    """Checks what one block saw in a clean pass: `self_attn_input`, `start_frame` and `num_frames`.
+
+    The block is 0, 1, 28 or 29, and its input is finite bfloat16 [1, 4680, 1536]. The others are int64 [1]:
+    at least 0, and 3.
+    """
     if int(block_id) not in CANDIDATE_BLOCK_IDS:
         raise ValueError(f"block_id: expected one of {CANDIDATE_BLOCK_IDS}, got {block_id}")
     _validate(tensors, {"self_attn_input": _hidden, "start_frame": _start_frame, "num_frames": _frame_count})
@@ -119,7 +127,10 @@ def validate_clean_prefeature(block_id: int, tensors: Mapping[str, _Tensor]) -> 
 def validate_case_tensors(
     tensors: Mapping[str, _Tensor], block_ids: Iterable[int] = CANDIDATE_BLOCK_IDS
 ) -> None:
-    """Checks a caption's keys and values: `block_NN_cross_k` and `_cross_v` for each of `block_ids`."""
+    """Checks a caption's keys and values: `block_NN_cross_k` and `_cross_v` for each of `block_ids`.
+
+    They are finite bfloat16 [1, 512, 12, 128].
+    """
     rules = {f"block_{block:02d}_cross_{part}": _text for block in block_ids for part in "kv"}
     if not rules:
         raise ValueError("block_ids: expected at least one block, got none")

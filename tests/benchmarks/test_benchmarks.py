@@ -397,7 +397,7 @@ def test_the_readme_has_eight_rows_from_the_newest_device_and_tells_every_loss(t
     assert "| span, with backward | rows | 2.00 ms | 500 | fast peer | **1.50x** |" in readme
     assert (
         f"We lose 4 of {2 * len(CASES)} comparisons with the fastest peer: some calls of under 3 ms "
-        '(down to 0.69x), the backends for other GPUs (0.10x), "overflow" (0.50x).'
+        '(down to 0.69x), the fallback backends (0.10x), "overflow" (0.50x).'
     ) in readme
 
 
