@@ -14,7 +14,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Float32, Int32
 
 from rtcwm_jax import checks
-from rtcwm_jax.models.parts import FLOAT32, MLP, sinusoids
+from rtcwm_jax.models.parts import FLOAT32, MLP, silu, sinusoids
 from rtcwm_jax.nn.torch_module import TorchModule
 
 CONDITION_TIMES = np.array([1, 0.999], np.float32)  # These are the text's and audio's, and the proxy's.
@@ -53,10 +53,10 @@ class TimeEmbedding(MLP):
     TORCH_NAMES: ClassVar = {"proj_in": "fc1", "proj_out": "fc2"}
 
     def __init__(self, freq_dim: int, hidden: int, features: int, *, rngs: nnx.Rngs) -> None:
-        super().__init__(freq_dim, hidden, features, jax.nn.silu, **FLOAT32, rngs=rngs)
+        super().__init__(freq_dim, hidden, features, silu, **FLOAT32, rngs=rngs)
 
     def __call__(self, times: Times) -> Float32[Array, "#batch times time_features"]:
-        return jax.nn.silu(super().__call__(sinusoids(times, self.fc1.in_features)))
+        return silu(super().__call__(sinusoids(times, self.fc1.in_features)))
 
 
 class AdaLN(TorchModule):

@@ -67,6 +67,19 @@ def compiled(
     return decorate
 
 
+def _run_block(name: str, context: Any, sharding: NamedSharding | None, block: Any, x: Rows) -> Any:
+    state = jax.tree.leaves(block)
+    result = block(sharded_by_rows(x, sharding), context)
+    if not isinstance(result, tuple) or len(result) != 2:
+        raise TypeError(f"{name} must return (x, kept), got {type(result).__name__}")
+    if list(map(id, jax.tree.leaves(block))) != list(map(id, state)):
+        raise ValueError(
+            f"{name} changed its own state, as a dropout with its own rngs does, and a model's calls keep no "
+            "such change: pass random keys and other state in extra="
+        )
+    return result
+
+
 class VideoModel(TorchModule):
     """A diffusion transformer over video latents."""
 
@@ -96,15 +109,9 @@ class VideoModel(TorchModule):
         """Runs each block with its context. Returns the last one's output, and what each one kept."""
         kept = []
         for n, (block, context) in enumerate(zip(self.blocks, contexts, strict=True)):
-
-            def run(block: Any, x: Rows, context: Any = context) -> tuple[Rows, Any]:
-                return block(sharded_by_rows(x, self.sharding), context)
-
+            run = functools.partial(_run_block, f"blocks[{n}]", context, self.sharding)
             policy = self.remat if callable(self.remat) else None
-            result = (jax.checkpoint(run, policy=policy) if self.remat else run)(block, x)
-            if not isinstance(result, tuple) or len(result) != 2:
-                raise TypeError(f"blocks[{n}] must return (x, kept), got {type(result).__name__}")
-            x, own = result
+            x, own = (jax.checkpoint(run, policy=policy) if self.remat else run)(block, x)
             kept.append(own)
         return sharded_by_rows(x, self.sharding), tuple(kept)
 

@@ -52,6 +52,11 @@ def layer_norm(x: Rows, epsilon: float) -> Float32[Array, "batch rows features"]
     return rms_norm(x - x.mean(-1, keepdims=True), epsilon)
 
 
+def silu(x: Array) -> Array:
+    """A module can hold this and still be pickled, which `jax.nn.silu` does not allow."""
+    return jax.nn.silu(x)
+
+
 # With nothing saved from inside it, XLA folds it into the matmul before it in a gradient too.
 @jax.checkpoint
 def gelu(x: Array) -> Array:

@@ -20,7 +20,7 @@ from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.models import inputs, pretrained, sampling
 from rtcwm_jax.models.base import Remat, VideoModel, compiled, parts_of
 from rtcwm_jax.models.inputs import PATCH, Latents, Sigma, Text
-from rtcwm_jax.models.parts import FLOAT32, Rows, gelu, sinusoids
+from rtcwm_jax.models.parts import FLOAT32, Rows, gelu, silu, sinusoids
 from rtcwm_jax.models.sampling import SIGMAS, Schedule
 from rtcwm_jax.models.streams import Kept, WanStream, check_kept, check_stream, with_shared_counts
 from rtcwm_jax.models.wan_block import WanBlock, WanConfig, WanContext, WanCrossAttention, WanMLP, modulated
@@ -105,7 +105,7 @@ class Wan(VideoModel):
         options: dict[str, Any] = {"backend": backend, "sharding": sharding, "reproducible": reproducible}
         self.patch_embedding = nnx.Linear(patch, features, **common)
         self.text_embedding = WanMLP(config.text_features, features, features, gelu, **common)
-        self.time_embedding = WanMLP(config.freq_dim, features, features, jax.nn.silu, **FLOAT32, rngs=rngs)
+        self.time_embedding = WanMLP(config.freq_dim, features, features, silu, **FLOAT32, rngs=rngs)
         self.time_projection = nnx.LinearGeneral(features, (6, features), **common)
         self.blocks = nnx.List([WanBlock(config, **options, **common) for _ in range(config.blocks)])
         self.head_modulation = nnx.Param(
@@ -290,7 +290,7 @@ class Wan(VideoModel):
         self, latents: Latents, sigma: Sigma, text: Kept, attends: Iterable[Any], extra: Any
     ) -> tuple[Latents, Kept]:
         time = self.time_embedding(sinusoids(_TIMESTEPS * sigma, self.config.freq_dim))
-        for_blocks = self.linear("time_projection", jax.nn.silu(time)).astype(jnp.float32)
+        for_blocks = self.linear("time_projection", silu(time)).astype(jnp.float32)
         x = self.linear("patch_embedding", inputs.to_patches(latents))
         contexts = (WanContext(for_blocks, *own, extra) for own in zip(text, attends, strict=True))
         x, kept = self._through_blocks(x, contexts)

@@ -22,7 +22,8 @@ def mesh_of(shape, types):
     return jax.make_mesh(shape, ("data", "rows", "heads"), (types,) * 3, devices=jax.devices("cpu"))
 
 
-def adapted(make, sizes, targets=None, **options):
+def adapted(make, sizes, targets=r"blocks.0.(self_attn.[qo]|attn.*)", **options):
+    """By default, it adapts one linear that is split by its outputs and one that is split by its inputs."""
     model = make({"blocks": 1} | sizes, **options)
     model.add_lora(rank=2, targets=targets, rngs=nnx.Rngs(0))
     for _, variable in nnx.to_flat_state(nnx.state(model, nnx.LoRAParam)):
@@ -56,12 +57,11 @@ def results(model):
     ],
 )
 def test_training_and_streaming_give_one_device_s_results(make, sizes, shape, types):
-    with jax.default_matmul_precision("highest"):
-        wanted, mesh = results(adapted(make, sizes))[0], mesh_of(shape, types)
-        with jax.set_mesh(mesh):
-            model = adapted(make, sizes, sharding=NamedSharding(mesh, P("data", "rows", "heads")), remat=True)
-            model.shard_weights(NamedSharding(mesh, P("data", "heads")))
-            got, stream = results(model)
+    wanted, mesh = results(adapted(make, sizes))[0], mesh_of(shape, types)
+    with jax.set_mesh(mesh):
+        model = adapted(make, sizes, sharding=NamedSharding(mesh, P("data", "rows", "heads")), remat=True)
+        model.shard_weights(NamedSharding(mesh, P("data", "heads")))
+        got, stream = results(model)
     assert_same(got, wanted)
     keys = jax.tree.leaves(stream.caches)[0]
     assert keys.sharding.shard_shape(keys.shape)[::2] == ((2, 12) if make is toy_wan else (1, 1))

@@ -1,5 +1,7 @@
 """`Wan`'s stream against its own masked forward. Agreement with the torch models is in parity/."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -77,6 +79,13 @@ def test_a_stored_stream_goes_on_with_the_same_bits(wan):
         serialization.from_state_dict(start(wan), state | {"version": 99})
 
 
+def test_a_pickled_model_and_stream_go_on_with_the_same_bits(wan):
+    pair = wan, rollout(wan, start(wan), NOISE[:1])[1]
+    np.testing.assert_array_equal(
+        *(rollout(*x, NOISE[1:2])[0] for x in (pickle.loads(pickle.dumps(pair)), pair))
+    )
+
+
 def test_an_export_takes_a_stream(wan):
     stream = jax.eval_shape(start, wan)
     stored = jax.export.export(jax.jit(lambda stream: stream))(stream).serialize()
@@ -137,18 +146,19 @@ def test_a_wrapped_block_gets_extra_a_key_gives_normal_noise_and_samples_can_wai
 
 class Miswired(nnx.Module):
     def __init__(self, blocks, call):
-        self.blocks, self.call = nnx.List(blocks), call
+        self.blocks, self.call, self.rngs = nnx.List(blocks), call, nnx.Rngs(0)
 
     def __call__(self, x, context):
-        return self.call(x)
+        return self.call(x, self.rngs)
 
 
 @pytest.mark.parametrize(
     ("inner", "call", "error", "message"),
     [
-        (2, lambda x: (x, None), ValueError, r"blocks\[0\] holds several WanBlocks"),
-        (1, lambda x: x, TypeError, r"blocks\[0\] must return \(x, kept\)"),
-        (0, lambda x: (x, None), ValueError, r"what blocks\[0\] kept must be the \(k, v\)"),
+        (2, lambda x, _: (x, None), ValueError, r"blocks\[0\] holds several WanBlocks"),
+        (1, lambda x, _: x, TypeError, r"blocks\[0\] must return \(x, kept\)"),
+        (0, lambda x, rngs: (rngs.normal(x.shape), None), ValueError, "changed its own state"),
+        (0, lambda x, _: (x, None), ValueError, r"what blocks\[0\] kept must be the \(k, v\)"),
     ],
 )
 def test_a_block_that_breaks_the_contract_is_named(wan, inner, call, error, message):
