@@ -65,7 +65,8 @@ def combine(
 
     def add_all() -> _Partial:
         # The loop starts from split 0's values. Starting from zeros costs the mainloop uniform registers.
-        so_far, done = load(0), 1
+        so_far = load(0)
+        done: Array | int = 1
         if rows <= WGMMA_M:  # Few queries have many splits, so two are read at once, to halve the waiting.
             pairs = lax.div(splits - 1, 2)
             so_far = lax.fori_loop(

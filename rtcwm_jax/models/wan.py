@@ -274,7 +274,7 @@ class Wan(VideoModel):
             inputs.check_latents(name, x, self.config.channels, batch, None, size)
         return None if where is None else inputs.checked_where(where, batch)
 
-    def _read_text(self, text: Text, batch: int) -> Kept:
+    def _read_text(self, text: Text, batch: int) -> tuple[Any, ...]:
         """Returns each block's keys and values of a prompt. Wan attends to the prompt's padding too."""
         padded = jnp.pad(text, [(0, 0), (0, self.config.text_len - text.shape[1]), (0, 0)])
         embedded = inputs.with_batch(self.text_embedding(padded), batch)
