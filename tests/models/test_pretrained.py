@@ -48,16 +48,17 @@ def test_the_precision_reaches_every_matmul_and_the_adapters(name):
     assert set(found) == {"HIGH", "HIGHEST"} and found.count("HIGHEST") == {"wan": 2, "h3": 4}[name]
 
 
-def wan(features, ffn_features, heads, blocks, channels=16):
-    return rj.models.Wan, rj.models.WanConfig(features, ffn_features, heads, blocks, channels)
+def wan(features, ffn_features, heads, channels=16):
+    """One block will do, since the whole 1.3B shows how blocks are numbered."""
+    return rj.models.Wan, rj.models.WanConfig(features, ffn_features, heads, 1, channels)
 
 
 @pytest.mark.parametrize(
     ("size", "kind", "config", "parameters"),
     [
         ("1.3B", rj.models.Wan, rj.models.WanConfig(), 1_418_996_800),
-        pytest.param("14B", *wan(5120, 13824, 40, 40), None, marks=pytest.mark.slow),
-        pytest.param("5B", *wan(3072, 14336, 24, 30, 48), None, marks=pytest.mark.slow),
+        ("14B", *wan(5120, 13824, 40), None),
+        ("5B", *wan(3072, 14336, 24, 48), None),
         pytest.param(
             "H3", rj.models.H3, rj.models.H3Config(), pytest.approx(33.12e9, abs=5e6), marks=pytest.mark.slow
         ),
@@ -70,7 +71,9 @@ def test_the_released_sizes_have_the_keys_and_shapes_of_diffusers(size, kind, co
         ours |= dict.fromkeys(spelling.names, spelling.part_shape(weight.shape))
     for key, line in json.loads((FOLDER / "released_shapes.json").read_text())[size].items():
         count, shape = line.split()
-        theirs |= {key.format(n): tuple(map(int, shape.split("x"))) for n in range(int(count))}
+        theirs |= {
+            key.format(n): tuple(map(int, shape.split("x"))) for n in range(int(count))[: config.blocks]
+        }
     assert ours == theirs
     held = sum(leaf.size for leaf in jax.tree.leaves(model))
     assert held == sum(map(math.prod, theirs.values()))
