@@ -1,6 +1,7 @@
 """Lists the cases. Each function gets the sizes and whether to time torch peers, and builds one."""
 
 from collections.abc import Callable
+from functools import partial
 
 from benchmarks.cases import backends, dense, masks, models, options, patches, selection, spans, streaming
 from benchmarks.harness import BenchmarkCase
@@ -12,6 +13,7 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], BenchmarkCase]]] = {
         "wan-chunk": models.wan_chunk,
         "wan-gradient": models.wan_gradient,
         "h3-chunk": models.h3_chunk,
+        "h3-chunk-8-bit": partial(models.h3_chunk, quantize=True),
     },
     "main": {
         "span": spans.training,
@@ -29,6 +31,8 @@ _FAMILIES: dict[str, dict[str, Callable[[Sizes, bool], BenchmarkCase]]] = {
         "span-backward": spans.backward_alone,
         "jvp": spans.jvp,
         "rolling-cache": streaming.rolling_cache,
+        "rolling-options": streaming.rolling_options,
+        "streaming-8-bit": streaming.step_in_8_bits,
     },
     "masks": {
         "neighbourhood": masks.neighbourhood,
@@ -56,14 +60,15 @@ HEADLINES = ("span", "streaming")
 LARGE = {
     *("span", "span-slower-peers", "capacity", "two-captions", "jvp", "span-backward", "streaming"),
     *("ampere-span", "ampere-streaming", "prefix-capacity", "prefix-cache", "xla-span"),
-    *("selection-in-span", "wan-chunk", "wan-gradient"),
+    *("selection-in-span", "wan-chunk", "wan-gradient", "streaming-8-bit"),
 }
 # These need so much memory once they are timed that they come last in a batch, and smaller GPUs skip them.
-BYTES_NEEDED = {"h3-chunk": 100e9}
+BYTES_NEEDED = {"h3-chunk": 100e9, "h3-chunk-8-bit": 74e9}
 # These take half a minute or more to compile. A batch waits for its slowest case, so they share one.
 SLOW_TO_COMPILE = {
     "wan-chunk",
     "h3-chunk",
+    "h3-chunk-8-bit",
     "span",
     "span-slower-peers",
     "selection",

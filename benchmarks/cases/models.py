@@ -14,7 +14,7 @@ from flax import nnx
 from jaxtyping import Array
 
 import rtcwm_jax as rj
-from benchmarks.cases.streaming import NEW_FRAMES, WINDOW, rolling_shape
+from benchmarks.cases.streaming import BUDGET, NEW_FRAMES, WINDOW, rolling_shape
 from benchmarks.harness import BenchmarkCase, Check, Comparison, Contender, from_peer
 from benchmarks.jax_programs import JaxProgram, StreamProgram, normal
 from benchmarks.peers import libraries
@@ -26,6 +26,7 @@ SIGMAS = rj.models.SIGMAS
 TOLERANCE = 4e-2
 # The VAEs make this many frames of video from a chunk, and from Wan's 21 latent frames.
 WAN_CHUNK_FRAMES, H3_CHUNK_FRAMES, WAN_CLIP_FRAMES = 12, 17, 81
+_KEY_CODE = 30  # A key of 1 is this in a random 8-bit cache.
 NO_VAE = "random bfloat16 weights; the VAE is not timed"
 
 
@@ -44,7 +45,8 @@ def _abstract(kind: type, config: Any, **options: Any) -> Any:
 @partial(jax.jit, static_argnames=("shape", "dtype"))
 def _stretch(pool: Array, start: int, deviation: float, mean: float, shape: tuple, dtype: Any) -> Array:
     stretch = jax.lax.dynamic_slice_in_dim(pool, start, math.prod(shape))
-    return (stretch * deviation + mean).astype(dtype).reshape(shape)
+    # e4m3 has only NaN beyond this range.
+    return (stretch * deviation + mean).clip(-448, 448).astype(dtype).reshape(shape)
 
 
 def _random(abstract: Any) -> Any:
@@ -63,7 +65,14 @@ def _random(abstract: Any) -> Any:
             mean, deviation = 1.0, 0.1
         elif name.endswith(("bias", "modulation", "table")):
             deviation = 0.02 if name.endswith("bias") else 0.3
-        elif name.startswith("caches") and name.endswith("v"):
+        elif name.endswith(("k.scales", "v.scales", "center", "spread", "level")):
+            mean, deviation = (
+                1 / _KEY_CODE if name.endswith("k.scales") else float(not name.endswith("center")),
+                0.0,
+            )
+        elif name.endswith("k.codes"):
+            deviation = _KEY_CODE
+        elif name.startswith("caches") and name.endswith(("v", "v.codes")):
             # Attention averages its values, and must stay large enough for an error in it to show.
             deviation = x.shape[1] ** 0.5 / 2
         return _stretch(pool, zlib.crc32(name.encode()) % largest, deviation, mean, x.shape, x.dtype)
@@ -76,7 +85,7 @@ def _after(pushes: int, abstract: Any) -> Any:
 
     def count(path: Any, x: Any) -> Array:
         if _name(path).endswith("static_rows"):
-            return jax.device_put(np.full(x.shape, abstract.caches[0].static_k.shape[1], x.dtype))
+            return jax.device_put(np.full(x.shape, abstract.caches[0]._pinned[0].shape[1], x.dtype))
         return jax.device_put(np.full(x.shape, 1 if _name(path).endswith("text_tags") else pushes, x.dtype))
 
     return jax.tree.map_with_path(
@@ -108,6 +117,35 @@ def _latents(seed: int, channels: int, frames: int, grid: Sequence[int], *leadin
     return normal(seed, (*leading, 1, channels, frames, *(2 * side for side in grid)), dtype=jnp.float32)
 
 
+def _approximate_wan(model: Any, text: Array, noise: Array) -> Contender:
+    """Checks the timed program with all blocks but the first silenced, against that block on `xla`."""
+
+    def start(model: Any) -> Any:
+        return _after(
+            WINDOW, jax.eval_shape(lambda: model.start(text, noise.shape[-2:], window=WINDOW, quantize=True))
+        )
+
+    def generate(stream: Any, model: Any, noise: Array, sigmas: Array) -> tuple[Array, Any]:
+        return model.generate(stream, noise, sigmas=sigmas, budget=BUDGET)
+
+    def silenced(path: Any, x: Array) -> Array:
+        is_later = _name(path).startswith("blocks.") and not _name(path).startswith("blocks.0.")
+        return jnp.zeros_like(x) if is_later and _name(path).split(".")[-2] in ("out", "fc2") else x
+
+    # At sigma 1 a step forgets the one before, whose rounding could change the choice of blocks.
+    forgetful = np.ones(len(SIGMAS), np.float32)
+    alone = _random(_abstract(rj.models.Wan, dataclasses.replace(model.config, blocks=1), backend="xla"))
+    wanted = generate(start(alone), alone, noise, forgetful)[0]
+    ours = StreamProgram(generate, partial(start, model), model, noise, jnp.asarray(SIGMAS, jnp.float32))
+
+    def check(_: Sequence[Array]) -> dict[str, float]:
+        chunk = ours.executable(start(model), jax.tree.map_with_path(silenced, model), noise, forgetful)[0]
+        return {"chunk": float(_relative_error(chunk, wanted))}
+
+    name = f"rtcwm_jax, quantize=True, budget={BUDGET}: less work than the others"
+    return Contender(name, "ours", ours, check, TOLERANCE)
+
+
 def wan_chunk(sizes: Sizes, peers: bool) -> BenchmarkCase:
     """Times `generate` at a full window: four denoising passes, and the clean pass that fills the caches."""
     config = sizes.wan
@@ -118,7 +156,7 @@ def wan_chunk(sizes: Sizes, peers: bool) -> BenchmarkCase:
         _after, WINDOW, jax.eval_shape(lambda: model.start(text, noise.shape[-2:], window=WINDOW))
     )
     ours = StreamProgram(lambda stream, model, noise: model.generate(stream, noise), start, model, noise)
-    contenders = [Contender("rtcwm_jax", "ours", ours, check=None)]
+    contenders = [Contender("rtcwm_jax", "ours", ours, check=None), _approximate_wan(model, text, noise)]
     if peers:
         library = next((each for each in libraries.flash3(peers) if each.in_torch), libraries.cudnn())
 
@@ -188,7 +226,7 @@ def _later_h3_chunk(stream: Any, model: Any, noise: Array, proxy: Array) -> tupl
 class _H3Chunk(JaxProgram):
     """Compiles on shapes alone, and makes its weights and caches only once it has the device to itself."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, quantize: bool) -> None:
         config, grid, frames = dataclasses.replace(sizes.h3, folded_sigmas=SIGMAS), sizes.h3_grid, 5
         noise = _latents(0, config.channels, frames, grid, len(SIGMAS))
         proxy = _latents(1, config.channels, frames, sizes.proxy_grid)
@@ -197,6 +235,7 @@ class _H3Chunk(JaxProgram):
             "picture": _latents(3, config.channels, 1, grid),
             "audio": normal(4, (1, config.audio_channels, 2, sizes.audio_rows // 2)),
             "proxy_size": proxy.shape[-2:],
+            "quantize": quantize,
         }
 
         def shapes(config: Any, **options: Any) -> tuple[Any, Any]:
@@ -227,17 +266,17 @@ class _H3Chunk(JaxProgram):
         return [generate(jax.tree.map_with_path(closed, model))]
 
 
-def h3_chunk(sizes: Sizes, _peers: bool) -> BenchmarkCase:
+def h3_chunk(sizes: Sizes, _peers: bool, quantize: bool = False) -> BenchmarkCase:
     """Times `generate` once the window slides: the window's proxy, and four denoising passes."""
-    ours = _H3Chunk(sizes)
+    ours = _H3Chunk(sizes, quantize)
 
     def check(values: Sequence[Array]) -> dict[str, float]:
         return {"chunk": float(_relative_error(values[0], ours.first_block_on_xla))}
 
-    contenders = [Contender("rtcwm_jax", "ours", ours, check, TOLERANCE)]
+    contenders = [Contender("rtcwm_jax" + ", quantize=True" * quantize, "ours", ours, check, TOLERANCE)]
     rows = sizes.geometry.chunk_rows
     return BenchmarkCase(
-        "H3, a chunk past the sixth",
+        "H3, a chunk past the sixth" + ", with 8-bit caches" * quantize,
         f"{sizes.h3.blocks} blocks with AdaLN folded, {rows} tokens a chunk, {len(SIGMAS)} steps, {NO_VAE}",
         [Comparison("generate", contenders, most_turns=2, frames=H3_CHUNK_FRAMES)],
     )
