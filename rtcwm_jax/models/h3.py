@@ -384,7 +384,9 @@ class H3(H3Network):
             positions = jnp.asarray(_placer(stream).video(1))
 
             def attend(cache: KVCache, layer: SpanAttention, x: Rows) -> tuple[Rows, Any]:
-                return layer.step(x, cache, positions, budget=budget)
+                # With 8-bit caches XLA would cut out v after the last block, and keep every q until then.
+                results = layer.step(x, cache, positions, budget=budget)
+                return lax.optimization_barrier(results) if stream.quantize else results
 
             attends = (functools.partial(attend, cache) for cache in with_shared_counts(stream.caches))
             x, kept, time = self._run_alone(latents, 1 - sigma, attends, extra, is_video=True)

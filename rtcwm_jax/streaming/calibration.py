@@ -22,8 +22,11 @@ from rtcwm_jax.sharding.placement import explicit_sharding
 _FEW_ROWS = 64
 # Every step calibrates, in case a sample is empty, so it reads about this many of a frame's rows.
 _ENOUGH_ROWS = 256
-# Only a channel of this many times the usual size is shrunk. RoPE mixes the others' sizes as time goes on.
-_OUTLIER = 4
+# Only a channel of this many times the usual size is shrunk. In a video's first frame, channels that RoPE has
+# not yet turned differ by up to 14 times, and shrinking those doubles the error of later frames.
+_OUTLIER = 16
+# The keys shed this power of an outlier's size. The queries take it on, and with more their error dominates.
+_SHED = 2 / 3
 _USUAL_VALUE = 32  # A row of values may then grow 14 times, or shrink 128 times, before it needs a scale.
 
 
@@ -55,7 +58,7 @@ def _calibration_of(k: Keys, v: Keys, real: Bool[AnyArray, "#batch #rows 1 1"]) 
     )
     log_deviation = jnp.log(variance) / 2
     ratio = jnp.exp(log_deviation - _moments(log_deviation, 3)[1])
-    spread = jnp.where((ratio > _OUTLIER) & jnp.isfinite(ratio), jnp.sqrt(ratio), 1)
+    spread = jnp.where((ratio > _OUTLIER) & jnp.isfinite(ratio), ratio**_SHED, 1)
     value_rows, size, _ = _moments(jnp.log(jnp.where(real, row_sizes(v), 0).astype(np.float32)), 1)
     level = jnp.exp(size) / _USUAL_VALUE
     return Calibration(center, spread, jnp.where((value_rows > 0) & (level > 0), level, 1))

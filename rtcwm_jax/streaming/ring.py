@@ -62,6 +62,7 @@ def write(
     if not (written := min(units, places)):
         return held
     skipped = units - written if wraps else 0
+    is_one_slice = wraps and where is None and written == 1 and jnp.size(first) == 1
     # Reducing `first` before adding to it keeps the sum from overflowing.
     first = jnp.reshape(first % places if wraps else jnp.minimum(first, places), (-1, 1))
     place = first + np.arange(skipped, skipped + written, dtype=np.int32)[None]
@@ -72,6 +73,12 @@ def write(
 
     def scatter(held: Array, new: Array) -> Array:
         new = sharded_like(new, held)[:, skipped * unit_rows : (skipped + written) * unit_rows]
+        if (
+            is_one_slice
+        ):  # For a scatter of one slice, XLA first copies what is there, and may keep that long.
+            return lax.dynamic_update_slice_in_dim(
+                held, new, place[0, 0] * unit_rows, 1, allow_negative_indices=False
+            )
         updates = new.reshape(batch, written, unit_rows, *new.shape[2:])
         return lax.scatter(
             held, starts[..., None], updates, _ROWS_OF_EACH_SAMPLE, unique_indices=True, mode="drop"

@@ -59,6 +59,7 @@ both_caches = pytest.mark.parametrize("make", [rolling, chunked])
 HARD = {
     "random": (Q, K, V),
     "key offset": (Q, K + 300 * K[0, 0], V),
+    "one large channel of the keys": (Q / one(DIM, 3, 100), K * one(DIM, 3, 100), V),
     "one large channel of the values": (Q, K, V * one(DIM, 3, 100)),
     "one large row": (Q, K, V * one(5 * ROWS, 200, 1e4)[:, None, None]),
     "large": (Q / 1e15, K * 1e15, V * 1e25),
@@ -73,15 +74,6 @@ HARD = {
 def test_the_error_stays_that_of_the_format(make, name):
     q, k, v = (x.astype(np.float32) for x in HARD[name])
     assert relative_error(last_frame(make, q, k, v), exact(q[:, -ROWS:], k, v, None)[0]) < ERROR
-
-
-@both_caches
-def test_one_large_channel_of_the_keys_costs_little(make):
-    """It keeps a tenth of its size, which adds 2.3% in quadrature. At its full size it would add 23%."""
-    q, k = Q / one(DIM, 3, 100), K * one(DIM, 3, 100)
-    assert relative_error(last_frame(make, q, k, V), exact(q[:, -ROWS:], k, V, None)[0]) < np.hypot(
-        ERROR, 0.023
-    )
 
 
 @pytest.mark.optimised
