@@ -59,6 +59,11 @@ def _first_or_later(
     )
 
 
+def _kept_now(y: Rows, kept: Any) -> tuple[Rows, Any]:
+    """XLA would compute what the blocks keep after the last of them, and hold each one's qkv until then."""
+    return lax.optimization_barrier((y, kept))
+
+
 def _placer(stream: H3Stream) -> Placer:
     return placer_for(stream.size, stream.proxy, stream.conditions.picture)
 
@@ -332,9 +337,14 @@ class H3(H3Network):
         """Returns each cache with its static rows run anew, and None for its proxy and its video."""
         placer = placer_for(stream.size, None, stream.conditions.picture)
         packed = pack_causal(placer, self._parts(stream.conditions, None, None), static_sees_first=False)
-        fresh = self._run_packed(packed, jnp.asarray(_CLEAN), SpanAttention.prefill, extra)[1]
+
+        def static_rows(layer: SpanAttention, *given: Any) -> tuple[Rows, Any]:
+            y, cache = layer.prefill(*given)
+            return _kept_now(y, (cache.static_k, cache.static_v, cache.static_rows))
+
+        fresh = self._run_packed(packed, jnp.asarray(_CLEAN), static_rows, extra)[1]
         return [
-            cache.replace_static(new.static_k, new.static_v, new.static_rows)._with(_proxy=None, _video=None)
+            cache.replace_static(*new)._with(_proxy=None, _video=None)
             for cache, new in zip(stream.caches, fresh, strict=True)
         ]
 
@@ -384,9 +394,9 @@ class H3(H3Network):
             positions = jnp.asarray(_placer(stream).video(1))
 
             def attend(cache: KVCache, layer: SpanAttention, x: Rows) -> tuple[Rows, Any]:
-                # With 8-bit caches XLA would cut out v after the last block, and keep every q until then.
-                results = layer.step(x, cache, positions, budget=budget)
-                return lax.optimization_barrier(results) if stream.quantize else results
+                y, kept = layer.step(x, cache, positions, budget=budget)
+                # In 16 bits the kernel reads k and v as they are kept, which has the same effect.
+                return _kept_now(y, kept) if stream.quantize else (y, kept)
 
             attends = (functools.partial(attend, cache) for cache in with_shared_counts(stream.caches))
             x, kept, time = self._run_alone(latents, 1 - sigma, attends, extra, is_video=True)
@@ -400,7 +410,10 @@ class H3(H3Network):
     ) -> Any:
         clean = jnp.asarray(_CLEAN)
         if first:
-            prefill = functools.partial(SpanAttention.prefill, quantize=stream.quantize)
+
+            def prefill(layer: SpanAttention, *given: Any) -> tuple[Rows, KVCache]:
+                return _kept_now(*layer.prefill(*given, quantize=stream.quantize))
+
             caches = self._run_packed(self._first_span(stream, chunk, 1), clean, prefill, extra)[1]
             return dataclasses.replace(stream, caches=caches)
         if kept is None:  # The barrier puts every write after every read, so that no cache is copied.

@@ -138,7 +138,7 @@ def test_a_kv_cache_ranks_all_its_arrays_together_and_names_their_frames(role):
 
 
 def light_forcing(scores, key_frames, *, keep_frames=3, sink=1, near=1, new=2, sparsity=0.7):
-    """Keeps the best blocks of the best frames. This is the manual's example, for frames of whole blocks."""
+    """Keeps the best blocks of the best frames. Frames must be whole blocks."""
     frame, seen = key_frames[:, None, None], scores > -jnp.inf
     first_new = frame.max(3, keepdims=True) + 1 - new
     same = frame[..., None] == frame[..., None, :]
