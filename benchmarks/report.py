@@ -78,9 +78,10 @@ def _around_the_figures(path: Path) -> tuple[str, str]:
 
 
 def _merit(cases: Cases) -> tuple[bool, int, str]:
-    """The summaries show the device with the most of the README's rows, and of equals the newest."""
+    """The summaries show the newest device that has at least half of the README's rows."""
     runs = [case["run"] for case in cases.values()]
-    return not runs[0]["small"], len(summary.headlines(cases)), max(run["started"] for run in runs)
+    rows = min(len(summary.headlines(cases)), summary.MOST_ROWS // 2)
+    return not runs[0]["small"], rows, max(run["started"] for run in runs)
 
 
 def _add_faster_forward(case: Record) -> None:

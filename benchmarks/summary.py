@@ -21,7 +21,7 @@ _HEADLINES = (
     ("prefill", TRAINING),
     ("self-forcing", TRAINING),
 )
-_MOST_ROWS = 8
+MOST_ROWS = 8
 # Each comparison of these cases has a call of ours, and then the plain call that gives it a scale.
 _OPTIONS = ("options", "streaming-8-bit", "rolling-options")
 _SHORT_MS = 3
@@ -48,7 +48,7 @@ def headlines(cases: Cases) -> list[tuple[str, Record, float]]:
 
 def for_readme(device: str, cases: Cases) -> list[str]:
     rows = []
-    for name, comparison, ratio in headlines(cases)[:_MOST_ROWS]:
+    for name, comparison, ratio in headlines(cases)[:MOST_ROWS]:
         ours, peer = comparison["contenders"][0], min(valid(comparison, "peer"), key=lambda each: each["ms"])
         time = f"{milliseconds(ours['ms'])} ms"
         if frames := frames_a_second(ours, comparison):
@@ -79,12 +79,12 @@ def for_performance_page(device: str, cases: Cases) -> list[str]:
                     ratio = f"{peer['ms'] / ours['ms']:.2f}x" if peer else ""
                     streams.append([text(case["title"]), call, time, frames, peak, ratio])
                 elif plain and name in _OPTIONS:
-                    options.append([text(case["title"]), call, time, f"{ours['ms'] / plain['ms']:.2f}"])
+                    options.append([f"`{name}`", call, time, f"{ours['ms'] / plain['ms']:.2f}"])
     if streams:
         head = ("Stream", "Call", "ms", "Frames/s", "Peak, GiB", "Speed-up")
         blocks.append(table(head, streams, numbers=range(2, 6)))
     if options:
-        columns = ("Options", "Call", "ms", "Over the plain call's time")
+        columns = ("Case", "Call", "ms", "Over the plain call's time")
         blocks.append(table(columns, options, numbers=range(2, 4)))
     return blocks
 

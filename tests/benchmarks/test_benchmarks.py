@@ -388,6 +388,7 @@ def test_the_readme_has_eight_rows_from_the_newest_device_and_tells_every_loss(t
     old = made_up_run()
     old["cases"] = {name: copy.deepcopy(old["cases"]["span"]) | {"title": name} for name in CASES}
     new = copy.deepcopy(old) | {"started": "2026-01-02T00:00:00+00:00", "device": "New card"}
+    del new["cases"]["wan-gradient"]
     for name, ms in [("one-row", 2.5), ("few-rows", 2.9), ("xla-span", 20), ("overflow", 4)]:
         new["cases"][name]["comparisons"][0]["contenders"][0]["ms"] = ms
         new["cases"][name]["comparisons"][0]["contenders"][2]["ms"] = 2
@@ -396,7 +397,7 @@ def test_the_readme_has_eight_rows_from_the_newest_device_and_tells_every_loss(t
     assert "On one New card" in readme and readme.count("| fast peer |") == 8
     assert "| span, with backward | rows | 2.00 ms | 500 | fast peer | **1.50x** |" in readme
     assert (
-        f"We lose 4 of {2 * len(CASES)} comparisons with the fastest peer: some calls of under 3 ms "
+        f"We lose 4 of {2 * len(new['cases'])} comparisons with the fastest peer: some calls of under 3 ms "
         '(down to 0.69x), the fallback backends (0.10x), "overflow" (0.50x).'
     ) in readme
 
@@ -422,7 +423,7 @@ def test_the_summaries_have_frames_a_second_peak_memory_and_the_cost_of_options(
     readme, page = ((tmp_path / name).read_text() for name in ("README.md", "performance.md"))
     assert "1500.0 ms, 8.0 frames/s" in readme and "VAE is not timed" in readme
     assert "takes 1.50 s and 9 GiB with 16-bit caches." in readme
-    assert "| us | 1500.0 | 8.0 | 9.0 | 0.00x |" in page and "| span | us | 2.00 | 2.00 |" in page
+    assert "| us | 1500.0 | 8.0 | 9.0 | 0.00x |" in page and "| `options` | us | 2.00 | 2.00 |" in page
 
 
 def test_the_report_takes_each_case_whole_from_its_newest_run(tmp_path):
