@@ -202,6 +202,7 @@ class SpanAttention(AttentionLayer):
         _check_cache(cache)
         check_chunk_role(role)
         self._check(x, positions)
+        x, cache = cache._read_after(x)
         chunk = cache.proxy_chunk if role == DUV else cache.chunk
         chunk_time = self._chunk_time(cache.geometry)
         angles = self.rope._angles(positions) + self.rope._time_angles(chunk, chunk_time)
@@ -218,6 +219,7 @@ class SpanAttention(AttentionLayer):
     ) -> tuple[Activations, KVCache]:
         """Does `refresh`'s work for a whole window's proxy alone, on the static rows that the cache holds."""
         rows, chunks = x.shape[1], cache.geometry.span_chunks
+        x, cache = cache._read_after(x)
         q, k, v = self._rotated_qkv(x, self.rope._angles(positions))
         static = cache.static_k, cache.static_v, FirstKeys(cache.static_rows, rows, cache.static_k.shape[1])
         out = attend_segments(

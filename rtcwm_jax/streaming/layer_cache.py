@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
 import jax
+from jax import lax
+from jaxtyping import Array
 
 from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax.backends import eight_bit
@@ -48,6 +50,10 @@ class LayerCache(Cache):
     def _with_pinned_keys(self, k: Keys) -> Self:
         return self._with([k])
 
+    def _read_after(self, x: Array) -> tuple[Array, Self]:
+        """Returns both, tied so that the pinned arrays are widened only once `x` exists."""
+        return x, self
+
     def _attend(
         self, q: Queries, arrays: Sequence[KeyArray], budget: Budget, options: dict[str, Any], q_runs: int = 1
     ) -> Any:
@@ -80,6 +86,11 @@ class QuantizedCache(LayerCache):
 
     def _with_pinned_keys(self, k: Keys) -> Self:
         return self._with([eight_bit.quantize_keys(self._placed(k), self._calibration)])
+
+    def _read_after(self, x: Array) -> tuple[Array, Self]:
+        # XLA would otherwise widen those of all layers at the start, and hold them together.
+        x, pinned = lax.optimization_barrier((x, eight_bit.refuse_gradient(self._pinned)))
+        return x, self._with(lax.stop_gradient(pinned))
 
     def _sizes(self) -> dict[str, int | str]:
         return super()._sizes() | {"dtype": self._pinned_k.dtype_name}  # type: ignore[safe-super]
