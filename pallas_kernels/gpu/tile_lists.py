@@ -45,7 +45,8 @@ class KernelTables(NamedTuple):
         lists = list_tiles(tiles, tiles_per_step)
         xp = namespace(lists.active)
         longest_first = xp.argsort(-lists.active.sum(1), axis=1, stable=True).astype(xp.int32)
-        lists = lists._replace(partial_masks=lists.partial_masks.swapaxes(2, 3).view(xp.int32))
+        # This conversion keeps the bits. XLA scrambles a constant when it folds a transpose and a bitcast.
+        lists = lists._replace(partial_masks=lists.partial_masks.swapaxes(2, 3).astype(xp.int32))
         return jax.tree.map(_as_operand, cls(lists, longest_first))
 
     def block_by_rank(self, sample: Index, rank: Index) -> Index:

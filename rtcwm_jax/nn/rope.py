@@ -33,7 +33,7 @@ def _wrapped_angles(
     whole = np.round(phase)
     wrapped = steps.astype(jnp.uint32) * whole.astype(np.uint64).astype(np.uint32)[None, None]
     rest = steps.astype(jnp.float32) * (phase - whole).astype(np.float32)[None, None]
-    signed = lax.bitcast_convert_type(wrapped, jnp.int32).astype(jnp.float32)
+    signed = wrapped.astype(jnp.int32).astype(jnp.float32)
     return (signed + rest) * np.float32(2 * np.pi / _FULL_CIRCLE)
 
 
