@@ -6,7 +6,7 @@ scaling by a power of two rounds nothing.
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from pallas_kernels import bits
-from pallas_kernels.operands import Gradients, RealRows
+from pallas_kernels.operands import RealRows
 from rtcwm_jax.backends.interface import Call
 from rtcwm_jax.masks.tables.layout import TILE
 
@@ -23,13 +23,17 @@ Exponents = Int32[Array, "batch kv_heads"]
 ByRow = Float[Array, "batch rows heads *dim"]
 # These are the rows that count. The others may hold anything.
 UsedRows = Bool[bits.AnyArray, "#batch rows #heads"]
+_Arrays = TypeVar("_Arrays")
 
 ZERO = -10_000  # This is the size of zero. A sum of a few sizes that has it stays below `ZERO // 2`.
 NOT_FINITE = 129
 
 
-def unfolded(arrays: Gradients) -> Gradients:
-    """Keeps XLA from reducing constants, such as an empty cache, at compile time, which takes minutes."""
+def unfolded(arrays: _Arrays) -> _Arrays:
+    """Keeps XLA from reducing constants, such as an empty cache, at compile time.
+
+    That takes minutes, and scrambles the bits of one that was transposed.
+    """
     return jax.tree.map(lax.optimization_barrier, arrays)
 
 

@@ -36,7 +36,7 @@ class Float16Passes:
         return self.kernels.tangent(call, tangents)
 
     def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients:
-        call = call.with_arrays(unfolded(call.arrays()))
+        call, cotangents = call.with_arrays(unfolded(call.arrays())), unfolded(cotangents)
         operands, kv_heads = call.operands(), call.segments[0].k.shape[2]
         has_keys = residuals.lse != -jnp.inf
         real_keys = list(map(real_rows, operands.k, operands.kv_rows))

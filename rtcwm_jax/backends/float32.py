@@ -11,6 +11,7 @@ import dataclasses
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float32
@@ -88,6 +89,12 @@ class _Narrowing:
         q, keys, values = operands.q, operands.k, operands.v
         self.kv_heads = keys[0].shape[2]
         self.real, self.seen = exponents.real_rows(q, operands.q_rows), exponents.seen_keys(call)
+        self.v_offset: Float32[Array, "batch kv_heads dim"] | None = None
+        # The keys' offset magnifies the rounding of delta, and under a cap it must stay. Taking the values'
+        # off instead makes delta small.
+        if call.options.soft_cap:
+            self.v_offset = _shared_offset(values, self.seen)[0]
+            values = tuple(v - self.v_offset[:, None] for v in values)
         self.q, self.k, self.v = (
             self.sizes([q], [self.real]),
             *(self.sizes(x, self.seen) for x in (keys, values)),
@@ -113,7 +120,7 @@ class _Narrowing:
         )
         segments = tuple(
             Segment(_narrowed(k, self.k_shift, seen), _narrowed(v, self.v_shift, seen), mask)
-            for k, (_, v, mask), seen in zip(keys, call.segments, self.seen, strict=True)
+            for k, v, (*_, mask), seen in zip(keys, values, call.segments, self.seen, strict=True)
         )
         scale = shifted(call.scale[:, None, None], _SCALE - scale_size)[:, 0, 0]
         self.call = Call(_narrowed(q, self.q_shift, self.real), segments, scale, call.options)
@@ -130,6 +137,15 @@ class _Narrowing:
         if self.offset is None:
             return 0.0
         return for_each_head(self.offset * self.original.scale[:, None, None], self.original.q)
+
+    def output_offset(self, lse: PerQuery) -> Queries | float:
+        """Returns what the values' offset adds to the output."""
+        if self.v_offset is None:
+            return 0.0
+        return jnp.where(lse[..., None] == -jnp.inf, 0, for_each_head(self.v_offset, self.original.q))
+
+    def widened_output(self, out: Queries, lse: PerQuery) -> Queries:
+        return shifted(out, -self.v_shift) + self.output_offset(lse)
 
     def offset_logit(self, q: Queries) -> PerQuery:
         return jnp.where(self.real, (q * self.scaled_offset()).sum(3), 0)
@@ -152,13 +168,13 @@ class Float32Passes:
         lse += narrow.offset_logit(call.q)
 
         def widen() -> Residuals:
-            return Residuals(shifted(out.astype(jnp.float32) + error, -narrow.v_shift), lse)
+            return Residuals(narrow.widened_output(out.astype(jnp.float32) + error, lse), lse)
 
         return lax.cond(narrow.fits.all(), widen, lambda: XLA.forward(call))
 
     def backward(self, call: Call, residuals: Residuals, cotangents: Outputs) -> Gradients:
         narrow = _Narrowing(call := call.with_arrays(unfolded(call.arrays())))
-        has_keys = residuals.lse != -jnp.inf
+        cotangents, has_keys = unfolded(cotangents), residuals.lse != -jnp.inf
         key_count = sum(segment.k.shape[1] for segment in call.segments)
         query_count = call.q.shape[1] * call.q.shape[2] // narrow.kv_heads
         dout_size, dlse_size = (narrow.sizes([x], [has_keys]).largest for x in cotangents)
@@ -168,16 +184,18 @@ class Float32Passes:
         dv_shift = largest_of(dout_size - _DOUT, narrow.times_v_shift(dlse_size) - _DLSE)
         ds_shift = dv_shift - narrow.v_shift
 
-        out = shifted(residuals.out, narrow.v_shift)
+        out = shifted(residuals.out - narrow.output_offset(residuals.lse), narrow.v_shift)
         # XLA may skip a conversion that is undone, and delta must come from the dO that the kernels read.
         rounded = lax.reduce_precision(out, exponent_bits=5, mantissa_bits=10)
         dout = lax.optimization_barrier(_narrowed(cotangents.out, -dv_shift - gain, has_keys))
         lse = residuals.lse - narrow.offset_logit(call.q) - gain * math.log(2)
-        dq, dk, dv = self.kernels.backward(
+        gradients = self.kernels.backward(
             narrow.call,
             Residuals(rounded.astype(jnp.float16), lse, (out - rounded).astype(jnp.float16)),
             Outputs(dout, shifted(dlse, -ds_shift - gain)),
         )
+        # Partial sums are rounded outside the kernels, and the checks must see it if that overflows.
+        dq, dk, dv = jax.tree.map(lax.optimization_barrier, gradients)
 
         def is_intact(
             gradients: Any, factor: RowSizes, shift: Exponents, peak: Exponents, terms: int
@@ -236,7 +254,7 @@ class Float32Passes:
         def widen() -> tuple[Outputs, Outputs]:
             of_offset = jnp.where(primal.lse == -jnp.inf, 0, narrow.offset_logit(dq))
             return (
-                Outputs(shifted(primal.out, -narrow.v_shift), primal.lse + narrow.offset_logit(call.q)),
+                Outputs(narrow.widened_output(*primal), primal.lse + narrow.offset_logit(call.q)),
                 Outputs(shifted(dout, shift - narrow.v_shift), shifted(dlse, shift) + of_offset),
             )
 

@@ -157,7 +157,9 @@ def test_gradients_that_overflow_float16_run_on_xla(kernels):
 def test_one_query_on_many_keys(kernels):
     inputs = random_inputs(1, 2**17, heads=1, dim=16, dtype=np.float32)
     results = both_passes(*inputs, backend=kernels, precision="default")
-    assert_as_accurate_as_tf32(results, *inputs)
+    # XLA makes no matmul of a single query, so on a GPU `jax.nn` would not show what TF32 costs.
+    with jax.default_device(jax.devices("cpu")[0]):
+        assert_as_accurate_as_tf32(results, *inputs, simulated=True)
     assert is_from_float16(results[3])
 
 
@@ -210,17 +212,15 @@ def test_tangents_of_any_size(kernels, factors, direction_factors):
     np.testing.assert_allclose(dlse, true_dlse, rtol=0, atol=2**-7 * abs(true_dlse).max())
 
 
-def check_in_float32(case, backend, **options):
+def check_in_float32(case, backend):
     """Runs a 16-bit case with noise in float32's other bits."""
     rng = np.random.default_rng(0)
     inputs = times(
         [1 + 2**-8 * rng.standard_normal(x.shape) for x in case.inputs],
         [x.astype(float) for x in case.inputs],
     )
-    results = both_passes(*inputs, case.mask, backend=backend, precision="default", **case.options, **options)
-    assert_as_accurate_as_tf32(
-        results, *inputs, case.allowed, case.options.get("scale"), options.get("soft_cap")
-    )
+    results = both_passes(*inputs, case.mask, backend=backend, precision="default", **case.options)
+    assert_as_accurate_as_tf32(results, *inputs, case.allowed, case.options.get("scale"))
     return is_from_float16(results[3])
 
 
@@ -240,8 +240,21 @@ def test_each_kind_of_call(kernels, make):
 
 
 @pytest.mark.slow
-def test_a_soft_cap_sees_the_keys_offset(kernels):
-    assert check_in_float32(cases.offset_channels(), kernels, soft_cap=5.0)
+@pytest.mark.parametrize(("offset", "cap"), [(3, 5.0), (10, 30.0)])
+def test_a_soft_cap_with_offsets_in_keys_and_values(kernels, offset, cap):
+    q, k, v, dout = random_inputs(256, dtype=np.float32)
+    inputs = q, k + offset * k[:, :1], v + offset * v[:, :1], dout
+    options = {"mask": rj.run_mask([250], [[True]], capacity=256), "soft_cap": cap, "precision": "default"}
+    results = both_passes(*inputs, **options, backend=kernels)
+    assert_as_accurate_as_tf32(results, *inputs, dense_runs([250], [250], [[1]], 256, 256), soft_cap=cap)
+    assert is_from_float16(results[3])
+
+    def tangent(backend):
+        attend = functools.partial(rj.attention, **options, backend=backend)
+        return jax.jit(lambda *point: jax.jvp(attend, point, (dout, q, dout)))(*inputs[:3])
+
+    for got, want in zip(tangent(kernels), tangent("xla"), strict=True):
+        np.testing.assert_allclose(got, want, rtol=0, atol=2**-7 * abs(want).max())
 
 
 @pytest.mark.parametrize(("of_v", "of_dout"), [(1, 2**-14), (1, 1e-6), (2e3, 1e-3)])
@@ -288,6 +301,16 @@ def test_an_h100_narrows_q_once_for_both_passes_over_a_cache():
     )
     calls = re.findall(r'custom-call\((%[\w.-]+),.*custom_call_target="mosaic_gpu', compiled.as_text())
     assert len(calls) == 4 and calls[0] == calls[1] == calls[2], "both passes read one float16 q"
+
+
+@gpu_compiler.marks[0]
+@gpu_compiler.marks[1]
+@gpu_compiler.marks[2]
+def test_constant_tables_in_the_fallback_leave_the_kernels_whole():
+    case = cases.selection_or_rule_in_a_span()
+    arguments = *(x.astype(np.float32) for x in case.inputs), case.mask
+    lowered = both_passes.lower(*gpu_compiler.placed_on(gpu_compiler.described_gpu(90), arguments))
+    assert lowered.as_text("hlo").count("API_VERSION_TYPED_FFI") == 3
 
 
 @pytest.mark.skipif(jax.default_backend() != "tpu", reason="needs a TPU")

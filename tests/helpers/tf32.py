@@ -23,9 +23,9 @@ def _tf32_matmul(subscripts, left, right):
     return lax.stop_gradient(product) + rounded(product - lax.stop_gradient(product))
 
 
-def tf32_baseline(q, k, v, allowed, scale=None, soft_cap=None):
-    """Runs `jax.nn` at the default precision, or on a CPU repeats a GPU's arithmetic."""
-    if jax.default_backend() != "cpu":
+def tf32_baseline(q, k, v, allowed, scale=None, soft_cap=None, simulated=False):
+    """Runs `jax.nn` at the default precision, or on a CPU or if `simulated` repeats a GPU's arithmetic."""
+    if jax.default_backend() != "cpu" and not simulated:
         with jax.default_matmul_precision("default"):
             return baseline(q, k, v, allowed, scale, soft_cap=soft_cap)
     k, v = (x.repeat(q.shape[2] // x.shape[2], 2) for x in (k, v))
@@ -34,9 +34,9 @@ def tf32_baseline(q, k, v, allowed, scale=None, soft_cap=None):
     return _tf32_matmul("bhqk,bkhd->bqhd", jax.nn.softmax(scores, where=allowed), v)
 
 
-@functools.partial(jax.jit, static_argnames="soft_cap")
-def _baseline_passes(q, k, v, dout, allowed, scale, soft_cap):
-    out, pull_back = jax.vjp(lambda *qkv: tf32_baseline(*qkv, allowed, scale, soft_cap), q, k, v)
+@functools.partial(jax.jit, static_argnames=("soft_cap", "simulated"))
+def _baseline_passes(q, k, v, dout, allowed, scale, soft_cap, simulated):
+    out, pull_back = jax.vjp(lambda *qkv: tf32_baseline(*qkv, allowed, scale, soft_cap, simulated), q, k, v)
     return out, *pull_back(dout)
 
 
@@ -47,10 +47,12 @@ def assert_within_bound(name, got, want, usual):
     assert error <= bound < np.inf, f"{name} is off by {error:.3g}; the contract allows {bound:.3g}"
 
 
-def assert_as_accurate_as_tf32(results, q, k, v, dout, allowed=True, scale=None, soft_cap=None):
+def assert_as_accurate_as_tf32(
+    results, q, k, v, dout, allowed=True, scale=None, soft_cap=None, simulated=False
+):
     wanted = exact(q, k, v, dout, allowed, scale, soft_cap=soft_cap)
     pairs = np.broadcast_to(allowed, (q.shape[0], q.shape[2], q.shape[1], k.shape[1]))
-    usual = _baseline_passes(q, k, v, dout, pairs, scale, soft_cap)
+    usual = _baseline_passes(q, k, v, dout, pairs, scale, soft_cap, simulated)
     for name, got, want, plain in zip(NAMES, results, wanted, usual, strict=False):
         assert (got.shape, got.dtype) == (want.shape, np.float32), name
         assert_within_bound(name, got, want, plain)
