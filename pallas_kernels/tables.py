@@ -76,10 +76,10 @@ class TileMap:
 
 def concatenate(arrays: Sequence[AnyArray], axis: int) -> AnyArray:
     """Concatenates along `axis`, broadcasting the axes before it."""
+    xp = namespace(*arrays)
     lead = np.broadcast_shapes(*(array.shape[:axis] for array in arrays))
     # XLA fails on a whole program in which it folds a concatenation with an empty constant.
     arrays = [array for array in arrays if array.shape[axis]] or arrays[:1]
-    xp = namespace(*arrays)
     return xp.concatenate([xp.broadcast_to(array, lead + array.shape[axis:]) for array in arrays], axis)
 
 

@@ -1,5 +1,6 @@
 """The small parts from which both models' blocks are built. Norms run in float32 and round once."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -57,7 +58,22 @@ def silu(x: Array) -> Array:
     return jax.nn.silu(x)
 
 
+@jax.custom_jvp
+def _gelu(x: Array) -> Array:
+    return jax.nn.gelu(x, approximate=True)
+
+
+@_gelu.defjvp
+def _gelu_jvp(primals: tuple[Array], tangents: tuple[Array]) -> tuple[Array, Array]:
+    """Takes the slope from a sigmoid in float32. A GPU takes longer over tanh's than over the loads."""
+    x, dx = (each.astype(jnp.promote_types(each.dtype, jnp.float32)) for each in (*primals, *tangents))
+    linear, cubic = 2 * math.sqrt(2 / math.pi), 2 * math.sqrt(2 / math.pi) * 0.044715
+    gate = jax.nn.sigmoid(x * (linear + cubic * x * x))
+    slope = gate + gate * (1 - gate) * x * (linear + 3 * cubic * x * x)
+    return _gelu(*primals), (slope * dx).astype(tangents[0].dtype)
+
+
 # With nothing saved from inside it, XLA folds it into the matmul before it in a gradient too.
 @jax.checkpoint
 def gelu(x: Array) -> Array:
-    return jax.nn.gelu(x, approximate=True)
+    return _gelu(x)

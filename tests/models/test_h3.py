@@ -186,9 +186,8 @@ def test_an_8_bit_stream_stays_close_past_the_first_slide(small):
 
 @pytest.mark.slow
 def test_a_step_on_an_8_bit_stream_has_a_gradient(h3):
-    def loss(h3):
+    def loss(trained):
         stream = h3.push(h3.push_proxy(start(h3, quantize=True), PROXY[0]), X)
-        stream = jax.lax.stop_gradient(h3.push_proxy(jax.lax.stop_gradient(stream), PROXY[1]))
-        return h3.denoise(stream, X, 1.0)[0].sum()
+        return trained.denoise(h3.push_proxy(stream, PROXY[1]), X, 1.0)[0].sum()
 
     assert jax.tree.structure(jax.eval_shape(jax.grad(loss), h3)) == jax.tree.structure(h3)
