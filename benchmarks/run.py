@@ -55,7 +55,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--patience",
         type=float,
-        default=200,
+        default=400,
         help="seconds that a case may compile, or be timed, before it counts as hung",
     )
     return parser

@@ -129,7 +129,7 @@ def _losses(cases: Cases) -> str:
         elif comparison["contenders"][0]["ms"] < _SHORT_MS and name not in FAMILIES["images"]:
             kind = f"some calls of under {_SHORT_MS} ms"
         else:
-            kind = f'"{text(cases[name]["title"])}"'
+            kind = f'"{text(work(cases[name], comparison))}"'
         kinds.setdefault(kind, []).append(ratio)
     if not kinds:
         return f"We lose none of the {len(compared)} comparisons with a peer."

@@ -111,18 +111,16 @@ def block_sums(
     """Returns the sum of each tile's `counted` rows, times their `scales`. The others may hold NaN."""
     block, tiles = min(block, x.shape[1]), count_tiles(x.shape[1], block)
     # XLA's GPU kernel for a sum of 32 rows or more is made for thousands. A shorter sum is a plain loop.
-    ways, is_all = math.gcd(block, 8), isinstance(counted, np.ndarray) and counted.all()
-    x, counted = pad_rows(x, ways), counted if is_all else pad_rows(counted, ways, False)
-    scales = None if scales is None else pad_rows(scales, ways)
+    ways = math.gcd(block, 8)
 
     def every(first: int) -> Array:
         part = functools.partial(lax.slice_in_dim, start_index=first, limit_index=None, stride=ways, axis=1)
         rows = part(x).astype(np.float32) if scales is None else part(x).astype(np.float32) * part(scales)
-        return rows if is_all else jnp.where(part(counted)[..., None], rows, 0)
+        if not (isinstance(counted, np.ndarray) and counted.all()):
+            rows = jnp.where(part(counted)[..., None], rows, 0)
+        return pad_rows(rows, block // ways * tiles)
 
-    # Padding is a branch, which loads cannot overlap. So it comes after the short sum, where it can.
-    sums = pad_rows(sum(map(every, range(1, ways)), every(0)), block // ways * tiles)
-    return sums.reshape(len(x), tiles, -1, *x.shape[2:]).sum(2)
+    return sum(map(every, range(1, ways)), every(0)).reshape(len(x), tiles, -1, *x.shape[2:]).sum(2)
 
 
 def block_means(

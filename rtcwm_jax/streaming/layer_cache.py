@@ -23,11 +23,6 @@ from rtcwm_jax.streaming.calibration import calibrate
 from rtcwm_jax.streaming.ring import check_pair
 
 
-def _stored_once(x: Any) -> Any:
-    """Several kernels read it. XLA would skip its rounding to 16 bits, and give them all twice the bytes."""
-    return jax.tree.map(lax.optimization_barrier, x)
-
-
 class LayerCache(Cache):
     _PINNED: ClassVar[tuple[str, str]]  # These fields hold the pinned keys and values.
     _calibration: Calibration | None = None
@@ -63,11 +58,7 @@ class LayerCache(Cache):
         self, q: Queries, arrays: Sequence[KeyArray], budget: Budget, options: dict[str, Any], q_runs: int = 1
     ) -> Any:
         """The last array has the step's own keys. The queries are `q_runs` equal runs that each see alike."""
-        budget = checked_budget(budget)
-        if budget is not None or self._calibration:
-            q, k = _stored_once(q), _stored_once(arrays[-1].k)
-            arrays = [*arrays[:-1], arrays[-1]._replace(k=k)]
-        if budget is not None and 0 not in q.shape[:2]:
+        if (budget := checked_budget(budget)) is not None and 0 not in q.shape[:2]:
             flags = {"is_causal": options.get("is_causal", False), "return_lse": False, "reproducible": False}
             call = check_call(q, (arrays[-1][:3],), None, **flags)
             arrays = [*arrays[:-1], arrays[-1]._replace(mask=call.segments[0].mask)]

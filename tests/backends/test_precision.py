@@ -249,11 +249,11 @@ def test_a_soft_cap_with_offsets_in_keys_and_values(kernels, offset, cap):
     assert_as_accurate_as_tf32(results, *inputs, dense_runs([250], [250], [[1]], 256, 256), soft_cap=cap)
     assert is_from_float16(results[3])
 
-    def tangent(backend):
-        attend = functools.partial(rj.attention, **options, backend=backend)
+    def tangent(backend, precision):
+        attend = functools.partial(rj.attention, **options | {"precision": precision}, backend=backend)
         return jax.jit(lambda *point: jax.jvp(attend, point, (dout, q, dout)))(*inputs[:3])
 
-    for got, want in zip(tangent(kernels), tangent("xla"), strict=True):
+    for got, want in zip(tangent(kernels, "default"), tangent("xla", "highest"), strict=True):
         np.testing.assert_allclose(got, want, rtol=0, atol=2**-7 * abs(want).max())
 
 
