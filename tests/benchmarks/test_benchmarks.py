@@ -270,7 +270,7 @@ def test_a_case_that_does_not_fit_is_left_out(monkeypatch, tmp_path, capsys):
 
     monkeypatch.setattr(workers, "run_batch", run_batch)
     assert run.main(["--no-torch", "--out", str(tmp_path / "out"), "--cases", "models"]) == 0
-    assert started == ["", "wan-chunk", "wan-gradient"]
+    assert started == ["", "wan-chunk", "h3-chunk-8-bit", "wan-gradient"]
     assert "h3-chunk is left out: it needs 100 GB" in capsys.readouterr().out
 
 

@@ -136,7 +136,8 @@ def _rule(b, h, q, kv):
 def rule(rng, made={}):  # noqa: B006
     batch, heads = [(1, 1), (BATCH, HEADS)][rng.integers(2)]
     if batch not in made:
-        made[batch] = rj.masks.from_function(_rule, ROWS, batch=batch, heads=heads)
+        shared = _rule if batch > 1 else lambda b, h, q, kv: _rule(0, 0, q, kv)
+        made[batch] = rj.masks.from_function(shared, ROWS, batch=batch, heads=heads)
     return Spelled(made[batch], _rule(*np.ogrid[:batch, :heads, :ROWS, :ROWS]))
 
 
