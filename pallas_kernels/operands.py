@@ -48,10 +48,10 @@ class Operands(NamedTuple):
     k: tuple[Keys, ...]
     v: tuple[Keys, ...]
     scale: Float32[Array, " batch"]  # It is positive, or NaN to make a sample's results NaN.
-    q_rows: RealRows
+    q_rows: RealRows  # These two count each sample's rows before its padding.
     kv_rows: tuple[RealRows, ...]
     soft_cap: float | None = None  # With a cap c, a scaled score s becomes c tanh(s / c), before the mask.
-    scales: Scales | None = None  # Only the forward pass of `hopper` takes 8-bit operands.
+    quant_scales: Scales | None = None  # Only 8-bit operands have them, which only `hopper`'s forward takes.
 
 
 class Outputs(NamedTuple):

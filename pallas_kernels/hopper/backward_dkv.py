@@ -117,7 +117,7 @@ class _DkvConsumer:
         dp = wgmma.issue(self.v, dout, dp, transpose_b=True)
 
         def weights(scores: Accumulator, masking: Masking | None = None) -> tuple[Array, Accumulator | None]:
-            """Returns P. A soft cap makes it two: P rounded for dV, and P times the cap's slope for dS."""
+            """Returns (P, None), or with a soft cap (P rounded for dV, P times the cap's slope for dS)."""
             logits = self.logits(scores, masking)
             p = logits.weights(self._stat(count, _MINUS_LSE))
             return wgmma.materialize(

@@ -42,24 +42,24 @@ def _launch(
     heads_first: bool,
     for_backward: bool,
 ) -> Residuals:
-    q, scales = operands.q, operands.scales
+    q, scales = operands.q, operands.quant_scales
     freezes_max = q.dtype != jnp.float16  # A float16 P lacks the range.
     batch, rows, heads, dim = q.shape
     steps = count_tiles(tile_map.mask_index.shape[3], tiling.tiles_per_step)
     scheduler = q_stationary.scheduler_for(operands, tiling, sms).with_last_wave_split(steps, _SPLIT_COST)
-    # Packing moves the heads of a single query nowhere in this layout, so XLA drops both transposes.
+    # Packed q goes in as [batch, heads, rows, dim]. For a single query that is a reshape, and copies nothing.
     source, in_layout = (HeadsFirst, lambda x: x.swapaxes(1, 2)) if heads_first else (TmaSource, lambda x: x)
     out_type = jax.ShapeDtypeStruct(in_layout(q).shape, q.dtype if scales is None else scales.dtype)
     lse_type = jax.ShapeDtypeStruct((batch, heads, scheduler.blocks * tiling.block_q), jnp.float32)
     results = out_type, lse_type, *[out_type] * for_backward
-    key_scales, head_scales = (None, None) if scales is None else eight_bit.scale_tables(operands, tiling)
+    kv_scales, tile_scales = (None, None) if scales is None else eight_bit.scale_tables(operands, tiling)
 
-    def consume(consumer: Consumer, head_scales: Any, *refs: Any) -> Bool[Array, ""] | None:
+    def consume(consumer: Consumer, tile_scales: Any, *refs: Any) -> Bool[Array, ""] | None:
         outputs, workspace = refs[: len(results)], refs[len(results) :]
-        if head_scales is None:
+        if tile_scales is None:
             mainloop = Mainloop(consumer, tiling, operands.soft_cap, for_backward)
         else:
-            mainloop = eight_bit.EightBitMainloop(consumer, tiling, head_scales)
+            mainloop = eight_bit.EightBitMainloop(consumer, tiling, tile_scales)
         state = mainloop.run(freezes_max)
 
         def epilogue() -> None:
@@ -81,13 +81,13 @@ def _launch(
     out, lse, *error = q_stationary.launch(
         "attention_forward",
         consume,
-        Sources((source.of([in_layout(q)]),), (TmaSource.of(operands.k),), (values,), key_scales),
+        Sources((source.of([in_layout(q)]),), (TmaSource.of(operands.k),), (values,), kv_scales),
         operands.scale,
         tile_map,
         tiling,
         scheduler,
         outputs=results + split_kv.workspace_types(scheduler, tiling, dim),
-        extra=(head_scales,),
+        extra=(tile_scales,),
         counters=scheduler.num_split_blocks * tiling.consumers,
     )[: len(results)]
     return Residuals(in_layout(out), lse.swapaxes(1, 2)[:, :rows], *map(in_layout, error))
@@ -101,11 +101,11 @@ def forward(
     pack = packed_heads(sizes, tiling)
     tile_map = join_keys(make_tile_maps(tiling.block_q // pack, tiling.block_kv))
     tile_map = pack_gqa.pack_tiles(tile_map, pack, tiling.block_q)
-    scales = operands.scales and operands.scales._replace(
-        q=pack_gqa.pack(operands.scales.q[..., None], pack)[..., 0]
+    scales = operands.quant_scales and operands.quant_scales._replace(
+        q=pack_gqa.pack(operands.quant_scales.q[..., None], pack)[..., 0]
     )
     residuals = _launch(
-        operands._replace(q=pack_gqa.pack(operands.q, pack), scales=scales),
+        operands._replace(q=pack_gqa.pack(operands.q, pack), quant_scales=scales),
         tile_map,
         tiling,
         sizes.sms,

@@ -32,7 +32,7 @@ from pallas_kernels.hopper.tiling import QStationaryTiling
 from pallas_kernels.operands import Index
 
 # Past these limits on a row's sum and on abs(O), the work tile is recomputed. They leave room to add splits
-# together, and a split whose rescale factor underflows then had no share that float32 could hold.
+# together. They also mean that a split whose rescale factor underflows to 0 was negligible anyway.
 _MAX_ROW_SUM, _MAX_O = 2.0**96, 2.0**120
 # For a backward, a step that adds this share to a row's sum may hold a dominant key.
 _LARGE_SHARE = 0.5
@@ -41,7 +41,7 @@ _ONLINE_STEPS = 4
 
 
 class StepKind(enum.Enum):
-    """A work tile's steps come in this order. The first two kinds update the running max."""
+    """A work tile's steps come in this order. A frozen one updates the max only on `needs_new_max`."""
 
     MASKED = enum.auto()
     ONLINE = enum.auto()
@@ -58,7 +58,7 @@ class SoftmaxStep(NamedTuple):
     softmax: Softmax
     p: Accumulator
     rescale: PerRow | None = None  # A step that updates the max gives this factor for `o`.
-    needs_new_max: Bool[Array, ""] | None = None  # A frozen step for a backward says this for each warp.
+    needs_new_max: Bool[Array, ""] | None = None  # A frozen step may ask for it, warp by warp.
 
 
 def update_max_from_p(
@@ -94,11 +94,12 @@ class Mainloop:
     ) -> SoftmaxStep:
         """Waits for the scores, and turns them into P."""
         masking = self.consumer.masking(count) if kind is StepKind.MASKED else None
-        return self._weigh(kind, count, before, wgmma.wait(scores, in_flight), masking)
+        return self._scores_to_p(kind, count, before, wgmma.wait(scores, in_flight), masking)
 
-    def _weigh(
+    def _scores_to_p(
         self, kind: StepKind, count: Index, before: Softmax, scores: Accumulator, masking: Masking | None
     ) -> SoftmaxStep:
+        """Releases the step's K, and then scales, masks and exponentiates the scores."""
         self.consumer.k.consumer_release(count)
         logits = self.logits(scores, masking)
         if kind is not StepKind.FROZEN:
@@ -124,7 +125,7 @@ class Mainloop:
         inverse_sum, lse = softmax.finalize()
         return scale_rows(o, inverse_sum), lse
 
-    def _rescale(self, o: Accumulator, step: SoftmaxStep) -> ForwardState:
+    def _rescale_and_round_p(self, o: Accumulator, step: SoftmaxStep) -> ForwardState:
         """Brings `o` and the step's P to the same max, and rounds P for the second matmul."""
         state = step.softmax, o if step.rescale is None else scale_rows(o, step.rescale), step.p
         if step.needs_new_max is not None:
@@ -141,7 +142,7 @@ class Mainloop:
         consumer, scores = self.consumer, self._issue_qk(count)
         if kind is not StepKind.FROZEN:
             pl.when(count == consumer.first_count)(consumer.release_previous_q)
-        state = self._rescale(state.o, self._softmax(kind, count, state.softmax, scores))
+        state = self._rescale_and_round_p(state.o, self._softmax(kind, count, state.softmax, scores))
         return self._add_pv(count, state, consumer.v.consumer_wait(count))
 
     def _overlapped_step(self, kind: StepKind, count: Index, state: ForwardState) -> ForwardState:
@@ -149,14 +150,14 @@ class Mainloop:
         consumer, scores = self.consumer, self._issue_qk(count)
         o = self._issue_pv(state, consumer.v.tile(count - 1))
         step = self._softmax(kind, count, state.softmax, scores, in_flight=1)
-        # The vote stays outside the barrier, which is for the register arrays.
+        # `needs_new_max` is a scalar, and `materialize` is only for register arrays.
         step = wgmma.materialize(step._replace(needs_new_max=None))._replace(needs_new_max=step.needs_new_max)
         # This is the next step's V. The wait also ends the basic block, so that ptxas cannot hoist the wait
         # for P V above the softmax.
         consumer.v.consumer_wait(count)
         o = self._wait_for_pv(state, o)
         consumer.v.consumer_release(count - 1)
-        return self._rescale(o, step)
+        return self._rescale_and_round_p(o, step)
 
     def _overlapped_prologue(self) -> tuple[Softmax, Array]:
         """Computes the first step's P, which has no earlier P V to hide under."""

@@ -92,7 +92,7 @@ class KvWorkTile:
         self.kv_block = ptx.uniform(inputs.tables.block_by_rank(self.sample, self.coord.rank))
 
     def for_each_step(self, step: Callable[..., Any], carry: Any) -> Any:
-        """Runs `carry = step(tile_list, unmasked_steps, head, entry, carry)` for each query head."""
+        """Runs `carry = step(tile_list, unmasked_steps, head, entry, carry)` over each head's list."""
         heads_per_set = self.inputs.q.shape[2] // self.scheduler.heads
 
         def one_head(index: Index, carry: Any) -> Any:

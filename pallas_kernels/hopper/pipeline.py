@@ -20,7 +20,7 @@ class Pipeline(NamedTuple):
     That tile goes through stage `count % stages`.
     """
 
-    buffers: Ref  # Its shape is [stages, slabs, rows, 64].
+    buffers: Ref  # Its shape is [stages, slabs, rows, a slab's columns].
     full: Ref
     empty: Ref
 

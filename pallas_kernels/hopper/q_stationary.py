@@ -45,7 +45,8 @@ from pallas_kernels.operands import Index, Operands
 from pallas_kernels.private_jax import interpreting
 from pallas_kernels.tables import TileMap, count_tiles
 
-KeyScales = Float32[Array, "batch kv_heads tiles kinds block_kv"]
+# The kinds are each key's scale, the log2 of its value's, and the inverse of its value's.
+KvScales = Float32[Array, "batch kv_heads tiles kinds block_kv"]
 
 
 class Sources(NamedTuple):
@@ -54,7 +55,7 @@ class Sources(NamedTuple):
     q: tuple[TmaSource, ...]
     k: tuple[TmaSource, ...]
     v: tuple[TmaSource, ...]
-    key_scales: KeyScales | None = None  # Only 8-bit operands have them. They arrive on K's barriers.
+    kv_scales: KvScales | None = None  # Only 8-bit operands have them. They arrive on K's barriers.
 
 
 def unstack(tile: Ref, sources: int) -> list[Ref]:
@@ -78,7 +79,7 @@ class QWorkTile(NamedTuple):
     Attributes:
         work_index: its number in the scheduler's order. Past the last, it is a sentinel with no steps.
         recompute_mask: a bit for each consumer that asked to recompute it, or 0 the first time.
-        last_step: where it starts in its tile list. It walks backwards, so masked steps come first.
+        start_step: where it starts in its tile list. It walks backwards, so masked steps come first.
         workspace_index, split: as in `WorkCoord`.
         nonempty_splits: how many splits of its query block have any steps.
     """
@@ -110,7 +111,7 @@ class _QStationaryInputs(NamedTuple):
 
 
 class _EightBitSmem(NamedTuple):
-    key_scales: Ref
+    kv_scales: Ref
     # TMA loads V into these stages, and the producer transposes it from there into V's own.
     loaded_v: Pipeline
     staging: Ref  # The output is wider than Q, and so is staged here.
@@ -243,12 +244,12 @@ class _PersistentCta:
         def load_k(step: Index) -> None:
             kv_tiles = load(sources.k, smem.k, step)
             if smem.eight_bit:
-                key_scales: Ref = sources.key_scales
+                kv_scales: Ref = sources.kv_scales
                 stage = smem.k.stage(first_count + step)
                 for i, kv_tile in enumerate(kv_tiles):
-                    into = smem.eight_bit.key_scales.at[(first_count + step) & (_SCALE_STAGES - 1), i]
+                    into = smem.eight_bit.kv_scales.at[(first_count + step) & (_SCALE_STAGES - 1), i]
                     plgpu.copy_gmem_to_smem(
-                        key_scales.at[work.sample, kv_head, kv_tile], into, smem.k.full.at[stage]
+                        kv_scales.at[work.sample, kv_head, kv_tile], into, smem.k.full.at[stage]
                     )
                 load(sources.v, smem.eight_bit.loaded_v, step)
 
@@ -315,10 +316,10 @@ class Consumer:
         words = [word for mask in masks for word in load_mask_words(mask, row_slice(self.warpgroup))]
         return functools.partial(apply_mask, words=words)
 
-    def key_scales(self, count: Index, kind: int) -> Accumulator:
-        """Loads one kind of a step's `KeyScales`, and repeats it for each of its rows."""
+    def kv_scales(self, count: Index, kind: int) -> Accumulator:
+        """Loads one kind of a step's `KvScales`, and repeats it for each of its rows."""
         assert self._cta.smem.eight_bit
-        stage = self._cta.smem.eight_bit.key_scales.at[count & (_SCALE_STAGES - 1)]
+        stage = self._cta.smem.eight_bit.kv_scales.at[count & (_SCALE_STAGES - 1)]
         tiles, _, keys = stage.shape
         loaded = (plgpu.load(stage.at[i, kind], layout=PER_COLUMN) for i in range(tiles))
         return jnp.concatenate([lax.broadcast_in_dim(x, (WGMMA_M, keys), [1]) for x in loaded], axis=1)
@@ -373,7 +374,7 @@ class Consumer:
 
             return jnp.int32(0)
 
-        has_share = (has_rows | self._cta.tiling.computes_padding) & is_wanted
+        has_share = (has_rows | self._cta.tiling.computes_past_end) & is_wanted
         busy = ptx.uniform(((work.steps > 0) & has_share).astype(jnp.int32))
         smem.work[stage, _FIELDS + self.warpgroup] = lax.cond(busy == 1, compute, skip)
         work = self.work
@@ -400,11 +401,11 @@ def _allocate(sources: Sources, tiling: QStationaryTiling, out_dtype: Any) -> _Q
 
     k, v = (pipeline(tiling.kv_stages, tiling.keys_per_step, x, tiles) for x in (sources.k, sources.v))
     eight_bit = None
-    if sources.key_scales is not None:
+    if sources.kv_scales is not None:
         k = pipeline(tiling.kv_stages, tiling.keys_per_step, sources.k, tiles, more_loads=tiles)
         v = pipeline(tiling.kv_stages, tiling.keys_per_step, sources.v)
         eight_bit = _EightBitSmem(
-            plgpu.SMEM((_SCALE_STAGES, tiles, *sources.key_scales.shape[3:]), jnp.float32),
+            plgpu.SMEM((_SCALE_STAGES, tiles, *sources.kv_scales.shape[3:]), jnp.float32),
             pipeline(_LOADED_V_STAGES, tiling.keys_per_step, sources.v, tiles, consumers=0),
             smem_tiles(rows=tiling.block_q, columns=dim, dtype=out_dtype),
         )
@@ -437,8 +438,8 @@ def launch(
     `consume` returns whether the work tile must be recomputed, or None if it never must. With `counters`, it
     gets that many zeroed int32 in global memory as a last argument. The first output has q's shape.
     """
-    # The scales, the scheduler's counter and the other counters share an array, so one launch sets them up.
-    # A zero has the same bits as a float and as an integer.
+    # One array holds the samples' softmax scales, the scheduler's counter and the other counters, so that one
+    # XLA kernel sets them all up. The counters are used as int32, and 0.0 has the bits of 0.
     batch = scheduler.batch
     scalars = jax.new_ref(jnp.pad(scale, (0, 1 + counters)))
 

@@ -151,12 +151,12 @@ def gqa_head_sets(
 
     CTAs with uneven lists drift apart from one query head to the next, and then share their loads only if all
     those heads fit in L2. On an H100, sets that fit make causal attention 1.1 to 1.45 times as fast. They do
-    not pay if the lists are even (their mean is 75% of the longest). Each set has its own work tiles, and
-    needs `partial_sum_bytes` for its own dk and dv. A traced table does not show its lengths, so its sets are
-    sized for the longest list there could be, and are used if it has one of half that length.
+    not pay if the lists are even (their mean is over 75% of the longest). Each set has its own work tiles,
+    and needs `partial_sum_bytes` for its own dk and dv. A traced table does not show its lengths, so its sets
+    are sized for the longest list there could be, and are used if it has one of half that length.
     """
     xp = namespace(tile_map.mask_index)
-    if xp is not np and tile_map.mask_index.shape[1] > 1:  # It is a selection, whose lists are short.
+    if xp is not np and tile_map.mask_index.shape[1] > 1:  # Such lists come from top-k, and are short.
         return 1, False
     steps = (tile_map.mask_index != EMPTY).sum(3, dtype=xp.int32).astype(xp.float32)
     longest = steps.max()

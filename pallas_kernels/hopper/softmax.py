@@ -37,7 +37,8 @@ class Softmax(NamedTuple):
     """The running state of each row.
 
     Attributes:
-        row_max: the largest logit that an online step has seen. Frozen steps may exceed it.
+        row_max: what is taken off the logits before exp2. It is the running max, except that frozen steps
+            may exceed it and 8-bit steps set it lower.
         row_sum: the sum of P, as `thread_row_sums`. The threads add theirs together only in `finalize`.
     """
 

@@ -55,7 +55,7 @@ class QStationaryTiling:
         q_stages: with 2, the next Q arrives while the previous output is being stored.
         overlap: in the forward, a step's softmax runs under the same warpgroup's previous P V.
         q_in_registers: in the forward, no step reads Q from shared memory.
-        computes_padding: a consumer whose rows are all past the last query computes on zeros anyway.
+        computes_past_end: a consumer whose rows are all past the last query computes on zeros anyway.
         prefetches_work: the next work tile is looked up, and its Q brought into L2, before a stage is empty.
         producer_registers: for each thread. 24 leaves 240 for each of two consumers, and 40 leaves 232.
     """
@@ -67,7 +67,7 @@ class QStationaryTiling:
     kv_stages: int = 2
     overlap: bool = False
     q_in_registers: bool = False
-    computes_padding: bool = False
+    computes_past_end: bool = False
     prefetches_work: bool = False
     producer_registers: int = 40
 
@@ -126,7 +126,7 @@ def forward_tiling(sizes: CallSizes) -> QStationaryTiling:
     block_kv = 64 if sizes.has_scattered_blocks else 128
     # If a consumer with no queries skips, its CTA runs ahead and stops sharing K and V in L2, which costs 2%
     # at 5040 queries x 36,215 keys. So it computes on zeros, unless that would be a large share of the work.
-    computes_padding = sizes.q_rows > 2048
+    computes_past_end = sizes.q_rows > 2048
     # At head dim 64 steps are short, and four stages hide more of the loads' latency. On an H100 they gain
     # 11% at 256 queries, and 4% for short causal sequences or a block-sparse mask. At 128 a third gains
     # nothing.
@@ -138,7 +138,7 @@ def forward_tiling(sizes: CallSizes) -> QStationaryTiling:
         kv_stages=kv_stages,
         overlap=True,
         q_in_registers=True,
-        computes_padding=computes_padding,
+        computes_past_end=computes_past_end,
         prefetches_work=few_keys,
     )
 

@@ -34,7 +34,7 @@ def _in_8_bits(call: Call) -> tuple[Operands, PerQuery]:
     k_scales, v_scales = (tuple(_by_row(x.scales) for x in arrays) for arrays in (keys, values))
     scales = Scales(_by_row(q_scales), k_scales, v_scales, calibration.level[:, 0, :, 0], call.q.dtype)
     shift = (q * center).sum(3) * call.scale[:, None, None]
-    return operands._replace(q=q_codes, k=k, v=v, scales=scales), shift
+    return operands._replace(q=q_codes, k=k, v=v, quant_scales=scales), shift
 
 
 class Hopper(MosaicGpu):

@@ -71,7 +71,7 @@ def _placer(stream: H3Stream) -> Placer:
 class H3(H3Network):
     """MiniMax-H3's transformer. Latents are [batch, channels, frames, height, width].
 
-    Every call takes `extra`, a pytree that reaches each block as `context.extra`.
+    Every call that runs the blocks takes `extra`, a pytree that reaches each as `context.extra`.
 
     Args:
         config: its sizes.

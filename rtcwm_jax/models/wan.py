@@ -50,7 +50,7 @@ def _at_frame(cache: RollingCache, frames: Int32[Array, " batch"]) -> RollingCac
 class Wan(VideoModel):
     """Wan's text-to-video transformer. Latents are [batch, channels, frames, height, width].
 
-    Every call takes `extra`, a pytree that reaches each block as `context.extra`.
+    Every call that runs the blocks takes `extra`, a pytree that reaches each as `context.extra`.
 
     Args:
         config: its sizes.
