@@ -23,17 +23,27 @@ from rtcwm_jax.sharding.placement import vary_alike
 from rtcwm_jax.sharding.ulysses import sharded_attention
 
 
+def _on_one_device(run: shapes.Attend, call: Call) -> Outputs:
+    def attend(call: Call) -> Outputs:
+        return shapes.with_query_padding(lambda call: run(prepare(call)), vary_alike(call))
+
+    return shapes.with_any_shapes(attend, call)
+
+
 @functools.partial(jax.jit, static_argnames=("backend", "sharding"))
 def _attend(call: Call, sinks: Sinks | None, backend: str, sharding: NamedSharding | None) -> Any:
-    def run(call: Call) -> Outputs:
-        return shapes.with_query_padding(lambda call: dispatch(prepare(call), backend), vary_alike(call))
-
-    attend = functools.partial(shapes.with_any_shapes, run)
     call = refuse_gathers(call, sharding)
     if sharding is None or shapes.has_no_pairs(call):
-        outputs = attend(call)
+        outputs = _on_one_device(functools.partial(dispatch, backend=backend), call)
     else:
-        outputs = sharded_attention(attend, call, sharding)
+        # The branches of `auto` stay outside the `shard_map`, in which JAX cannot `vmap` them over devices.
+        outputs = dispatch(
+            call,
+            backend,
+            around=lambda run, call: sharded_attention(
+                functools.partial(_on_one_device, run), call, sharding
+            ),
+        )
     if sinks is not None:
         outputs = with_sinks(outputs, sinks, call.q.dtype)
     return tuple(outputs) if call.options.return_lse else outputs.out

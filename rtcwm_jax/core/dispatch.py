@@ -1,10 +1,11 @@
-"""Sends one device's shard of a call to a backend.
+"""Sends a call to a backend.
 
 A traced program does not know its platform yet, so `auto` traces a branch for each one. Only the branch that
 is compiled may warn or raise.
 """
 
 import functools
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -21,6 +22,7 @@ from rtcwm_jax.backends.interface import Backend, Call
 from rtcwm_jax.backends.xla import XLA
 from rtcwm_jax.core.derivatives import differentiable_attention
 from rtcwm_jax.core.quantized import in_8_bits, widened
+from rtcwm_jax.core.shapes import Attend
 from rtcwm_jax.devices import ACCELERATORS
 
 # This is the identity, and calls its `action` when it is lowered.
@@ -80,9 +82,12 @@ def _branch(platform: str, call: Call) -> Outputs:
     return _fall_back(call, functools.partial(_warn_once, message))
 
 
-def dispatch(call: Call, backend: str) -> Outputs:
-    """Runs a prepared call on the backend of this name."""
+def dispatch(call: Call, backend: str, around: Callable[[Attend, Call], Outputs] = operator.call) -> Outputs:
+    """Runs a call on the backend of this name, through `around`, which gets what runs a prepared call."""
     if backend != "auto":
-        return _run_on(registry.named(backend, call), call)
-    branches = {platform: functools.partial(_branch, platform) for platform in ACCELERATORS}
-    return lax.platform_dependent(call, default=functools.partial(_run_on, XLA), **branches)
+        return around(lambda call: _run_on(registry.named(backend, call), call), call)
+    runs = {"default": functools.partial(_run_on, XLA)}
+    runs |= {platform: functools.partial(_branch, platform) for platform in ACCELERATORS}
+    return lax.platform_dependent(
+        call, **{name: functools.partial(around, run) for name, run in runs.items()}
+    )

@@ -152,9 +152,25 @@ def test_explicit_axes_work_beside_an_operation_with_custom_partitioning_such_as
     assert_accurate([attend(*jax.device_put(inputs[:3], sharding))], *inputs)
 
 
-@pytest.mark.xfail(
-    jax.__version_info__ < (0, 11), reason="its searchsorted fails under such a vmap", raises=ValueError
+@pytest.mark.parametrize(
+    ("spec", "options"),
+    [(["b"], {}), slow([None, "b"], {}), slow([None, None, "b"], {"sinks": np.float32([0, 1, 2, 3])})],
 )
+def test_vmap_may_split_its_own_axis(spec, options):
+    inputs, (mask, allowed) = [inputs_of(seed=seed) for seed in range(2)], spans()
+    attend = functools.partial(both_passes, mask=mask, sharding=on(*spec), **options)
+
+    def forward_inside(q, k, v, dout):
+        forward = functools.partial(rj.attention, mask=mask, sharding=on(*spec), **options)
+        out, pull_back = jax.vjp(jax.vmap(forward, spmd_axis_name="a"), q, k, v)
+        return out, *pull_back(dout)
+
+    for mapped in (jax.vmap(attend, spmd_axis_name="a"), forward_inside):
+        results = jax.jit(mapped)(*map(np.stack, zip(*inputs, strict=True)))
+        for index, own in enumerate(inputs):
+            assert_accurate([np.asarray(x)[index] for x in results], *own, allowed, **options)
+
+
 def test_a_masks_arguments_may_be_split_on_explicit_axes_or_not():
     lengths = jax.device_put(np.array([[3, 4], [5, 0]]), on("a", types=EXPLICIT))
 
