@@ -313,6 +313,7 @@ def test_constant_tables_in_the_fallback_leave_the_kernels_whole():
     assert lowered.as_text("hlo").count("API_VERSION_TYPED_FFI") == 3
 
 
+@pytest.mark.accelerator
 @pytest.mark.skipif(jax.default_backend() != "tpu", reason="needs a TPU")
 @pytest.mark.parametrize("make", ON_A_CPU)
 def test_a_tpu_is_as_accurate_as_its_default_matmuls(make):
