@@ -14,7 +14,7 @@ from pallas_kernels.tables import count_tiles
 from rtcwm_jax import devices
 from rtcwm_jax.backends.float16 import Float16Passes
 from rtcwm_jax.backends.float32 import Float32Passes
-from rtcwm_jax.backends.interface import Backend, Call, Passes, Segment
+from rtcwm_jax.backends.interface import Backend, Call, Passes
 
 _OLDEST_JAX = (0, 11, 2)
 _DIMS = (64, 128)  # Other head dims are padded to the next of these.
@@ -64,8 +64,7 @@ class MosaicGpu(Backend):
         def pad(x: Array) -> Array:
             return jnp.pad(x, [(0, 0)] * 3 + [(0, next(size for size in _DIMS if size >= dim) - dim)])
 
-        segments = tuple(Segment(pad(k), pad(v), mask) for k, v, mask in call.segments)
-        return call._replace(q=pad(call.q), segments=segments)
+        return call.map_kv(pad)._replace(q=pad(call.q))
 
     def passes_for(self, call: Call) -> Passes:
         if call.q.dtype == jnp.bfloat16:

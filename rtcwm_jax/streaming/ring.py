@@ -73,9 +73,8 @@ def write(
 
     def scatter(held: Array, new: Array) -> Array:
         new = sharded_like(new, held)[:, skipped * unit_rows : (skipped + written) * unit_rows]
-        if (
-            is_one_slice
-        ):  # For a scatter of one slice, XLA first copies what is there, and may keep that long.
+        # For a scatter of one slice, XLA first copies what is there, and may keep that long.
+        if is_one_slice:
             return lax.dynamic_update_slice_in_dim(
                 held, new, place[0, 0] * unit_rows, 1, allow_negative_indices=False
             )
