@@ -22,7 +22,7 @@ from pallas_kernels.tables import (
     concatenate,
     index_tiles,
 )
-from rtcwm_jax.masks.tables.layout import Layout, RunStructure, built_once, each_sample
+from rtcwm_jax.masks.tables.layout import Layout, RunStructure, built_once, each_sample, prevent_folding
 from rtcwm_jax.masks.tables.partial_masks import check_size, deduplicate, distinct
 from rtcwm_jax.masks.tables.scans import compact
 
@@ -31,6 +31,11 @@ Sign = Literal["&", "|"]
 OPERATORS: dict[Sign, Callable[[Any, Any], Any]] = {"&": operator.and_, "|": operator.or_}
 # A tile with this mask index decides the result, whatever the other operand's tile is.
 _DECISIVE = {"&": EMPTY, "|": FULL}
+
+
+def _with_hidden_range(tiles: TileMap) -> TileMap:
+    """Keeps XLA from narrowing traced indices, since ptxas 13.0 miscompiles `max(x, 1) == 1` in 16 bits."""
+    return dataclasses.replace(tiles, mask_index=prevent_folding(tiles.mask_index))
 
 
 def _new_masks(
@@ -67,6 +72,7 @@ def _new_masks(
 
 def _join(sign: Sign, a: TileMap, b: TileMap, max_both_partial: int) -> TileMap:
     """Combines two tables. At most `max_both_partial` tiles of a sample and head are partial in both."""
+    a, b = _with_hidden_range(a), _with_hidden_range(b)
     xp, decisive = namespace(a.mask_index, b.mask_index), _DECISIVE[sign]
     left, right = xp.asarray(a.mask_index), xp.asarray(b.mask_index)
     shift = a.partial_masks.shape[1] - FIRST_PARTIAL
@@ -151,7 +157,7 @@ class Inverted(Layout):
 
     @built_once
     def tile_map(self, block_q: int, block_kv: int) -> TileMap:
-        tiles = self.part.tile_map(block_q, block_kv)
+        tiles = _with_hidden_range(self.part.tile_map(block_q, block_kv))
         mask_index = namespace(tiles.mask_index).where(
             tiles.mask_index > FULL, tiles.mask_index, EMPTY + FULL - tiles.mask_index
         )
