@@ -70,7 +70,7 @@ def launch(
     CTAs start head by head, so that those running together share the streamed arrays in L2. `arrivals` has
     the arrival count of each TMA barrier.
     """
-    blocks = inputs.tables.longest_first.shape[1]
+    blocks = inputs.tables.order.shape[1]
 
     def kernel(inputs: Any, *refs: Any) -> None:
         *outputs, (smem, barriers, stand_ins) = refs

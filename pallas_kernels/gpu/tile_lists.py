@@ -32,26 +32,29 @@ def _as_operand(table: Int32[AnyArray, "*shape"]) -> Int32[Array, "*longer"]:
 
 
 class KernelTables(NamedTuple):
-    """The tile lists, and the blocks sorted by the length of their lists.
+    """The tile lists, and the order in which to take the blocks.
 
     Partial masks are int32 [batch, masks, words, rows] here, so that a warp's loads of one word coalesce.
     """
 
     lists: TileLists
-    longest_first: Int32[Array, "batch blocks"]
+    order: Int32[AnyArray, "batch blocks"]
 
     @classmethod
-    def of(cls, tiles: TileMap, tiles_per_step: int = 1) -> "KernelTables":
+    def of(cls, tiles: TileMap, tiles_per_step: int = 1, direction: int | None = None) -> "KernelTables":
+        """The blocks go by their rows in a `direction` of 1 or -1, or else the longest lists go first."""
         lists = list_tiles(tiles, tiles_per_step)
         xp = namespace(lists.active)
-        longest_first = xp.argsort(-lists.active.sum(1), axis=1, stable=True).astype(xp.int32)
+        if direction:
+            order = np.arange(lists.active.shape[2], dtype=np.int32)[None, ::direction]
+        else:
+            order = xp.argsort(-lists.active.sum(1), axis=1, stable=True).astype(xp.int32)
         # This conversion keeps the bits. XLA scrambles a constant when it folds a transpose and a bitcast.
         lists = lists._replace(partial_masks=lists.partial_masks.swapaxes(2, 3).astype(xp.int32))
-        return jax.tree.map(_as_operand, cls(lists, longest_first))
+        return jax.tree.map(_as_operand, cls(lists, order))
 
     def block_by_rank(self, sample: Index, rank: Index) -> Index:
-        """Returns the block with the `rank`th longest list. Lengths are summed over the heads."""
-        return self.longest_first[*_broadcast_index(self.longest_first, sample), rank]
+        return self.order[*_broadcast_index(self.order, sample), rank]
 
 
 class TileList:

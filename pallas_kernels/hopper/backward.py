@@ -31,11 +31,9 @@ def backward(
     for k, v, real, by_query in zip(operands.k, operands.v, operands.kv_rows, maps, strict=True):
         keys, values = (TmaSource.of([x], [real], tiling.block_kv) for x in (k, v))
         by_key = by_query.transposed()
-        tables = KernelTables.of(by_key)
+        tables = KernelTables.of(by_key, direction=1 if sizes.has_short_documents else None)
         inputs = BackwardInputs(queries, dout, jnp.stack(stats, 3), keys, values, scale, tables)
-        gradients.append(
-            backward_dkv.dk_and_dv(inputs, by_key, tiling, sizes.sms, operands.soft_cap, dq_accum)
-        )
+        gradients.append(backward_dkv.dk_and_dv(inputs, by_key, tiling, sizes, operands.soft_cap, dq_accum))
     if dq_accum is None:
         separate = dq_tiling(sizes)
         stats = backward_stats(lse, delta, separate.block_q)

@@ -44,7 +44,7 @@ from pallas_kernels.gpu.tile_lists import TileList, apply_mask, load_mask_words
 from pallas_kernels.hopper import dq_accumulator, fragments, kv_stationary, stmatrix, wgmma
 from pallas_kernels.hopper.kv_stationary import BackwardInputs, KvWorkTile
 from pallas_kernels.hopper.scheduler import TileScheduler, gqa_head_sets
-from pallas_kernels.hopper.tiling import WGMMA_M, KvStationaryTiling
+from pallas_kernels.hopper.tiling import WGMMA_M, CallSizes, KvStationaryTiling
 from pallas_kernels.hopper.tma import TmaSource
 from pallas_kernels.hopper.wgmma import row_slice
 from pallas_kernels.operands import Index, Keys
@@ -224,7 +224,7 @@ def dk_and_dv(
     inputs: BackwardInputs,
     tile_map: TileMap,
     tiling: KvStationaryTiling,
-    sms: int,
+    sizes: CallSizes,
     soft_cap: float | None,
     dq_accum: Ref | None,
 ) -> tuple[Keys, ...]:
@@ -244,9 +244,8 @@ def dk_and_dv(
     def launch(head_sets: int) -> tuple[Keys, ...]:
         heads_per_set, blocks = group_size // head_sets, tile_map.mask_index.shape[2]
         streamed_bytes = heads_per_set * q.shape[1] * query_bytes
-        scheduler = TileScheduler.of(
-            sms, batch, kv_heads * head_sets, blocks, streamed_bytes
-        ).with_balanced_tail()
+        scheduler = TileScheduler.of(sizes.sms, batch, kv_heads * head_sets, blocks, streamed_bytes)
+        scheduler = scheduler.by_rows() if sizes.has_short_documents else scheduler.with_balanced_tail()
         scheduler = scheduler.with_splits_if_few(heads_per_set * inputs.stats.shape[2], _SPLIT_COST)
         name = "attention_backward" if tiling.fuses_dq else "attention_backward_kv"
         run = functools.partial(kv_stationary.launch, name, consume, inputs, tiling, scheduler)

@@ -38,7 +38,7 @@ def _launch(
     operands: Operands,
     tile_map: TileMap,
     tiling: QStationaryTiling,
-    sms: int,
+    sizes: CallSizes,
     heads_first: bool,
     for_backward: bool,
 ) -> Residuals:
@@ -46,7 +46,10 @@ def _launch(
     freezes_max = q.dtype != jnp.float16  # A float16 P lacks the range.
     batch, rows, heads, dim = q.shape
     steps = count_tiles(tile_map.mask_index.shape[3], tiling.tiles_per_step)
-    scheduler = q_stationary.scheduler_for(operands, tiling, sms).with_last_wave_split(steps, _SPLIT_COST)
+    scheduler, direction = q_stationary.scheduler_for(operands, tiling, sizes.sms), None
+    if sizes.has_short_documents:  # Going backwards ends on a causal document's shortest lists.
+        scheduler, direction = scheduler.by_rows(), -1
+    scheduler = scheduler.with_last_wave_split(steps, _SPLIT_COST)
     # Packed q goes in as [batch, heads, rows, dim]. For a single query that is a reshape, and copies nothing.
     source, in_layout = (HeadsFirst, lambda x: x.swapaxes(1, 2)) if heads_first else (TmaSource, lambda x: x)
     out_type = jax.ShapeDtypeStruct(in_layout(q).shape, q.dtype if scales is None else scales.dtype)
@@ -89,6 +92,7 @@ def _launch(
         outputs=results + split_kv.workspace_types(scheduler, tiling, dim),
         extra=(tile_scales,),
         counters=scheduler.num_split_blocks * tiling.consumers,
+        direction=direction,
     )[: len(results)]
     return Residuals(in_layout(out), lse.swapaxes(1, 2)[:, :rows], *map(in_layout, error))
 
@@ -108,7 +112,7 @@ def forward(
         operands._replace(q=pack_gqa.pack(operands.q, pack), quant_scales=scales),
         tile_map,
         tiling,
-        sizes.sms,
+        sizes,
         pack > 1,
         for_backward,
     )

@@ -432,11 +432,13 @@ def launch(
     outputs: tuple[jax.ShapeDtypeStruct, ...],
     extra: tuple[Any, ...] = (),
     counters: int = 0,
+    direction: int | None = None,
 ) -> tuple[Array, ...]:
     """Launches the kernel. Each consumer calls `consume(consumer, *extra, *outputs)` for each work tile.
 
     `consume` returns whether the work tile must be recomputed, or None if it never must. With `counters`, it
     gets that many zeroed int32 in global memory as a last argument. The first output has q's shape.
+    `direction` is as for `KernelTables.of`.
     """
     # One array holds the samples' softmax scales, the scheduler's counter and the other counters, so that one
     # XLA kernel sets them all up. The counters are used as int32, and 0.0 has the bits of 0.
@@ -468,7 +470,9 @@ def launch(
         consumers=tiling.consumers,
         producer_registers=tiling.producer_registers,
         ctas=1 if interpreting() else scheduler.ctas,  # The interpreter would flag the counter as a race.
-        inputs=_QStationaryInputs(sources, KernelTables.of(tile_map, tiling.tiles_per_step), extra),
+        inputs=_QStationaryInputs(
+            sources, KernelTables.of(tile_map, tiling.tiles_per_step, direction), extra
+        ),
         outputs=outputs,
         smem=_allocate(sources, tiling, outputs[0].dtype),
     )

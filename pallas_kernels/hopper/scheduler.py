@@ -1,7 +1,8 @@
 """The dynamic persistent tile scheduler: which work tile each value of the atomic counter stands for.
 
 Heads go in groups whose streamed arrays fit in L2, and each group's longest tile lists go first, as in
-FlashAttention-3. In the backward, a "head" here is a set of query heads that share a kv head.
+FlashAttention-3. Short documents go in the order of their rows instead, since only neighbours share tiles.
+In the backward, a "head" here is a set of query heads that share a kv head.
 """
 
 import dataclasses
@@ -17,6 +18,7 @@ from pallas_kernels.operands import Index
 from pallas_kernels.tables import EMPTY, TileMap, count_tiles
 
 _L2_BUDGET = 24 << 20  # CTAs that run together may share this many bytes of the 50 MB of L2.
+_HEADS_BY_ROWS = 16  # With more, too few CTAs would share each tile of a long document.
 _MAX_SPLITS = 32
 _MIN_STEPS_PER_SPLIT = 4
 _COMBINE_COST = 0.7  # Reading one split back takes as long as this many steps.
@@ -29,7 +31,7 @@ class WorkCoord(NamedTuple):
     """Where a work tile is.
 
     Attributes:
-        rank: its block is the one with the `rank`th longest tile list, summed over a mask's heads.
+        rank: its block's place in the order of `KernelTables`.
         split: which split of that list it takes.
         workspace_index: its block's number among the blocks that are split, or negative if it is not split.
     """
@@ -79,6 +81,10 @@ class TileScheduler:
     @property
     def ctas(self) -> int:
         return min(self.work_tiles, self.sms)
+
+    def by_rows(self) -> "TileScheduler":
+        """Groups the heads for blocks that go by their rows. A row's heads are adjacent in memory."""
+        return dataclasses.replace(self, l2_heads=_largest_divisor(self.heads, _HEADS_BY_ROWS))
 
     def with_balanced_tail(self) -> "TileScheduler":
         """Joins the last L2 groups, so that a long list does not start when little else is left."""

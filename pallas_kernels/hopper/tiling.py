@@ -24,6 +24,7 @@ class CallSizes(NamedTuple):
         q_rows, kv_rows: the sequence lengths. `kv_rows` counts all the key arrays.
         mask_block_shape: the (queries, keys) in a block, if the mask keeps scattered blocks.
         sms: how many the card has.
+        documents: how many are packed into the sequence at most, or 1 if that is not known.
     """
 
     q_rows: int
@@ -36,11 +37,17 @@ class CallSizes(NamedTuple):
     sms: int
     has_soft_cap: bool = False  # Its slope takes registers in the derivatives.
     is_8_bit: bool = False
+    documents: int = 1
 
     @property
     def has_scattered_blocks(self) -> bool:
         """Whether the mask keeps scattered blocks, with which tiles should line up."""
         return self.mask_block_shape is not None
+
+    @property
+    def has_short_documents(self) -> bool:
+        """Whether lists are likely to be short, and to share their tiles only with their neighbours."""
+        return self.documents >= 4 and self.kv_rows <= 2048 * self.documents
 
 
 @dataclasses.dataclass(frozen=True)
@@ -139,7 +146,7 @@ def forward_tiling(sizes: CallSizes) -> QStationaryTiling:
         overlap=True,
         q_in_registers=True,
         computes_past_end=computes_past_end,
-        prefetches_work=few_keys,
+        prefetches_work=few_keys or sizes.has_short_documents,
     )
 
 
@@ -172,6 +179,7 @@ def backward_tiling(sizes: CallSizes, reproducible: bool) -> KvStationaryTiling:
         return KvStationaryTiling(64, 128, fuses_dq=False)
     # Shared memory's bandwidth is the limit, and K and V are read once a step, so steps are as long as the
     # registers allow. But 80 queries straddle a mask's blocks and diagonal, which costs short sequences more.
-    use_80 = jax.__version_info__[:2] == _TUNED_JAX and not sizes.has_scattered_blocks and sizes.q_rows > 2048
+    is_short = sizes.q_rows <= 2048 or sizes.has_short_documents
+    use_80 = jax.__version_info__[:2] == _TUNED_JAX and not sizes.has_scattered_blocks and not is_short
     block_q = 64 if sizes.has_soft_cap else 128 if sizes.dim == 64 else 80 if use_80 else 64
     return KvStationaryTiling(128, block_q, fuses_dq=not reproducible)

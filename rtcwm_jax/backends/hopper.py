@@ -71,6 +71,7 @@ class Hopper(MosaicGpu):
             sms=self._sms or hopper_sms(),
             has_soft_cap=call.options.soft_cap is not None,
             is_8_bit=call.calibration is not None,
+            documents=min(mask._documents for mask in masks),
         )
 
     def reads_8_bits(self, call: Call) -> bool:

@@ -50,6 +50,11 @@ class Mask(abc.ABC):
         """The (queries, keys) in a block, if the mask keeps scattered blocks. Larger tiles would add work."""
         return None
 
+    @property
+    def _documents(self) -> int:
+        """How many packed documents there are at most, each of which sees only itself, or 1 if unknown."""
+        return 1
+
     def _finite_keys(self) -> Bool[AnyArray, "batch kv_rows"] | None:
         """Returns False for keys that may hold NaN although they precede the padding, or None if none can."""
         return None

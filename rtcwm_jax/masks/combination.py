@@ -165,6 +165,10 @@ class Combination(Mask):
         block_q, block_kv = (math.gcd(*sizes) for sizes in zip(*sparse_blocks, strict=True))
         return block_q, block_kv
 
+    @property
+    def _documents(self) -> int:
+        return max(operand._documents for operand in self._operands) if self._sign == "&" else 1
+
     def _finite_keys(self) -> Bool[AnyArray, "batch kv_rows"] | None:
         if self._sign != "&":
             return None

@@ -47,6 +47,10 @@ class StaticDocuments(Mask):
     def shape(self) -> tuple[int, int, int, int]:
         return 1, 1, sum(self._lengths), sum(self._lengths)
 
+    @property
+    def _documents(self) -> int:
+        return len(self._lengths)
+
     def _layout(self) -> Intervals:
         return _own_document(np.array([self._lengths], np.int32), self.shape[2])
 
@@ -66,6 +70,10 @@ class PaddedDocuments(Mask):
     @property
     def shape(self) -> tuple[int, int, int, int]:
         return (1, *self._lengths.shape)[-2], 1, self._capacity, self._capacity
+
+    @property
+    def _documents(self) -> int:
+        return self._lengths.shape[-1]
 
     def _with_batch_axis(self) -> "PaddedDocuments":
         return jax.tree.map(lambda lengths: lengths.reshape(-1, lengths.shape[-1]), self)

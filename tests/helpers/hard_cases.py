@@ -119,6 +119,14 @@ def long_causal_documents_at_head_dim_64():
     return AttentionCase(inputs, mask, allowed[:, None] & dense_causal(1100, 1100), {"is_causal": True})
 
 
+def short_documents_in_many_heads():
+    """Their blocks go by rows, in two groups of heads, and the first document is not short after all."""
+    lengths = [1100, 0, 1, 130, 250]
+    allowed = dense_runs(lengths, lengths, np.eye(5, dtype=bool), 1500, 1500) & dense_causal(1500, 1500)
+    mask = rj.masks.documents(lengths, capacity=1500)
+    return AttentionCase(random_inputs(1500, heads=18, dim=128), mask, allowed, {"is_causal": True})
+
+
 def more_work_tiles_than_sms():
     """Most KV blocks are padding, which no query visits."""
     lengths = np.array([[70, 200], [3, 0], [500, 130]])
@@ -144,6 +152,7 @@ ODD_SHAPES = [
     few_keys,
     long_causal_rows,
     long_causal_documents_at_head_dim_64,
+    short_documents_in_many_heads,
 ]
 
 

@@ -33,6 +33,7 @@ def test_separate_passes_are_right_and_free_of_races(make):
         cases.two_captions_causal,
         cases.selection_128x64,
         cases.no_mask_in_float16,
+        cases.documents_in_a_window,
         cases.causal_with_fully_masked_rows,
     ],
 )

@@ -24,7 +24,8 @@ def coords(scheduler):
 @pytest.mark.parametrize("shape", [(1, 4, 94), (4, 8, 32), (3, 5, 1), (2, 3, 300), (7, 9, 11)])
 def test_work_tiles_cover_each_split_of_each_block_once(shape, streamed_bytes):
     whole = TileScheduler.of(SMS, *shape, streamed_bytes).with_balanced_tail()
-    for scheduler in (whole, whole.with_last_wave_split(400, 3), whole.with_splits_if_few(400, 8)):
+    by_rows = TileScheduler.of(SMS, *shape, streamed_bytes).by_rows()
+    for scheduler in (whole, by_rows, whole.with_last_wave_split(400, 3), whole.with_splits_if_few(400, 8)):
         found = coords(scheduler)
         assert len(set(found)) == scheduler.work_tiles
         assert {coord[:3] for coord in found} == set(itertools.product(*map(range, shape)))
