@@ -15,10 +15,19 @@ import torch
 from diffusers.loaders import single_file_utils
 
 from parity.record import dense_h3
+from rtcwm_jax.checkpoints.qkv_order import FROM_SHARD
 
 Tensors = Mapping[str, np.ndarray]
 _SCALES = (".scale_weight", ".weight_scale")
-_UNUSED = ("scaled_fp8", "rope.inv_freq", ".scale_input", ".input_scale", ".comfy_quant", *_SCALES)
+_UNUSED = (
+    "scaled_fp8",
+    "rope.inv_freq",
+    ".scale_input",
+    ".input_scale",
+    ".comfy_quant",
+    FROM_SHARD,
+    *_SCALES,
+)
 _BLOCK = re.compile(r"(?:transformer_)?blocks\.(\d+)\.")
 
 

@@ -55,7 +55,7 @@ def validate(paths: Iterable[Path], block_ids: Sequence[int]) -> bool:
     files, bad_files = list({_real_place(path): path for path in files}.values()), 0
     for path in tqdm(files, unit="file"):
         try:
-            _check(path, load(path), block_ids)
+            _check(path, load(path, mmap=True), block_ids)
         except (OSError, ValueError) as error:
             _report(path, error)
             bad_files += 1

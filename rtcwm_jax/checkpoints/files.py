@@ -69,11 +69,11 @@ def release_pages(array: np.ndarray) -> None:
         owner.madvise(mmap.MADV_DONTNEED)
 
 
-def read_file(path: Path, placeholders: bool) -> tuple[Any, dict[str, str]]:
+def read_file(path: Path, placeholders: bool, may_map: bool) -> tuple[Any, dict[str, str]]:
     """Returns a file's tree, and the notes in its header if it is a safetensors file."""
     with open(path, "rb") as file:
-        is_large = os.fstat(file.fileno()).st_size >= MAP_FROM_BYTES
-        content = _MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
+        is_mapped = may_map and os.fstat(file.fileno()).st_size >= MAP_FROM_BYTES
+        content = _MappedFile(file.fileno(), 0, access=mmap.ACCESS_READ) if is_mapped else file.read()
         data = np.frombuffer(content, np.uint8)
         # Neither stream allocates a declared length before it knows that the bytes are there.
         stream = io.BytesIO(content) if isinstance(content, bytes) else cast(BinaryIO, content)
@@ -82,7 +82,7 @@ def read_file(path: Path, placeholders: bool) -> tuple[Any, dict[str, str]]:
             if path.suffix == ".distcp":
                 raise ValueError(DISTRIBUTED)
             if start.startswith(b"PK\x03\x04"):
-                return _read_zip(file if is_large else stream, data, placeholders), {}
+                return _read_zip(file if is_mapped else stream, data, placeholders), {}
             if _LEGACY_START.match(start):
                 return _read_legacy(stream, data, placeholders), {}
             if start[8:9] == b"{":

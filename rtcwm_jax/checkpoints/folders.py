@@ -18,7 +18,9 @@ _INDEX = re.compile(r".*\.index(\.\w+)?\.json")
 _TRAINER_FILES = re.compile(r"(training_args|optimizer|scheduler|scaler|rng_state(_\d+)?)\.\w+")
 
 
-def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder"] = "raise") -> Any:
+def load(
+    path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder"] = "raise", mmap: bool = False
+) -> Any:
     """Reads a `torch.save` or safetensors checkpoint into the same tree of NumPy arrays, without torch.
 
     Arrays keep their dtype, and are contiguous and read-only. The format is told from the content. No code
@@ -29,6 +31,7 @@ def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder
         path: a file, the index of some shards, or a folder that holds one checkpoint.
         unknown: what to do with an object that is not plain data, such as a config saved beside the weights.
             `"placeholder"` leaves an inert `parity.Placeholder` with its name.
+        mmap: map files of 16 MiB or more, which saves memory. The arrays are then views of the file.
 
     Raises:
         ValueError: the file is damaged, has another format, or holds an unknown object that is refused.
@@ -36,13 +39,13 @@ def load(path: str | os.PathLike[str], *, unknown: Literal["raise", "placeholder
     if unknown not in ("raise", "placeholder"):
         raise ValueError(f"unknown must be 'raise' or 'placeholder', got {unknown!r}")
     files, listed = checkpoint_files(Path(path))
-    parts = [read_file(file, unknown == "placeholder") for file in files]
+    parts = [read_file(file, unknown == "placeholder", mmap) for file in files]
     header = {key: value for _, own in parts for key, value in own.items()}
     try:
         tree = (
             _joined([part for part, _ in parts], files, listed) if listed or len(files) > 1 else parts[0][0]
         )
-        add_alphas(tree, header, files[0].parent)
+        add_alphas(tree, header, files[0])
     except ValueError as error:
         raise ValueError(f"{os.fspath(path)}: {error}") from error
     if listed or _SHARD.fullmatch(files[0].name):

@@ -60,10 +60,11 @@ def _alpha(config: Mapping[str, Any], module: str, rank: int) -> float | None:
     return alpha * math.sqrt(rank) if config.get(start + "use_rslora") else alpha
 
 
-def add_alphas(tree: Any, header: Mapping[str, str], folder: Path) -> None:
-    """Gives each pair of factors that has no `.alpha` the one from the header, or from a config in `folder`.
+def add_alphas(tree: Any, header: Mapping[str, str], file: Path) -> None:
+    """Gives each pair of factors that has no `.alpha` the one from the header, or a config beside `file`.
 
-    As a tensor, it stays with its factors when the dict is filtered, renamed or saved again.
+    As a tensor, it stays with its factors when the dict is filtered, renamed or saved again. It is NaN in a
+    file of PEFT's own that has lost its config, since PEFT keeps its alpha nowhere else.
     """
     nested = [value for value in tree.values() if isinstance(value, dict)] if isinstance(tree, dict) else []
     lacking = [
@@ -76,7 +77,7 @@ def add_alphas(tree: Any, header: Mapping[str, str], folder: Path) -> None:
     ]
     if not lacking:
         return
-    config, beside = _header_config(header), folder / PEFT_CONFIG
+    config, beside = _header_config(header), file.with_name(PEFT_CONFIG)
     if not config and beside.exists():
         config = _json_object(beside.read_bytes(), f"the {PEFT_CONFIG} beside it")
     if str(start := config.get("init_lora_weights")).startswith(_CHANGE_THE_BASE):
@@ -88,5 +89,7 @@ def add_alphas(tree: Any, header: Mapping[str, str], folder: Path) -> None:
         try:
             if (alpha := _alpha(config, module, rank)) is not None:
                 tensors[module + ".alpha"] = np.array(alpha, np.float32)
+            elif file.name.startswith("adapter_model") and module.startswith("base_model.model."):
+                tensors[module + ".alpha"] = np.array(np.nan, np.float32)
         except (ValueError, TypeError, AttributeError, re.error) as error:
             raise ValueError(f"the alpha in its header or {PEFT_CONFIG} cannot be read ({error})") from error

@@ -100,7 +100,10 @@ def _read_factors(parts: _Parts, shape: Shape) -> Factors:
     alpha_key, alpha = parts.get("alpha", ("", 0))
     alpha = np.asarray(alpha)
     if alpha.size != 1 or alpha.dtype.kind in "OUSc" or not math.isfinite(alpha.item()):
-        raise ValueError(f"{alpha_key} must be one finite number, got {alpha!r}")
+        raise ValueError(
+            f"{alpha_key} must be one finite number, got {alpha!r}. It is NaN if a PEFT file lacks its "
+            f"{lora_alpha.PEFT_CONFIG}: put that beside it, with at least its lora_alpha"
+        )
     down, up = down.reshape(rank, inputs).astype(np.float32), up.reshape(outputs, rank).astype(np.float32)
     return Factors(down, up, float(alpha.item()) or rank)
 

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 QKV = "qkv_proj.weight"
+FROM_SHARD = "qkv_proj.from_shard"
 _ORDERS = ("stacked", "interleaved")
 
 
@@ -13,9 +14,11 @@ class QkvFromShard(np.ndarray):
 
 
 def mark_shard(tree: Any) -> None:
-    for key in tree if isinstance(tree, dict) else ():
+    """Also puts a key beside each qkv, which survives converting the arrays and saving them as one file."""
+    for key in list(tree) if isinstance(tree, dict) else ():
         if str(key).endswith(QKV) and isinstance(tree[key], np.ndarray):
             tree[key] = tree[key].view(QkvFromShard)
+            tree[key.removesuffix(QKV) + FROM_SHARD] = np.ones((), np.float32)
 
 
 def check_order(order: str | None, doubt: str | None) -> None:

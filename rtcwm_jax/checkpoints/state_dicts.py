@@ -88,7 +88,8 @@ def select(
 ) -> dict[str, tuple[str, Any]]:
     """Maps what follows `prefix` in each key of one network, unwrapped, to the whole key and its tensor."""
     check_prefix(prefix)
-    tree = load(source, unknown="placeholder") if isinstance(source, str | os.PathLike) else source
+    # A module copies what it takes, so nothing stays a view of the file.
+    tree = load(source, unknown="placeholder", mmap=True) if isinstance(source, str | os.PathLike) else source
     if not isinstance(tree, Mapping):
         raise TypeError(f"state_dict must be a path or map names to arrays, got {type(tree).__name__}")
     if network is not None or not (prefix and any(str(key).startswith(prefix) for key in tree)):

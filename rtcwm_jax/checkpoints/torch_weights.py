@@ -7,7 +7,7 @@ import numpy as np
 
 from rtcwm_jax.checkpoints.diffusers_names import NATIVE, NameTable, Spelling
 from rtcwm_jax.checkpoints.files import release_pages
-from rtcwm_jax.checkpoints.qkv_order import QKV, QkvFromShard, check_order, gain_key, stacked
+from rtcwm_jax.checkpoints.qkv_order import FROM_SHARD, QKV, QkvFromShard, check_order, gain_key, stacked
 from rtcwm_jax.checkpoints.state_dicts import Source, float_tensor, is_adapter_key, select, some, unwrapped
 
 Shape = tuple[int, ...]
@@ -51,8 +51,11 @@ class StoredWeights:
         qkv_order: str | None = None,
     ) -> None:
         self._prefix, self._tables, self._qkv_order = prefix, (NATIVE, diffusers), qkv_order
-        self._tensors = select(source, prefix, network)
-        in_doubt = any(isinstance(tensor, QkvFromShard) for _, tensor in self._tensors.values())
+        tensors = select(source, prefix, network)
+        self._tensors = {name: own for name, own in tensors.items() if not name.endswith(FROM_SHARD)}
+        in_doubt = any(
+            name.endswith(FROM_SHARD) or isinstance(x, QkvFromShard) for name, (_, x) in tensors.items()
+        )
         check_order(qkv_order, "MiniMaxAI's shards" if in_doubt else None)
 
     def __contains__(self, native: str) -> bool:

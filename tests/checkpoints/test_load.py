@@ -1,5 +1,6 @@
 """`parity.load` on files that torch wrote (torch_files/make.py)."""
 
+import functools
 import mmap
 import os
 import subprocess
@@ -15,6 +16,7 @@ import safetensors.numpy
 
 import parity
 from rtcwm_jax.checkpoints import files
+from rtcwm_jax.checkpoints.state_dicts import select
 from tests.helpers.paths import ROOT, TORCH_FILES
 
 CHECKPOINTS = [f"{form}_{variant}.pt" for form in ("zip", "legacy") for variant in (2, 3, 4, 5, "cuda")]
@@ -64,7 +66,7 @@ def described(tree):
 def load(request, monkeypatch):
     if request.param == "mapped":
         monkeypatch.setattr(files, "MAP_FROM_BYTES", 1)
-    return parity.load
+    return functools.partial(parity.load, mmap=request.param == "mapped")
 
 
 @pytest.mark.parametrize("name", CHECKPOINTS)
@@ -116,11 +118,12 @@ def large_safetensors(path, array):
 
 
 @pytest.mark.parametrize("save", [large_zip, large_safetensors])
-def test_large_file_is_mapped_not_copied(tmp_path, save):
+def test_large_file_is_mapped_only_on_request_and_for_a_module(tmp_path, save):
     array = np.arange(files.MAP_FROM_BYTES // 2).astype(np.uint8).astype(ml_dtypes.bfloat16)
     save(tmp_path / "large", array)
     tracemalloc.start()
-    loaded = parity.load(tmp_path / "large")["bfloat16"]
+    loaded = parity.load(tmp_path / "large", mmap=True)["bfloat16"]
+    select(tmp_path / "large")
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert peak < array.nbytes / 16
@@ -128,6 +131,9 @@ def test_large_file_is_mapped_not_copied(tmp_path, save):
     while isinstance(loaded, np.ndarray):
         loaded = loaded.base
     assert isinstance(loaded.obj, mmap.mmap)
+    read = parity.load(tmp_path / "large")["bfloat16"]
+    (tmp_path / "large").write_bytes(bytes((tmp_path / "large").stat().st_size))
+    assert described(read) == described(array)
 
 
 @pytest.mark.parametrize(

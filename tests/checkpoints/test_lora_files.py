@@ -1,11 +1,13 @@
 """Adapters of whole models in each tool's convention. torch_files/make_models.py loads ours in the tools."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
 import safetensors
 from flax import nnx
+from safetensors.numpy import save_file
 
 import parity
 from tests.helpers.tool_files import (
@@ -99,6 +101,16 @@ def test_the_adapter_of_a_training_checkpoint_with_peft_s_name_in_its_keys():
     assert_same(changes(model), changes(adapted("wan", tensors)), 0)
     with pytest.raises(ValueError, match="change the same weight"):
         model.load_lora(tensors | named)
+
+
+def test_a_file_of_peft_needs_its_config_and_another_tool_s_of_that_name_does_not(tmp_path):
+    path = shutil.copy(FOLDER / "wan/peft/adapter_model.safetensors", tmp_path)
+    for source in (path, parity.load(path)):
+        with pytest.raises(ValueError, match=r"lacks its adapter_config\.json"):
+            adapted("wan", source)
+    factors = {key: x for key, x in parity.load(path).items() if not key.endswith("alpha")}
+    save_file({key.replace("base_model.model", "diffusion_model"): x for key, x in factors.items()}, path)
+    assert_same(changes(adapted("wan", path)), changes(adapted("wan", factors)), 0)
 
 
 def test_diffsynth_s_h3_adapters_need_their_order():

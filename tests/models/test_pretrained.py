@@ -157,14 +157,18 @@ def test_native_h3_shards_need_their_order_and_a_single_file_is_stacked(tmp_path
     for n in range(2):
         save_file(dict([*interleaved(weights).items()][n::2]), shards / f"m-0000{n + 1}-of-00002.safetensors")
     by_hand = {key: x for file in shards.iterdir() for key, x in parity.load(file).items()}
+    save_file(parity.load(shards), joined := tmp_path / "joined.safetensors")
     for load in (
+        lambda: pretrained("h3", joined),
+        lambda: pretrained("h3", jax.tree.map(jax.device_put, parity.load(shards))),
+        lambda: pretrained("h3", {key: by_hand[key] for key in weights}),
         lambda: pretrained("h3", shards),
         lambda: pretrained("h3", parity.load(shards)),
         lambda: model.blocks[0].load_torch(by_hand, "blocks.0."),
     ):
         with pytest.raises(ValueError, match=r"qkv_order='interleaved'.*MiniMaxAI"):
             load()
-    for source in (shards, by_hand):
+    for source in (shards, by_hand, joined):
         model = pretrained("h3", source, qkv_order="interleaved")
         np.testing.assert_equal(torch_weights(model), native_weights("h3"))
 
