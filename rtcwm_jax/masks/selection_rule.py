@@ -5,7 +5,6 @@ rows that all of them see, and it ranks only the key tiles that all of them see 
 tile that it touches. A query that sees no key, and a key that no query sees, are padding and do not count.
 """
 
-import functools
 import math
 import numbers
 from fractions import Fraction
@@ -108,19 +107,19 @@ def block_sums(
     counted: Bool[AnyArray, "#batch rows #heads"],
     scales: Float32[Array, "batch rows heads 1"] | None = None,
 ) -> Means:
-    """Returns the sum of each tile's `counted` rows, times their `scales`. The others may hold NaN."""
+    """Returns the sum of each tile's `counted` rows. The others may hold NaN.
+
+    With `scales`, x holds finite codes, and each row is multiplied by its scale.
+    """
     block, tiles = min(block, x.shape[1]), count_tiles(x.shape[1], block)
-    # XLA's GPU kernel for a sum of 32 rows or more is made for thousands. A shorter sum is a plain loop.
-    ways = math.gcd(block, 8)
-
-    def every(first: int) -> Array:
-        part = functools.partial(lax.slice_in_dim, start_index=first, limit_index=None, stride=ways, axis=1)
-        rows = part(x).astype(np.float32) if scales is None else part(x).astype(np.float32) * part(scales)
-        if not (isinstance(counted, np.ndarray) and counted.all()):
-            rows = jnp.where(part(counted)[..., None], rows, 0)
-        return pad_rows(rows, block // ways * tiles)
-
-    return sum(map(every, range(1, ways)), every(0)).reshape(len(x), tiles, -1, *x.shape[2:]).sum(2)
+    rows = x.astype(np.float32)
+    if scales is not None:
+        rows *= lax.optimization_barrier(jnp.where(counted[..., None], scales, 0))
+    elif not (isinstance(counted, np.ndarray) and counted.all()):
+        rows = jnp.where(counted[..., None], rows, 0)
+    # XLA's GPU kernel for a sum of 32 rows or more is made for thousands. Two short sums take half the time.
+    runs = pad_rows(rows, block * tiles).reshape(len(x), tiles, -1, math.gcd(block, 16), *x.shape[2:])
+    return lax.optimization_barrier(runs.sum(3)).sum(2)
 
 
 def block_means(

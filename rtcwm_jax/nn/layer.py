@@ -149,7 +149,8 @@ class AttentionLayer(TorchModule):
             _normed_and_rotated(self.rope, self._NORM_EPSILON, array, self.weight(gain), cos, sin)
             for array, gain in ((q, "q_gain"), (k, "k_gain"))
         )
-        return q, k
+        # Otherwise XLA rotates them again, or keeps them in float32, for each step that quantises or ranks.
+        return lax.optimization_barrier(q), lax.optimization_barrier(k)
 
     def _output(self, attended: Queries, x: Activations) -> Activations:
         return self.linear("out", attended, out_sharding=explicit_sharding(x))

@@ -186,8 +186,8 @@ def within_budget(
     budget: Budget,
     q_runs: int,
     is_causal: bool,
-) -> list[KeyArray]:
-    """Narrows each array's mask to the chosen blocks. The last array has the step's own keys."""
+) -> tuple[Queries, list[KeyArray]]:
+    """Returns q, and the arrays with masks narrowed to the chosen blocks. The last has the step's keys."""
     checks.static_int("under a budget, the rows of k", arrays[-1].k.shape[1], 1)
     arrays = [array for array in arrays if array.k.shape[1]]
     step = {"q_runs": q_runs, "is_causal": is_causal}
@@ -198,6 +198,8 @@ def within_budget(
             keep = ~ranked | chosen
     else:
         keep = _compiled(_keep_share, q, arrays, calibration, budget=budget, **step)
+    if calibration:  # Otherwise XLA quantises q early, and holds it beside the choice's own temporaries.
+        q, keep = lax.optimization_barrier((q, keep))
     ends = np.cumsum([count_tiles(array.k.shape[1], BLOCK_KV) for array in arrays])
     pieces = zip(arrays, jnp.split(keep, ends[:-1], axis=3), strict=True)
-    return [array._replace(mask=KeptBlocks(kept, array.mask)) for array, kept in pieces]
+    return q, [array._replace(mask=KeptBlocks(kept, array.mask)) for array, kept in pieces]

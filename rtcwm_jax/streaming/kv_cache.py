@@ -16,6 +16,7 @@ from rtcwm_jax.checks import check_array
 from rtcwm_jax.geometry import DUV, RELEASED, ROLE_NAMES, VIDEO, Geometry, check_chunk_role, check_geometry
 from rtcwm_jax.masks.base import Mask, brief
 from rtcwm_jax.masks.run_mask import run_mask
+from rtcwm_jax.masks.tables.layout import prevent_folding
 from rtcwm_jax.sharding.placement import sharded_like, with_unsharded_rows
 from rtcwm_jax.streaming.budget import Budget, KeyArray, Timing
 from rtcwm_jax.streaming.calibration import calibrate, uncalibrated
@@ -116,6 +117,7 @@ class KVCache(LayerCache):
         proxy_chunk_rows = checks.static_int("proxy_chunk_rows", proxy_chunk_rows)
         static_rows, calibration = _checked_static_rows(static_rows, static_k), None
         if checks.static_bool("quantize", quantize):
+            k, v = prevent_folding(k), prevent_folding(v)  # They may be placeholders of zeros.
             calibration = calibrate(uncalibrated(k), np.ones((), bool), k, v, real_rows=static_rows)
             k, v = _quantized_static(k, v, static_rows, calibration)
         proxy = Ring.empty((k, v), jnp.zeros((), jnp.int32), geometry.span_chunks, proxy_chunk_rows)

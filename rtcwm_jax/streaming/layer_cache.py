@@ -62,7 +62,7 @@ class LayerCache(Cache):
             flags = {"is_causal": options.get("is_causal", False), "return_lse": False, "reproducible": False}
             call = check_call(q, (arrays[-1][:3],), None, **flags)
             arrays = [*arrays[:-1], arrays[-1]._replace(mask=call.segments[0].mask)]
-            arrays = within_budget(q, arrays, self._calibration, budget, q_runs, call.options.is_causal)
+            q, arrays = within_budget(q, arrays, self._calibration, budget, q_runs, call.options.is_causal)
         return attend_segments(q, tuple(array[:3] for array in arrays), self._calibration, **options)
 
 

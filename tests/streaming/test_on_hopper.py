@@ -25,9 +25,10 @@ def wan_step(quantize):
     return cache, *[jax.ShapeDtypeStruct((1, 4680, 12, 128), jnp.bfloat16)] * 3
 
 
-def assert_no_copy(arguments, budget):
+def assert_no_copy(arguments, budget, **compiler_options):
     """A step's temporaries are smaller than the cache's keys in 16 bits, and a push has next to none."""
-    attend = jax.jit(lambda cache, *qkv: cache.attend(*qkv, budget=budget)).lower(*arguments).compile()
+    attend = jax.jit(lambda cache, *qkv: cache.attend(*qkv, budget=budget)).lower(*arguments)
+    attend = attend.compile(compiler_options)
     push = jax.jit(lambda cache, _, *kv: cache.push(*kv), donate_argnums=0).lower(*arguments).compile()
     assert attend.as_text().count('custom_call_target="mosaic_gpu') == 1
     assert attend.memory_analysis().temp_size_in_bytes < 64e6
@@ -85,7 +86,9 @@ def test_no_copy_of_the_cache_on_a_gpu(quantize, budget):
 
 @marked(gpu_compiler.marks)
 def test_no_copy_of_the_cache_is_compiled_for_an_h100():
-    assert_no_copy(gpu_compiler.placed_on(gpu_compiler.described_gpu(90), wan_step(True)), 0.25)
+    arguments = gpu_compiler.placed_on(gpu_compiler.described_gpu(90), wan_step(True))
+    # On a real card the blocks' scores go to cuBLAS, whose workspace counts too.
+    assert_no_copy(arguments, 0.25, xla_gpu_enable_triton_gemm=False, xla_gpu_autotune_level=0)
 
 
 @marked(gpu_interpreter.marks)
