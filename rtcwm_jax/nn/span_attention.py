@@ -14,16 +14,21 @@ from pallas_kernels.operands import Keys, Queries
 from rtcwm_jax import checks
 from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.core.attention import attend_segments
-from rtcwm_jax.geometry import DUV, VIDEO, Geometry, check_chunk_role
+from rtcwm_jax.geometry import DUV, VIDEO, Geometry, check_chunk_role, check_positions_chosen
 from rtcwm_jax.masks.block_causal import block_causal
 from rtcwm_jax.nn.layer import AXES, DEFAULT_INIT, Activations, AttentionLayer, Positions
 from rtcwm_jax.nn.rope import Rope
 from rtcwm_jax.sharding.placement import sharded_as_cache
 from rtcwm_jax.span.parts import close_gap, given_proxy_chunks, part_sizes, split_parts
-from rtcwm_jax.span.positions import chunk_duration
+from rtcwm_jax.span.positions import chunk_duration, starts_later_chunk
 from rtcwm_jax.streaming.budget import Budget
 from rtcwm_jax.streaming.first_keys import FirstKeys
 from rtcwm_jax.streaming.kv_cache import KVCache
+
+_LATER_CHUNK = (
+    "step adds the chunk's time itself, so pass span.chunk_positions(), or set chunk_time= for positions of "
+    "your own. They must start at the time of chunk 0"
+)
 
 
 def _checked_rope(head_dim: int, rope_dims: int | None, frequencies: Sequence[float] | None) -> Rope:
@@ -63,7 +68,7 @@ class SpanAttention(AttentionLayer):
         rope_frequencies: `rope_dims / 6` radians per unit of position, used by each axis. By default they
             fall geometrically from 1, with base 10,000.
         chunk_time: how far time moves from one chunk to the next in `step`. By default as far as it does
-            in `pack_span`'s positions for the cache's geometry.
+            in `pack_span`'s positions for the cache's geometry. Set it for positions of your own.
         dtype: what the layer computes in. By default the promotion of the input and the parameters.
         param_dtype: what it stores.
         kernel_init: for the projections' weights.
@@ -139,6 +144,8 @@ class SpanAttention(AttentionLayer):
             raise ValueError(f"prefill takes at most {geometry.span_chunks} video chunks, got {n_chunks}")
         if prompt_rows is None and mask.first_chunk:
             raise ValueError(f"prefill starts a stream, so first_chunk must be 0, got {mask.first_chunk}")
+        if self.chunk_time is None:
+            check_positions_chosen(geometry, capacities.audio)
 
         y, static, static_rows, (k, v) = self._attend_and_split(x, mask, positions)
         proxy_rows = capacities.proxy // geometry.span_chunks
@@ -196,6 +203,7 @@ class SpanAttention(AttentionLayer):
             cache: from `prefill`. It is only read.
             positions: those of chunk 0, whichever chunk this is: see `chunk_positions` on `pack_span`'s
                 result. The layer adds the chunk's time, counted from the first chunk of its window.
+                A later chunk's positions from `pack_span` raise, or give NaN under `jit`.
             role: `VIDEO` or `DUV`.
             budget: as for `KVCache.attend`.
         """
@@ -206,6 +214,11 @@ class SpanAttention(AttentionLayer):
         chunk = cache.proxy_chunk if role == DUV else cache.chunk
         chunk_time = self._chunk_time(cache.geometry)
         angles = self.rope._angles(positions) + self.rope._time_angles(chunk, chunk_time)
+        if self.chunk_time is None:  # Positions of the caller's own may start at any time.
+            time = positions[..., 0].min(1).astype(np.float32)
+            is_later = starts_later_chunk(time, role, cache.geometry)
+            checks.refuse_known(is_later, _LATER_CHUNK, time)
+            angles = jnp.where(is_later[:, None, None], np.nan, angles)
         q, k, v = self._rotated_qkv(x, angles)
 
         # Scores depend on differences of time alone. So chunks keep their absolute time, and the static keys

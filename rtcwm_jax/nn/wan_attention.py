@@ -3,6 +3,7 @@
 from typing import Any, ClassVar
 
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jax import lax
 from jax.sharding import NamedSharding
@@ -17,6 +18,11 @@ from rtcwm_jax.nn.rope import Rope, checked_start
 from rtcwm_jax.sharding.placement import explicit_sharding
 from rtcwm_jax.streaming.budget import Budget
 from rtcwm_jax.streaming.rolling_cache import RollingCache, Sees
+
+_COUNTED_TWICE = (
+    "step adds cache.frames or start= to the time, so pass frame_positions of the step alone, or start=0 "
+    "with absolute positions. They must start in frame 0"
+)
 
 
 class HeadsLinear(nnx.LinearGeneral):
@@ -116,7 +122,8 @@ class WanAttention(AttentionLayer):
             x: [batch, the rows of one or more frames, features].
             cache: it is only read.
             positions: counted from the step's first frame, as `frame_positions` gives them. The layer adds
-                each sample's `cache.frames` to their time.
+                each sample's `cache.frames` to their time. If both count the past, it raises, or gives
+                NaN under `jit`.
             sees, budget: as for `RollingCache.attend`.
             start: int32, one or [batch], traced or not: the time of the step's first frame, in place of
                 `cache.frames`. It changes only the rotation.
@@ -130,9 +137,13 @@ class WanAttention(AttentionLayer):
                 f"rows, got shape {x.shape}"
             )
         start = cache.frames if start is None else checked_start(start, len(x))
+        time = positions[..., 0].min(1)
+        counted_twice = (time >= 1) & (start != 0)
+        checks.refuse_known(counted_twice, _COUNTED_TWICE, time)
+        shift = jnp.where(counted_twice[:, None, None], np.nan, self.rope._time_angles(start))
         # XLA joins small matmuls that share an operand. It would copy the kernels in, and v back out.
         q, k, v = map(self.linear, "qkv", lax.optimization_barrier((x, x, x)))
-        q, k = self._rotated(q, k, self.rope._angles(positions) + self.rope._time_angles(start))
+        q, k = self._rotated(q, k, self.rope._angles(positions) + shift)
         return self._output(cache.attend(q, k, v, sees=sees, budget=budget, **self._options), x), (k, v)
 
     def _qkv(self, x: Activations) -> tuple[Queries, Keys, Keys]:

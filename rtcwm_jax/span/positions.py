@@ -6,10 +6,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32
 
 from rtcwm_jax import checks
-from rtcwm_jax.geometry import H3_CYCLE, Geometry
+from rtcwm_jax.geometry import H3_CYCLE, VIDEO, Geometry
 from rtcwm_jax.sharding.placement import explicit_sharding
 
 Grid = tuple[int, int]  # This is a frame's height and width, in rows.
@@ -42,6 +42,17 @@ def _time_of(frame: Any, geometry: Geometry) -> Any:
 
 def chunk_duration(geometry: Geometry) -> float:
     return float(_time_of(geometry.chunk_frames, geometry))
+
+
+def starts_later_chunk(
+    time: Float32[Array, " #batch"], role: int, geometry: Geometry
+) -> Bool[Array, " #batch"]:
+    """Says whether `pack_span` starts a chunk other than 0 at this time, with a picture or without."""
+    is_h3 = geometry.positions == "h3"
+    pictures = np.float32([[0, 1] if is_h3 else [0]])
+    chunk = (time[:, None] - pictures) / chunk_duration(geometry)
+    chunk -= geometry.span_chunks * int(is_h3 and role == VIDEO)
+    return ((chunk > 0.5) & (abs(chunk - chunk.round()) < 1e-3)).any(1)
 
 
 @jax.tree_util.register_static

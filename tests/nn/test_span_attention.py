@@ -244,6 +244,52 @@ def test_streaming_in_bfloat16_is_as_accurate_as_the_span(table_backend, windows
             assert error <= 2 * allowed
 
 
+@pytest.mark.parametrize(("kind", "picture"), [("frames", None), ("h3", None), ("h3", (1, 1))])
+def test_a_step_refuses_the_positions_of_any_later_chunk(kind, picture):
+    geometry = rj.Geometry(1, 5, 3, kind)
+    grids = {"grid": (1, 1), "proxy_grid": (1, 1), "picture_grid": picture, "geometry": geometry}
+    x, keys = normal(0, 1, 15), np.zeros((1, 1, 2, 64), np.float32)
+    span = jax.jit(lambda: rj.pack_span(x, x, None, x, **grids))()
+    cache = rj.KVCache.create(keys, keys, proxy_chunk_rows=5, geometry=geometry)
+    parts = jax.device_get(span.unpack(span.positions))
+    for role, positions in ((rj.DUV, parts.duv), (rj.VIDEO, parts.video)):
+        first, *later = np.split(positions, 3, 1)
+
+        def step(positions, role=role, **options):
+            return jax.eval_shape(
+                lambda c: new_layer(**options).step(x[:, :5], c, positions, role=role), cache
+            )
+
+        for own in later:
+            with pytest.raises(ValueError, match="must start at the time of chunk 0"):
+                step(own)
+    step(first + 7)
+    step(later[0], chunk_time=5 if kind == "frames" else 85 / 3)
+
+
+def test_traced_positions_of_a_later_chunk_give_nan_for_their_sample():
+    @nnx.jit
+    def run(layer, shift):
+        span = window(0, 1)
+        cache = layer.prefill(span.x, span.mask, span.positions)[1]
+        return layer.step(PROXY[1], cache, span.chunk_positions(rj.DUV) + shift, role=rj.DUV)[0]
+
+    y = np.asarray(run(new_layer(), np.float32([[[2, 0, 0]], [[0, 0, 0]]])))
+    assert np.isnan(y[0]).all() and np.isfinite(y[1]).all()
+
+
+def test_prefill_asks_which_positions_a_plain_df_mask_has():
+    def prefill(options, **named):
+        mask = rj.df_mask(3, 0, 0, 1, geometry=rj.Geometry(1, **named))
+        arrays = normal(0, 1, 8), mask, np.zeros((1, 8, 3), np.float32)
+        return jax.eval_shape(rj.nn.SpanAttention.prefill, new_layer(**options), *arrays)
+
+    with pytest.raises(ValueError, match="either kind of positions"):
+        prefill({})
+    prefill({}, positions="frames")
+    prefill({"chunk_time": 2})
+
+
 def stacked_layers():
     return nnx.vmap(new_layer)(jax.random.split(jax.random.key(0)))
 

@@ -76,6 +76,16 @@ def test_a_window_with_a_sink_is_exact_however_late_it_comes(skipped):
             dense.assert_close(y, WAN(rows(VIDEO[first : first + 3]), times[-3:], rows(VIDEO[seen]), times))
 
 
+def test_absolute_positions_need_start_0():
+    cache = commit(empty(12, 3), VIDEO[:3])[1]
+    x, positions = rows(VIDEO[3:6])[None], rj.nn.frame_positions(6, GRID)[:, 3 * ROWS :]
+    with pytest.raises(ValueError, match=r"start=0 with absolute positions.*got 3"):
+        LAYER.step(x, cache, positions)
+    traced = jax.jit(lambda start: LAYER.step(x, cache, positions, start=start)[0][0])
+    assert np.isnan(traced(3)).all()
+    dense.assert_close(traced(0), commit(cache, VIDEO[3:6])[0])
+
+
 @pytest.mark.parametrize("global_sink", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_longlive_runs_its_last_frames_again_for_a_new_prompt(global_sink):
     cache = empty(12, 3)
