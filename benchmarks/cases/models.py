@@ -163,7 +163,9 @@ def wan_chunk(sizes: Sizes, peers: bool) -> BenchmarkCase:
         def build(wan: Any) -> list[Any]:
             stream = ours.state
             history = [(cache._recent.k, cache._recent.v) for cache in stream.caches]
-            return [wan.Chunk(library.attend, _by_name(model), history, stream.text, noise, SIGMAS)]
+            # The peer keeps the prompt's keys, as Self-Forcing does. Ours computes them in each timed call.
+            prompt = jax.jit(lambda model, text: model._read_text(text, 1))(model, stream.text)
+            return [wan.Chunk(library.attend, _by_name(model), history, prompt, noise, SIGMAS)]
 
         name = f"torch.compile in a CUDA graph, {library.name()}"
         peer = from_peer("wan", build)[0]

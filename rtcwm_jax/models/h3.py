@@ -193,7 +193,7 @@ class H3(H3Network):
         )
 
     def push_proxy(self, stream: H3Stream, proxy: Latents, *, extra: Any = None) -> H3Stream:
-        """Returns the stream with the next chunk's five proxy frames, which must come before `denoise`."""
+        """Returns the stream with the next chunk's five proxy frames, which `denoise` and `push` need."""
         self._check_stream(stream, proxy=proxy)
         ready = self._ready_for(stream, proxy, extra)
         return _first_or_later(ready, self._push_proxy, proxy, extra, first=not stream.caches)
@@ -258,7 +258,7 @@ class H3(H3Network):
                 continue
             inputs.check_latents(name, x, channels, batch, CHUNK_FRAMES, stream.size)
             counts = (stream.proxy_chunks, stream.chunk)
-            if not checks.is_traced(counts) and int(counts[0]) <= int(counts[1]):
+            if not stream.caches or (not checks.is_traced(counts) and int(counts[0]) <= int(counts[1])):
                 raise ValueError(f"chunk {int(counts[1])} has no proxy yet; call push_proxy first")
 
     def _chunk_shape(self, stream: H3Stream) -> tuple[int, ...]:
@@ -408,7 +408,10 @@ class H3(H3Network):
     def _push(
         self, stream: H3Stream, chunk: Latents, kept: Kept | None, extra: Any, *, first: bool, budget: Budget
     ) -> Any:
-        clean = jnp.asarray(_CLEAN)
+        assert stream.proxy is not None
+        # Every later chunk reads the proxy, so a missing one shows there.
+        proxy = jnp.where(stream.proxy_chunks > stream.chunk, stream.proxy, np.nan)
+        stream, clean = dataclasses.replace(stream, proxy=proxy), jnp.asarray(_CLEAN)
         if first:
 
             def prefill(layer: SpanAttention, *given: Any) -> tuple[Rows, KVCache]:

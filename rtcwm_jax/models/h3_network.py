@@ -10,6 +10,7 @@ import numpy as np
 from flax import nnx
 from jax.sharding import NamedSharding
 from jax.typing import DTypeLike
+from jaxtyping import Array, Int32
 
 from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.models import adaln, inputs
@@ -18,7 +19,7 @@ from rtcwm_jax.models.base import Remat, VideoModel, compiled, parts_of
 from rtcwm_jax.models.h3_block import H3Block, H3Config, H3Context, RefinerBlock, modulated, normed
 from rtcwm_jax.models.h3_inputs import Audio, Caption
 from rtcwm_jax.models.h3_packing import EmbeddedRows, Packed, SpanParts, joined_prompt
-from rtcwm_jax.models.inputs import PATCH, Latents, Sigma
+from rtcwm_jax.models.inputs import PATCH, Latents, Sigma, Text
 from rtcwm_jax.models.parts import FLOAT32, Rows
 from rtcwm_jax.models.sampling import SIGMAS
 from rtcwm_jax.models.streams import H3Conditions
@@ -125,9 +126,14 @@ class H3Network(VideoModel):
         return EmbeddedRows(x, jnp.broadcast_to(levels, x.shape[:2]))
 
     def _conditions(self, caption: Caption, picture: Latents | None, audio: Audio | None, batch: int) -> Any:
-        """Refines the text. The others are copied, so that consuming a stream never takes the caller's."""
+        """Copies the conditions, so that consuming a stream never takes the caller's."""
         given = jax.tree.map(lambda x: jnp.copy(inputs.with_batch(x, batch)), (*caption, picture, audio))
         text, tags, rows, picture, audio = given
+        if audio is not None:  # The rows are one stereo channel's steps, and then the other's.
+            audio = audio.reshape(*audio.shape[:2], -1).swapaxes(1, 2)
+        return H3Conditions(text.astype(self.dtype), tags, rows, picture, audio)
+
+    def _refined(self, text: Text, rows: Int32[Array, " batch"] | None) -> Rows:
         length, mask = text.shape[1], None
         if rows is not None:
             text = jnp.where((np.arange(length) < rows[:, None])[..., None], text, 0)
@@ -135,9 +141,7 @@ class H3Network(VideoModel):
         x = self.linear("text_in", text)
         for block in self.refiner:
             x = block(x, mask)
-        if audio is not None:  # The rows are one stereo channel's steps, and then the other's.
-            audio = audio.reshape(*audio.shape[:2], -1).swapaxes(1, 2)
-        return H3Conditions(normed(x, self.weight("refiner_gain")), tags, rows, picture, audio)
+        return normed(x, self.weight("refiner_gain"))
 
     def _parts(
         self, conditions: H3Conditions, proxy: Latents | None, latents: Latents | None, times: int = 1
@@ -148,7 +152,8 @@ class H3Network(VideoModel):
         def embed(x: Latents | None, levels: Any = adaln.PICTURE_OR_PROXY) -> EmbeddedRows | None:
             return None if x is None else self._embed("video_in", inputs.to_patches(x), len(text), levels)
 
-        caption = EmbeddedRows(text, jnp.where(tags == 0, adaln.VISION_TOKEN, adaln.TEXT).astype(jnp.int32))
+        levels = jnp.where(tags == 0, adaln.VISION_TOKEN, adaln.TEXT).astype(jnp.int32)
+        caption = EmbeddedRows(self._refined(text, text_rows), levels)
         prompt, prompt_rows = joined_prompt(caption, embed(picture), text_rows)
         sound = None if audio is None else self._embed("audio_in", audio, len(text), adaln.AUDIO)
         video = embed(latents, adaln.FIRST_FRAME + np.arange(times))

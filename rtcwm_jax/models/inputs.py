@@ -10,6 +10,7 @@ from rtcwm_jax import checks
 from rtcwm_jax.span.positions import Grid
 
 PATCH = 2  # A row is a patch of this many latent pixels on each side.
+_ROUNDING = 1e-6  # A noise level that is computed in float32 may leave its range by this much.
 
 Latents = Float[Array, "batch channels frames height width"]
 Patches = Float[Array, "batch rows patch"]
@@ -49,13 +50,16 @@ def check_latents(
 
 
 def checked_levels(name: str, value: Any) -> Any:
-    """Returns noise levels in float32. Concrete ones stay on the host, where they can be checked."""
+    """Returns noise levels in float32. One that is out of range raises, or is NaN if it is traced."""
     levels = checks.as_array(name, value)
     if levels.dtype in (jnp.bfloat16, jnp.float16):
         raise TypeError(f"{name} must be float32, got {levels.dtype}, which is too coarse for a timestep")
     if levels.dtype.kind not in "fiu":
         raise TypeError(f"{name} must hold real numbers, got {levels.dtype}")
-    if not checks.is_traced(levels) and not ((levels >= 0) & (levels <= 1)).all():
+    if checks.is_traced(levels):
+        levels = levels.astype(np.float32)
+        return jnp.where((levels >= -_ROUNDING) & (levels <= 1 + _ROUNDING), levels, np.nan)
+    if not ((levels >= 0) & (levels <= 1)).all():
         raise ValueError(f"{name} must be from 0 (clean) to 1 (noise), and is not a timestep, got {levels}")
     return levels.astype(np.float32)
 

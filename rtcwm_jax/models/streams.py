@@ -7,11 +7,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
-from jaxtyping import Array, Float, Float32, Int32
+from jaxtyping import Array, Float32, Int32
 
 from pallas_kernels.operands import Keys
 from rtcwm_jax import export_names
-from rtcwm_jax.models.inputs import Latents, grid_of
+from rtcwm_jax.models.inputs import Latents, Text, grid_of
 from rtcwm_jax.streaming.base import Cache
 from rtcwm_jax.streaming.kv_cache import KVCache
 from rtcwm_jax.streaming.rolling_cache import RollingCache
@@ -80,12 +80,12 @@ class WanStream(Stream):
 
     Attributes:
         caches: each block's `RollingCache`.
-        text: each block's keys and values of the prompt.
+        text: the prompt, padded. Each call reads it anew, so that it follows the weights and the adapters.
         latents: the last `window` frames, newest last, which a new prompt runs again.
     """
 
     caches: tuple[RollingCache, ...]
-    text: Kept
+    text: Text
     latents: Latents
 
     @property
@@ -101,9 +101,9 @@ class WanStream(Stream):
 
 
 class H3Conditions(NamedTuple):
-    """What H3's static rows are made of. The text has been through the refiner."""
+    """What H3's static rows are made of. No weight has touched them, so they follow a new adapter."""
 
-    text: Float[Array, "batch rows features"]
+    text: Text
     text_tags: Int32[Array, "batch rows"]
     text_rows: Int32[Array, " batch"] | None
     picture: Latents | None

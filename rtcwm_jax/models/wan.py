@@ -274,10 +274,13 @@ class Wan(VideoModel):
             inputs.check_latents(name, x, self.config.channels, batch, None, size)
         return None if where is None else inputs.checked_where(where, batch)
 
+    def _padded(self, text: Text) -> Text:
+        """Wan attends to the prompt's padding too."""
+        return jnp.pad(text.astype(self.dtype), [(0, 0), (0, self.config.text_len - text.shape[1]), (0, 0)])
+
     def _read_text(self, text: Text, batch: int) -> tuple[Any, ...]:
-        """Returns each block's keys and values of a prompt. Wan attends to the prompt's padding too."""
-        padded = jnp.pad(text, [(0, 0), (0, self.config.text_len - text.shape[1]), (0, 0)])
-        embedded = inputs.with_batch(self.text_embedding(padded), batch)
+        """Returns each block's keys and values of a prompt."""
+        embedded = inputs.with_batch(self.text_embedding(self._padded(text)), batch)
         layers = [parts_of(block, WanCrossAttention) for block in self.blocks]
         if crowded := [n for n, own in enumerate(layers) if len(own) > 1]:
             raise ValueError(
@@ -325,10 +328,11 @@ class Wan(VideoModel):
             RollingCache.create(*shape, self.dtype, **sizes, quantize=quantize) for _ in self.blocks
         )
         latents = jnp.zeros((batch, config.channels, window, *size), jnp.float32)
-        return WanStream(caches, self._read_text(text, batch), latents)
+        # The text is copied, so that consuming the stream never takes the caller's.
+        return WanStream(caches, jnp.copy(self._padded(text)), latents)
 
     def _step(
-        self, stream: WanStream, latents: Latents, sigma: Sigma, extra: Any, **options: Any
+        self, stream: WanStream, text: Kept, latents: Latents, sigma: Sigma, extra: Any, **options: Any
     ) -> tuple[Latents, Kept]:
         positions = frame_positions(latents.shape[2], inputs.grid_of(latents.shape))
 
@@ -336,7 +340,7 @@ class Wan(VideoModel):
             return layer.step(x, cache, positions, **options)
 
         attends = (functools.partial(attend, cache) for cache in with_shared_counts(stream.caches))
-        flow, kept = self._pass(latents, sigma, stream.text, attends, extra)
+        flow, kept = self._pass(latents, sigma, text, attends, extra)
         check_kept(kept, len(self.blocks), latents)
         return flow, kept
 
@@ -344,7 +348,14 @@ class Wan(VideoModel):
     def _denoise(
         self, stream: WanStream, latents: Latents, sigma: Sigma, extra: Any, *, budget: Budget
     ) -> Any:
-        return self._step(stream, latents, sigma, extra, budget=budget)
+        text = self._read_text(stream.text, len(latents))
+        return self._step(stream, text, latents, sigma, extra, budget=budget)
+
+    def _clean_pass(self, stream: WanStream, text: Kept, chunk: Latents, extra: Any, **options: Any) -> Kept:
+        # Nothing after the last block's keys and values is computed, since the flow is dropped. The
+        # barrier puts every write after every read, so that no cache is copied.
+        kept = self._step(stream, text, chunk, jnp.asarray(_CLEAN), extra, **options)[1]
+        return lax.optimization_barrier(kept)
 
     @compiled("budget")
     def _push(
@@ -358,11 +369,8 @@ class Wan(VideoModel):
         budget: Budget,
     ) -> Any:
         if kept is None:
-            # Nothing after the last block's keys and values is computed, since the flow is dropped. The
-            # barrier puts every write after every read, so that no cache is copied.
-            kept = lax.optimization_barrier(
-                self._step(stream, chunk, jnp.asarray(_CLEAN), extra, budget=budget)[1]
-            )
+            text = self._read_text(stream.text, len(chunk))
+            kept = self._clean_pass(stream, text, chunk, extra, budget=budget)
         pairs = zip(with_shared_counts(stream.caches), kept, strict=True)
         caches = tuple(cache.push(k, v, where=where) for cache, (k, v) in pairs)
         latents = jnp.concatenate([stream.latents, chunk.astype(jnp.float32)], 2)[:, :, chunk.shape[2] :]
@@ -380,11 +388,17 @@ class Wan(VideoModel):
         shape: tuple[int, ...],
         budget: Budget,
     ) -> tuple[Latents, WanStream]:
+        text = self._read_text(stream.text, shape[0])
+        # Under `jit`, the sampler's two calls share one trace.
+        step = jax.jit(functools.partial(Wan._step, budget=budget))
+
         def predict_clean(noisy: Latents, sigma: Array) -> tuple[Latents, None]:
-            return noisy - sigma * self.denoise(stream, noisy, sigma, budget=budget, extra=extra)[0], None
+            flow, _ = step(self, stream, text, noisy, sigma.reshape(1, 1), extra)
+            return noisy - sigma * flow, None
 
         chunk, _ = sampling.sample(predict_clean, noise, sigmas, shape)
-        return chunk, self.push(stream, chunk, where=where, budget=budget, extra=extra)
+        kept = self._clean_pass(stream, text, chunk, extra, budget=budget)
+        return chunk, self.push(stream, chunk, kept, where=where)
 
     @compiled("keep_sink", consumes=True)
     def _new_prompt(self, stream: WanStream, text: Text, where: Where, extra: Any, *, keep_sink: bool) -> Any:
@@ -398,11 +412,9 @@ class Wan(VideoModel):
         def sees(_: Array, frame: Array) -> Array:
             return (frame < end[:, None, None]) & ((frame < stays) | (frame >= first[:, None, None]))
 
-        text_kv = _selected(where, self._read_text(text, len(latents)), stream.text)
-        rewound = WanStream(tuple(_at_frame(cache, first) for cache in stream.caches), text_kv, latents)
-        kept = lax.optimization_barrier(
-            self._step(rewound, latents, jnp.asarray(_CLEAN), extra, sees=sees)[1]
-        )
+        text = _selected(where, inputs.with_batch(self._padded(text), len(latents)), stream.text)
+        rewound = WanStream(tuple(_at_frame(cache, first) for cache in stream.caches), text, latents)
+        kept = self._clean_pass(rewound, self._read_text(text, len(latents)), latents, extra, sees=sees)
         caches = []
         for cache, (k, v) in zip(rewound.caches, kept, strict=True):
             cache = cache.push(k, v, where=where)
@@ -411,12 +423,12 @@ class Wan(VideoModel):
                 replaced = cache.replace_sink(k[:, :rows], v[:, :rows])
                 cache = cache._with(_selected(where, replaced._pinned, cache._pinned))
             caches.append(_at_frame(cache, end))
-        return WanStream(tuple(caches), text_kv, stream.latents)
+        return WanStream(tuple(caches), text, stream.latents)
 
     @compiled(consumes=True)
     def _restart(self, stream: WanStream, where: Bool[Array, " batch"], text: Text | None) -> WanStream:
-        text_kv = stream.text if text is None else self._read_text(text, len(where))
-        fresh = _selected(where, (text_kv, jnp.zeros_like(stream.latents)), (stream.text, stream.latents))
+        text = stream.text if text is None else self._padded(text)
+        fresh = _selected(where, (text, jnp.zeros_like(stream.latents)), (stream.text, stream.latents))
         return WanStream(tuple(cache.reset(where) for cache in stream.caches), *fresh)
 
     def _torch_shapes(self) -> dict[str, tuple[int, ...]]:

@@ -35,6 +35,11 @@ def toy_h3(sizes=None, **options):
     return _random(rj.models.H3, rj.models.H3Config(**_SHARED | _H3 | (sizes or {})), options)
 
 
+def with_other_weights(model):
+    """Returns a changed copy that needs no new compilation."""
+    return jax.tree.map(lambda x: jax.device_put(0.9 * np.asarray(x)), model)
+
+
 def assert_same(got, wanted, tolerance=1e-5):
     """Compares two pytrees, each array against its own largest value."""
     for ours, theirs in zip(*map(jax.tree.leaves, jax.device_get((got, wanted))), strict=True):

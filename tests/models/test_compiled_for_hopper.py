@@ -1,4 +1,4 @@
-"""What XLA makes of a Wan chunk at its real width, compiled for an H100 that this machine does not have."""
+"""What XLA makes of the models at their real widths, compiled for an H100 that this machine does not have."""
 
 import math
 import re
@@ -32,11 +32,12 @@ def test_a_chunk_is_written_in_place_with_one_set_of_tables_and_little_beside_th
     )
     assert memory.temp_size_in_bytes < 2 * stream.caches[0]._recent.k.size * 2
 
-    # The commit pass stops before the last block's attention and MLP.
+    # The commit pass stops before the last block's attention and MLP. The prompt is embedded once.
     assert text.count('custom_call_target="mosaic_gpu') == 4 + 2
-    assert text.count('"epilogue":"BIAS_GELU"') == 2 + 1
+    assert text.count('"epilogue":"BIAS_GELU"') == 2 + 1 + 1
     loop = re.search(r"body=(%[^ ,]+)", text)[1]
     step = re.search(rf"^{loop} .*?^}}", text, re.DOTALL | re.MULTILINE)[0]
+    assert step.count('"epilogue":"BIAS_GELU"') == 2, "the prompt must be read outside the loop"
     assert step.count(" = (f32[1,4680,64]") == 1, "the cosines and sines must be computed once"
     kernels = re.findall(r" = (.*?) (?:fusion|copy)\(", step)
     written = [
@@ -45,3 +46,15 @@ def test_a_chunk_is_written_in_place_with_one_set_of_tables_and_little_beside_th
     ]
     # Each block writes three norms, three of q or k, and one sum. The head has one more norm.
     assert [x for x in written if x[1] >= 1536**2] == [("bf16", ACTIVATION)] * (2 * 7 + 1)
+
+
+def test_the_compiler_does_not_quantise_constant_rows_itself():
+    """That takes minutes for each of H3's caches, which start from zeros."""
+
+    def create(_):
+        zeros = jnp.zeros((1, 512, 4, 128), jnp.bfloat16)
+        return rj.KVCache.create(zeros, zeros, proxy_chunk_rows=8, quantize=True)
+
+    text = jax.jit(create, keep_unused=True).lower(*placed_on(described_gpu(90), [jnp.zeros(1)])).compile()
+    assert not re.search(r"\[1,512,4[\d,]*\]\S* constant\(", text.as_text())
+    assert re.search(r"\[(1,)?512,4\]\S* reduce\(", text.as_text())

@@ -8,7 +8,7 @@ import pytest
 from flax import nnx, serialization
 
 import rtcwm_jax as rj
-from tests.helpers.toy_models import CHANNELS, TEXT_FEATURES, assert_same, normal, toy_h3
+from tests.helpers.toy_models import CHANNELS, TEXT_FEATURES, assert_same, normal, toy_h3, with_other_weights
 
 SIZE, PROXY_SIZE, CHUNKS, SIGMAS = (2, 4), (2, 2), 8, (1.0, 0.625)
 TEXT, OTHER_TEXT = normal(0, 2, 2, 5, TEXT_FEATURES)
@@ -66,6 +66,11 @@ def test_a_span_of_the_stream_is_the_masked_forward_on_the_history_that_it_keeps
     assert stream.chunk == 6
 
 
+def test_a_stream_reads_its_prompt_with_the_weights_of_its_first_chunk(h3):
+    other = with_other_weights(h3)
+    assert_same(*(rollout(other, start(model), [0])[0] for model in (h3, other)), 0)
+
+
 def test_a_stream_slides_with_the_same_bits_after_being_stored_or_after_an_error(h3):
     stream = rollout(h3, start(h3), range(3))[1]
     restored = serialization.from_bytes(start(h3, proxy_size=PROXY_SIZE), serialization.to_bytes(stream))
@@ -108,6 +113,14 @@ def test_a_new_prompt_replaces_the_conditions_and_keeps_the_video(small):
     assert_same(*(rollout(small, x, [1])[0] for x in (changed, new)))
     longer = small.new_prompt(start(small), np.tile(OTHER_TEXT, (1, 2, 1)))
     assert longer.conditions.text_rows.tolist() == [10, 10]
+
+
+@pytest.mark.parametrize("chunks", [0, pytest.param(1, marks=pytest.mark.slow)])
+def test_a_traced_push_without_its_proxy_gives_nan_from_the_next_chunk(h3, chunks):
+    stream = rollout(h3, start(h3), [0])[1] if chunks else start(h3, proxy_size=PROXY_SIZE)
+    kept = [(np.ones((2, 10, 2, 16), np.float32),) * 2] * 2
+    stream = jax.jit(rj.models.H3.push)(h3, stream, X, kept)
+    assert np.isnan(rollout(h3, stream, [1])[0]).all()
 
 
 def test_folding_is_exact_and_other_levels_are_refused(small):
@@ -160,6 +173,7 @@ def forward(h3, latents=X, **options):
             "proxy_size=left out of start",
         ),
         (lambda h3: h3.denoise(start(h3), X, 1), "chunk 0 has no proxy yet"),
+        (lambda h3: jax.jit(rj.models.H3.push)(h3, start(h3), X), "chunk 0 has no proxy yet"),
         (lambda h3: h3.generate(start(h3, proxy_size=PROXY_SIZE), NOISE[0], X), "height=2, width=2"),
     ],
 )

@@ -10,7 +10,7 @@ from flax import nnx, serialization
 
 import rtcwm_jax as rj
 from rtcwm_jax.models.wan_block import modulated
-from tests.helpers.toy_models import CHANNELS, TEXT_FEATURES, assert_same, normal, toy_wan
+from tests.helpers.toy_models import CHANNELS, TEXT_FEATURES, assert_same, normal, toy_wan, with_other_weights
 
 SIZE, ROWS, WINDOW, SINK, FRAMES = (2, 4), 2, 5, 1, 2
 TEXT, OTHER_TEXT = normal(0, 2, 2, 4, TEXT_FEATURES)
@@ -69,10 +69,24 @@ def test_a_restarted_sample_starts_anew_while_the_other_goes_on(wan):
     assert stream.frames.tolist() == [6, 12]
 
 
+def test_a_stream_reads_its_prompt_with_the_weights_of_each_call(wan):
+    other = with_other_weights(wan)
+    restarted = wan.restart(rollout(wan, start(wan), NOISE[:1])[1], np.array([True, True]), OTHER_TEXT)
+    for stream, text in ((start(wan), TEXT), (restarted, OTHER_TEXT)):
+        assert_same(*(rollout(other, x, NOISE[:2])[0] for x in (stream, start(other, text))), 0)
+
+
+def test_a_traced_sigma_out_of_range_gives_nan_for_its_sample(wan):
+    forward = jax.jit(lambda sigma: wan(X, sigma, TEXT))
+    for wrong in (750, -0.5):
+        flow = np.asarray(forward(np.float32([[wrong], [1 + 2e-7]])))
+        assert np.isnan(flow[0]).all() and np.isfinite(flow[1]).all()
+
+
 def test_a_stored_stream_goes_on_with_the_same_bits(wan):
     stream = rollout(wan, start(wan), NOISE[:3])[1]
     state, stored = serialization.to_state_dict(stream), serialization.to_bytes(stream)
-    assert {"caches.1.sink_k", "caches.0.frames", "text.1.0", "latents"} <= state["arrays"].keys()
+    assert {"caches.1.sink_k", "caches.0.frames", "text", "latents"} <= state["arrays"].keys()
     restored = serialization.from_bytes(start(wan, OTHER_TEXT), stored)
     np.testing.assert_array_equal(*(rollout(wan, x, NOISE[3:])[0] for x in (restored, stream)))
     with pytest.raises(ValueError, match="has version 99"):
@@ -184,7 +198,7 @@ def test_the_released_size_has_the_released_count_and_bfloat16_stays_bfloat16():
     whole, block = (sum(x.size for x in jax.tree.leaves(part)) for part in (wan, wan.blocks))
     assert whole + 29 * block == 1_418_996_800
     stream = jax.eval_shape(lambda wan: wan.start(np.zeros((1, 9, 4096), np.float32), (60, 104)), wan)
-    assert (stream.text[0][0].dtype, stream.text[0][0].shape) == (jnp.bfloat16, (1, 512, 12, 128))
+    assert (stream.text.dtype, stream.text.shape) == (jnp.bfloat16, (1, 512, 4096))
 
 
 @pytest.mark.parametrize(
