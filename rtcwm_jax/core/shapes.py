@@ -1,5 +1,6 @@
 """Handles the shapes that backends never see: empty arrays, a separate value head dim, a symbolic batch."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -47,9 +48,8 @@ def backend_shapes(call: Call) -> Call:
         x: Any = jax.ShapeDtypeStruct((1, 1, 1, dim), call.q.dtype)
         return call._replace(q=x, segments=(Segment(x, x, everything(1, 1)),))
     if is_symbolic_dim(batch):
-        masks = (
-            segment._replace(mask=jax.tree.map(lambda x: x[:1], segment.mask)) for segment in call.segments
-        )
+        first_sample = functools.partial(jax.tree.map, lambda x: x[:1] if x.ndim else x)
+        masks = (segment._replace(mask=first_sample(segment.mask)) for segment in call.segments)
         call, batch = call._replace(segments=tuple(masks)), 1
     return _map_arrays(lambda x: jax.ShapeDtypeStruct((batch, *x.shape[1:3], dim), x.dtype), call)
 

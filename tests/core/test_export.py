@@ -14,7 +14,7 @@ import pytest
 from jax import export
 
 import rtcwm_jax as rj
-from rtcwm_jax import export_names
+from rtcwm_jax import devices, export_names
 from tests.helpers import gpu_compiler, kinds
 from tests.helpers.attention import assert_accurate, both_passes, dense_runs, random_inputs
 from tests.helpers.paths import ROOT
@@ -52,7 +52,9 @@ def test_vmap_over_a_symbolic_axis():
     assert_accurate([y[:, 0] for y in exported.call(*(x[:, None] for x in inputs))], *inputs)
 
 
-def test_every_call_takes_a_symbolic_batch():
+@pytest.mark.parametrize("gpu", [None, (9, 0)])
+def test_every_call_takes_a_symbolic_batch(gpu, monkeypatch):
+    monkeypatch.setattr(devices, "capability_for", lambda _: gpu)
     (batch,) = export.symbolic_shape("batch")
     arguments = (
         jax.ShapeDtypeStruct((batch, 72, 2, 16), jnp.float32),
