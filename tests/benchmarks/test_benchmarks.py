@@ -256,7 +256,7 @@ def test_wan_agrees_with_its_torch_peer(name):
     torch = pytest.importorskip("torch", reason="torch is optional")
     with torch.compiler.set_stance("force_eager"):
         record = measure(CASES[name](SMALL, True))
-    ours, peer = record["comparisons"][0]["contenders"]
+    ours, *_, peer = record["comparisons"][0]["contenders"]
     assert failures(record) == [] and peer["errors"] and ours["peak_bytes"] > ours["temporary_bytes"]
 
 

@@ -29,18 +29,20 @@ def assert_tiles(tiles, dense, *tile):
 @pytest.mark.parametrize(
     "combine",
     [
-        lambda queries, keys: queries & causal(ROWS) & keys,
-        pytest.param(
-            lambda queries, keys: ~causal(ROWS) | ~(causal(ROWS) & keys & queries), marks=pytest.mark.slow
-        ),
-        pytest.param(lambda _, keys: ~(~causal(ROWS) | keys | keys[..., ::-1]), marks=pytest.mark.slow),
+        lambda past, queries, keys: queries & past & keys,
+        pytest.param(lambda past, queries, keys: ~past | ~(past & keys & queries), marks=pytest.mark.slow),
+        pytest.param(lambda past, _, keys: ~(~past | keys | keys[..., ::-1]), marks=pytest.mark.slow),
     ],
 )
 def test_padding_vectors_take_memory_linear_in_the_rows(combine):
     def attend(x, real):
-        return rj.attention(x, x, x, combine(real.swapaxes(2, 3), real), backend="xla")
+        return rj.attention(x, x, x, combine(causal(x.shape[1]), real.swapaxes(2, 3), real), backend="xla")
 
-    assert temporaries(attend, X, REAL) < 1000 * ROWS
+    if jax.default_backend() == "cpu":
+        assert temporaries(attend, X, REAL) < 1000 * ROWS
+    else:  # A GPU's steps are far larger, so only their growth is checked.
+        doubled = X.update(shape=(1, 2 * ROWS, 1, 8)), REAL.update(shape=(1, 1, 1, 2 * ROWS))
+        assert temporaries(attend, *doubled) < 2.1 * temporaries(attend, X, REAL)
 
 
 @pytest.mark.slow
