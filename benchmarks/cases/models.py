@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import zlib
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jaxtyping import Array
 
 import rtcwm_jax as rj
@@ -18,6 +16,15 @@ from benchmarks.cases.streaming import BUDGET, NEW_FRAMES, WINDOW, rolling_shape
 from benchmarks.harness import BenchmarkCase, Check, Comparison, Contender, from_peer
 from benchmarks.jax_programs import JaxProgram, StreamProgram, normal
 from benchmarks.peers import libraries
+from benchmarks.random_models import (
+    abstract_model,
+    by_name,
+    filled,
+    h3_inputs,
+    name_of,
+    random_latents,
+    stream_after,
+)
 from benchmarks.records import TRAINING
 from benchmarks.sizes import Sizes
 
@@ -26,71 +33,7 @@ SIGMAS = rj.models.SIGMAS
 TOLERANCE = 4e-2
 # The VAEs make this many frames of video from a chunk, and from Wan's 21 latent frames.
 WAN_CHUNK_FRAMES, H3_CHUNK_FRAMES, WAN_CLIP_FRAMES = 12, 17, 81
-_KEY_CODE = 30  # A key of 1 is this in a random 8-bit cache.
 NO_VAE = "random bfloat16 weights; the VAE is not timed"
-
-
-def _by_name(tree: Any) -> dict[str, Array]:
-    return {_name(path): x for path, x in jax.tree.leaves_with_path(tree)}
-
-
-def _name(path: Any) -> str:
-    return jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value")
-
-
-def _abstract(kind: type, config: Any, **options: Any) -> Any:
-    return nnx.eval_shape(lambda: kind(config, param_dtype=jnp.bfloat16, **options, rngs=nnx.Rngs(0)))
-
-
-@partial(jax.jit, static_argnames=("shape", "dtype"))
-def _stretch(pool: Array, start: int, deviation: float, mean: float, shape: tuple, dtype: Any) -> Array:
-    stretch = jax.lax.dynamic_slice_in_dim(pool, start, math.prod(shape))
-    # e4m3 has only NaN beyond this range.
-    return (stretch * deviation + mean).clip(-448, 448).astype(dtype).reshape(shape)
-
-
-def _random(abstract: Any) -> Any:
-    """Fills a model or a stream on the device. An array's values follow from its name.
-
-    All are stretches of one draw, since a draw of each shape would be slow to compile.
-    """
-    largest = max(x.size for x in jax.tree.leaves(abstract))
-    pool = normal(9, (2 * largest,), dtype=jnp.float32)
-
-    def draw(path: Any, x: Any) -> Array:
-        name, mean, deviation = _name(path), 0.0, 1.0
-        if name.endswith("kernel"):
-            deviation = math.prod(x.shape[: 2 if name.endswith("attn.out.kernel") else 1]) ** -0.5
-        elif name.endswith(("gain", "scale")):
-            mean, deviation = 1.0, 0.1
-        elif name.endswith(("bias", "modulation", "table")):
-            deviation = 0.02 if name.endswith("bias") else 0.3
-        elif name.endswith(("k.scales", "v.scales", "center", "spread", "level")):
-            mean, deviation = (
-                1 / _KEY_CODE if name.endswith("k.scales") else float(not name.endswith("center")),
-                0.0,
-            )
-        elif name.endswith("k.codes"):
-            deviation = _KEY_CODE
-        elif name.startswith("caches") and name.endswith(("v", "v.codes")):
-            # Attention averages its values, and must stay large enough for an error in it to show.
-            deviation = x.shape[1] ** 0.5 / 2
-        return _stretch(pool, zlib.crc32(name.encode()) % largest, deviation, mean, x.shape, x.dtype)
-
-    return jax.tree.map_with_path(lambda path, x: draw(path, x) if x.dtype != jnp.int32 else x, abstract)
-
-
-def _after(pushes: int, abstract: Any) -> Any:
-    """Returns a stream with random caches, whose counts say that it has had this many pushes."""
-
-    def count(path: Any, x: Any) -> Array:
-        if _name(path).endswith("static_rows"):
-            return jax.device_put(np.full(x.shape, abstract.caches[0]._pinned[0].shape[1], x.dtype))
-        return jax.device_put(np.full(x.shape, 1 if _name(path).endswith("text_tags") else pushes, x.dtype))
-
-    return jax.tree.map_with_path(
-        lambda path, x: count(path, x) if x.dtype == jnp.int32 else x, _random(abstract)
-    )
 
 
 @jax.jit
@@ -113,15 +56,11 @@ def _agrees_with(ours: JaxProgram, names: Sequence[str]) -> Check:
     return check
 
 
-def _latents(seed: int, channels: int, frames: int, grid: Sequence[int], *leading: int) -> Array:
-    return normal(seed, (*leading, 1, channels, frames, *(2 * side for side in grid)), dtype=jnp.float32)
-
-
 def _approximate_wan(model: Any, text: Array, noise: Array) -> Contender:
     """Checks the timed program with all blocks but the first silenced, against that block on `xla`."""
 
     def start(model: Any) -> Any:
-        return _after(
+        return stream_after(
             WINDOW, jax.eval_shape(lambda: model.start(text, noise.shape[-2:], window=WINDOW, quantize=True))
         )
 
@@ -129,12 +68,12 @@ def _approximate_wan(model: Any, text: Array, noise: Array) -> Contender:
         return model.generate(stream, noise, sigmas=sigmas, budget=BUDGET)
 
     def silenced(path: Any, x: Array) -> Array:
-        is_later = _name(path).startswith("blocks.") and not _name(path).startswith("blocks.0.")
-        return jnp.zeros_like(x) if is_later and _name(path).split(".")[-2] in ("out", "fc2") else x
+        is_later = name_of(path).startswith("blocks.") and not name_of(path).startswith("blocks.0.")
+        return jnp.zeros_like(x) if is_later and name_of(path).split(".")[-2] in ("out", "fc2") else x
 
     # At sigma 1 a step forgets the one before, whose rounding could change the choice of blocks.
     forgetful = np.ones(len(SIGMAS), np.float32)
-    alone = _random(_abstract(rj.models.Wan, dataclasses.replace(model.config, blocks=1), backend="xla"))
+    alone = filled(abstract_model(rj.models.Wan, dataclasses.replace(model.config, blocks=1), backend="xla"))
     wanted = generate(start(alone), alone, noise, forgetful)[0]
     ours = StreamProgram(generate, partial(start, model), model, noise, jnp.asarray(SIGMAS, jnp.float32))
 
@@ -149,11 +88,11 @@ def _approximate_wan(model: Any, text: Array, noise: Array) -> Contender:
 def wan_chunk(sizes: Sizes, peers: bool) -> BenchmarkCase:
     """Times `generate` at a full window: four denoising passes, and the clean pass that fills the caches."""
     config = sizes.wan
-    model = _random(_abstract(rj.models.Wan, config))
-    noise = _latents(0, config.channels, NEW_FRAMES, sizes.frame_grid, len(SIGMAS))
+    model = filled(abstract_model(rj.models.Wan, config))
+    noise = random_latents(0, config.channels, NEW_FRAMES, sizes.frame_grid, len(SIGMAS))
     text = normal(1, (1, config.text_len, config.text_features))
     start = partial(
-        _after, WINDOW, jax.eval_shape(lambda: model.start(text, noise.shape[-2:], window=WINDOW))
+        stream_after, WINDOW, jax.eval_shape(lambda: model.start(text, noise.shape[-2:], window=WINDOW))
     )
     ours = StreamProgram(lambda stream, model, noise: model.generate(stream, noise), start, model, noise)
     contenders = [Contender("rtcwm_jax", "ours", ours, check=None), _approximate_wan(model, text, noise)]
@@ -165,7 +104,7 @@ def wan_chunk(sizes: Sizes, peers: bool) -> BenchmarkCase:
             history = [(cache._recent.k, cache._recent.v) for cache in stream.caches]
             # The peer keeps the prompt's keys, as Self-Forcing does. Ours computes them in each timed call.
             prompt = jax.jit(lambda model, text: model._read_text(text, 1))(model, stream.text)
-            return [wan.Chunk(library.attend, _by_name(model), history, prompt, noise, SIGMAS)]
+            return [wan.Chunk(library.attend, by_name(model), history, prompt, noise, SIGMAS)]
 
         name = f"torch.compile in a CUDA graph, {library.name()}"
         peer = from_peer("wan", build)[0]
@@ -187,8 +126,8 @@ def wan_gradient(sizes: Sizes, peers: bool) -> BenchmarkCase:
         dataclasses.replace(sizes.wan, blocks=sizes.trained_blocks),
         math.prod(sizes.frame_grid),
     )
-    model = _random(_abstract(rj.models.Wan, config))
-    latents, dout = (_latents(seed, config.channels, WINDOW, sizes.frame_grid) for seed in range(2))
+    model = filled(abstract_model(rj.models.Wan, config))
+    latents, dout = (random_latents(seed, config.channels, WINDOW, sizes.frame_grid) for seed in range(2))
     text = normal(2, (1, config.text_len, config.text_features))
     sigma = jnp.asarray(np.linspace(0.1, 1, WINDOW // NEW_FRAMES, dtype="f4").repeat(NEW_FRAMES)[None])
     mask = rj.masks.block_causal(frame_rows, [NEW_FRAMES] * (WINDOW // NEW_FRAMES))
@@ -201,13 +140,13 @@ def wan_gradient(sizes: Sizes, peers: bool) -> BenchmarkCase:
         return flow, *pullback(dout.astype(flow.dtype))
 
     def arrange(results: list[Array]) -> list[Array]:
-        gradients = dict(zip(_by_name(model), results[1:], strict=True))
+        gradients = dict(zip(by_name(model), results[1:], strict=True))
         return [results[0], *(gradients[name] for name in checked)]
 
     ours = JaxProgram(step, model, dout, latents, sigma, text, mask, arrange=arrange)
     contenders = [Contender("rtcwm_jax", "ours", ours, check=None)]
     if peers:
-        inputs = _by_name(model), latents, sigma, text, dout, NEW_FRAMES * frame_rows, checked
+        inputs = by_name(model), latents, sigma, text, dout, NEW_FRAMES * frame_rows, checked
         peer = from_peer("wan", lambda wan: [wan.gradient(*inputs)])[0]
         check = _agrees_with(ours, ["flow", *checked])
         contenders.append(Contender("torch.compile, cuDNN prefix calls", "peer", peer, check, TOLERANCE))
@@ -229,24 +168,17 @@ class _H3Chunk(JaxProgram):
     """Compiles on shapes alone, and makes its weights and caches only once it has the device to itself."""
 
     def __init__(self, sizes: Sizes, quantize: bool) -> None:
-        config, grid, frames = dataclasses.replace(sizes.h3, folded_sigmas=SIGMAS), sizes.h3_grid, 5
-        noise = _latents(0, config.channels, frames, grid, len(SIGMAS))
-        proxy = _latents(1, config.channels, frames, sizes.proxy_grid)
-        text = normal(2, (1, sizes.head_rows - math.prod(grid), config.text_features))
-        given = {
-            "picture": _latents(3, config.channels, 1, grid),
-            "audio": normal(4, (1, config.audio_channels, 2, sizes.audio_rows // 2)),
-            "proxy_size": proxy.shape[-2:],
-            "quantize": quantize,
-        }
+        config, noise, proxy, text, given = h3_inputs(sizes, quantize)
 
         def shapes(config: Any, **options: Any) -> tuple[Any, Any]:
-            model = _abstract(rj.models.H3, config, **options)
+            model = abstract_model(rj.models.H3, config, **options)
             return jax.eval_shape(lambda model: model.start(text, noise.shape[-2:], **given), model), model
 
         super().__init__(_later_h3_chunk, *shapes(config), noise, proxy)
         stream, model = shapes(dataclasses.replace(config, blocks=1), backend="xla")
-        self.first_block_on_xla = jax.jit(_later_h3_chunk)(_after(7, stream), _random(model), noise, proxy)[0]
+        self.first_block_on_xla = jax.jit(_later_h3_chunk)(
+            stream_after(7, stream), filled(model), noise, proxy
+        )[0]
 
     def compile(self) -> jax.stages.Compiled:
         return jax.jit(self._function, donate_argnums=0).lower(*self._arguments).compile()
@@ -254,15 +186,15 @@ class _H3Chunk(JaxProgram):
     def values(self) -> Sequence[Array]:
         """Runs the timed program with the gates of all blocks but the first at zero."""
         stream, model, *inputs = self._arguments
-        self.state, model = _after(7, stream), _random(model)
+        self.state, model = stream_after(7, stream), filled(model)
 
         def generate(model: Any) -> Array:
             chunk, self.state = self.executable(self.state, model, *inputs)
             return chunk
 
         def closed(path: Any, x: Array) -> Array:
-            is_later = _name(path).startswith("blocks.") and not _name(path).startswith("blocks.0.")
-            return jnp.zeros_like(x) if is_later and _name(path).endswith("table") else x
+            is_later = name_of(path).startswith("blocks.") and not name_of(path).startswith("blocks.0.")
+            return jnp.zeros_like(x) if is_later and name_of(path).endswith("table") else x
 
         self.call = partial(generate, model)
         return [generate(jax.tree.map_with_path(closed, model))]

@@ -15,7 +15,7 @@ import jax
 import numpy as np
 import pytest
 
-from benchmarks import harness, idle, report, run, workers
+from benchmarks import h3_stream, harness, idle, report, run, workers
 from benchmarks.cases import CASES, LARGE, SLOW_TO_COMPILE
 from benchmarks.harness import BenchmarkCase, Comparison, Contender, Pace, Program
 from benchmarks.layouts import training_span
@@ -258,6 +258,19 @@ def test_wan_agrees_with_its_torch_peer(name):
         record = measure(CASES[name](SMALL, True))
     ours, *_, peer = record["comparisons"][0]["contenders"]
     assert failures(record) == [] and peer["errors"] and ours["peak_bytes"] > ours["temporary_bytes"]
+
+
+@on_a_cpu
+@pytest.mark.slow
+def test_the_h3_stream_goes_past_its_first_slide_and_stops_at_a_nan(monkeypatch, capsys):
+    h3_stream.main(["--small", "--quantize"])
+    header, *chunks = capsys.readouterr().out.splitlines()
+    assert "quantize=True" in header
+    assert [line.partition(":")[0] for line in chunks] == [f"chunk {n}" for n in range(1, 10)]
+    inputs = h3_stream.h3_inputs(SMALL, True)
+    monkeypatch.setattr(h3_stream, "h3_inputs", lambda *_: inputs._replace(proxy=inputs.proxy * np.nan))
+    with pytest.raises(SystemExit, match="chunk 1 is not finite"):
+        h3_stream.main(["--small", "--quantize"])
 
 
 def test_a_case_that_does_not_fit_is_left_out(monkeypatch, tmp_path, capsys):
