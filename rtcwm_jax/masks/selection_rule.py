@@ -96,7 +96,7 @@ class Eligible(NamedTuple):
 
 
 def checked_budget(budget: Any) -> float:
-    if not isinstance(budget, numbers.Real) or not 0 <= float(budget) <= 1:
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not 0 <= float(budget) <= 1:
         raise ValueError(f"budget must be a Python number from 0 to 1, got {budget!r}")
     return float(budget)
 

@@ -28,6 +28,8 @@ from rtcwm_jax.streaming.kept_blocks import BLOCK_KV, BLOCK_Q, KeptBlocks
 PerBlock = Int32[Array, "batch key_blocks"]
 Budget = float | Callable[[rule.Scores, PerBlock], Any] | None
 SeenRows = Bool[AnyArray, "#batch rows"]
+# The queries are this many equal runs that each see alike. None is one run that sees all the step's own keys.
+QueryRuns = int | None
 
 _NO_FRAME = -1
 
@@ -90,7 +92,7 @@ def _joined(arrays: Sequence[Array]) -> Array:
 
 
 def _seen_rows(mask: Mask, q_runs: int) -> SeenRows:
-    """Flags the keys that any query sees. The queries are `q_runs` equal runs, each of which sees alike."""
+    """Flags the keys that any query sees."""
     _, _, q_rows, kv_rows = mask.shape
     queries, keys = np.arange(0, q_rows, q_rows // q_runs, dtype=np.int32), np.arange(kv_rows, dtype=np.int32)
     # With the barrier, XLA does not work these out again for each channel of each key.
@@ -108,13 +110,17 @@ def _eligible(masks: Sequence[Mask], is_causal: bool) -> rule.Eligible:
 
 
 def _rank(
-    q: Queries, arrays: Sequence[KeyArray], calibration: Calibration | None, q_runs: int, is_causal: bool
+    q: Queries,
+    arrays: Sequence[KeyArray],
+    calibration: Calibration | None,
+    q_runs: QueryRuns,
+    is_causal: bool,
 ) -> _Ranking:
     masks, lengths = [array.mask for array in arrays], [array.k.shape[1] for array in arrays]
     starts = np.cumsum([0, *(count_tiles(rows, BLOCK_KV) for rows in lengths)]).tolist()
-    seen, queries = [_seen_rows(mask, q_runs) for mask in masks], np.ones((1, 1, 1), bool)
-    # Where all queries see alike, nothing can leak from one to another, and every block is ranked.
-    if eligible := _eligible(masks, is_causal) if q_runs > 1 or is_causal else None:
+    seen, queries = [_seen_rows(mask, q_runs or 1) for mask in masks], np.ones((1, 1, 1), bool)
+    # Where all queries see alike and see each other, nothing can leak, and every block is ranked.
+    if eligible := _eligible(masks, is_causal) if q_runs or is_causal else None:
         seen[-1], queries = eligible.keys[..., 0], eligible.queries
 
     # A GPU takes longer to launch these steps than to run them, so one reduction serves all the arrays.
@@ -176,6 +182,11 @@ def _checked_keep(keep: Any, shape: tuple[int, ...]) -> TileFlags:
             f"what budget returns must broadcast to [batch, heads, q blocks, key blocks] = {shape}, "
             f"got {keep.shape}"
         )
+    if keep.ndim in (2, 3) and len(keep) == shape[0] != 1:
+        raise ValueError(
+            f"what budget returns has shape {keep.shape}, whose first axis may be the batch or not; give it "
+            "all four of [batch, heads, q blocks, key blocks], as in key_frames[:, None, None]"
+        )
     return keep
 
 
@@ -184,7 +195,7 @@ def within_budget(
     arrays: Sequence[KeyArray],
     calibration: Calibration | None,
     budget: Budget,
-    q_runs: int,
+    q_runs: QueryRuns,
     is_causal: bool,
 ) -> tuple[Queries, list[KeyArray]]:
     """Returns q, and the arrays with masks narrowed to the chosen blocks. The last has the step's keys."""

@@ -18,7 +18,7 @@ from rtcwm_jax.core.arguments import check_call
 from rtcwm_jax.core.attention import attend_segments
 from rtcwm_jax.sharding.placement import sharded_like
 from rtcwm_jax.streaming.base import Cache
-from rtcwm_jax.streaming.budget import Budget, KeyArray, checked_budget, within_budget
+from rtcwm_jax.streaming.budget import Budget, KeyArray, QueryRuns, checked_budget, within_budget
 from rtcwm_jax.streaming.calibration import calibrate
 from rtcwm_jax.streaming.ring import check_pair
 
@@ -55,9 +55,14 @@ class LayerCache(Cache):
         return x, self
 
     def _attend(
-        self, q: Queries, arrays: Sequence[KeyArray], budget: Budget, options: dict[str, Any], q_runs: int = 1
+        self,
+        q: Queries,
+        arrays: Sequence[KeyArray],
+        budget: Budget,
+        options: dict[str, Any],
+        q_runs: QueryRuns = None,
     ) -> Any:
-        """The last array has the step's own keys. The queries are `q_runs` equal runs that each see alike."""
+        """The last array has the step's own keys."""
         if (budget := checked_budget(budget)) is not None and 0 not in q.shape[:2]:
             flags = {"is_causal": options.get("is_causal", False), "return_lse": False, "reproducible": False}
             call = check_call(q, (arrays[-1][:3],), None, **flags)

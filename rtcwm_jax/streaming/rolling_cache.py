@@ -228,7 +228,8 @@ class RollingCache(LayerCache):
             None if sees is None else SeenFrames(seen[..., self.window :], None, q.shape[1], self.frame_rows)
         )
         arrays = *sink, recent, KeyArray(k, v, own, Timing(new, self.frames))
-        return self._ready_for(k, v)._attend(q, arrays, budget, options, q_runs=seen.shape[1])
+        q_runs = None if sees is None else seen.shape[1]
+        return self._ready_for(k, v)._attend(q, arrays, budget, options, q_runs)
 
     def _visibility(
         self, new: int, sees: Sees | None = None

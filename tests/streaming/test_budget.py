@@ -189,9 +189,40 @@ def test_a_later_frame_of_the_step_has_no_say_in_an_earlier_ones_choice(budget):
         np.testing.assert_array_equal(attend(*changed, budget=budget)[:, :first], out[:, :first])
 
 
+def test_a_frame_that_all_queries_alike_may_not_see_has_no_say():
+    rows = 64
+    q, k, v, _ = random_inputs(2 * rows, 10 * rows, heads=1, dim=8, dtype=np.float32)
+
+    @jax.jit
+    def attend(q):
+        held, own = zip(*(np.split(x, [8 * rows], 1) for x in (k, v)), strict=True)
+        cache = empty(k, rows, 12, 0).push(*held)
+        return cache.attend(q, *own, sees=lambda _, frame: frame < 9, budget=0.25, backend="xla")
+
+    within = np.broadcast_to(np.arange(10 * rows) < 9 * rows, (1, 1, 2 * rows, 10 * rows))
+    allowed = np.asarray(rj.select_blocks(q, k, budget=0.25, within=within).to_dense())
+    assert allowed.mean() < 0.5
+    dense.assert_close(attend(q), exact(q, k, v, None, allowed)[0])
+    changed = np.where(np.arange(2 * rows)[:, None, None] < rows, q, 50 - 9 * q)
+    np.testing.assert_array_equal(attend(changed)[:, :rows], attend(q)[:, :rows])
+
+
+@pytest.mark.parametrize("shape", [(2, -1), (2, 1, -1)])
+def test_a_choice_whose_first_axis_may_be_the_batch_is_refused(shape):
+    q = random_inputs(256, batch=2)[0]
+
+    def attend(budget):
+        return jax.eval_shape(lambda: empty(q, 256, 2, 0).attend(q, q, q, budget=budget))
+
+    with pytest.raises(ValueError, match="may be the batch or not"):
+        attend(lambda _, frames: frames.reshape(shape) > 0)
+    assert attend(lambda _, frames: frames[0] > 0).shape == q.shape
+
+
 @pytest.mark.parametrize(
     ("budget", "error", "message"),
     [
+        (False, ValueError, "from 0 to 1, got False"),
         (1.5, ValueError, "from 0 to 1, got 1.5; it may also be a function"),
         (lambda scores, frames: scores, TypeError, "budget must return booleans, got float32"),
         (lambda scores, frames: np.ones(3, bool), ValueError, r"key blocks\] = \(1, 2, 1, 2\), got \(3,\)"),
