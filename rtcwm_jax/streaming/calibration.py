@@ -1,7 +1,7 @@
 """Takes an 8-bit cache's `Calibration` from the first rows of a stream.
 
-Every row has a scale of its own too, so a calibration that stops fitting costs accuracy or time, and never
-overflows.
+Every row has a scale of its own too, so a calibration that stops fitting costs accuracy or time, and does not
+clip.
 """
 
 import functools
@@ -27,6 +27,7 @@ _ENOUGH_ROWS = 256
 _OUTLIER = 16
 # The keys shed this power of an outlier's size. The queries take it on, and with more their error dominates.
 _SHED = 2 / 3
+_SAFE_TO_SQUARE = 2.0**40  # So is its inverse, with room for a sum in float32.
 _USUAL_VALUE = 32  # A row of values may then grow 14 times, or shrink 128 times, before it needs a scale.
 
 
@@ -51,12 +52,13 @@ def _calibration_of(k: Keys, v: Keys, real: Bool[AnyArray, "#batch #rows 1 1"]) 
     """Typical sizes are geometric means. Zeros have no finite logarithm, and so do not count in them."""
     # Measuring from the first row keeps a large offset from swamping the variance.
     origin = k[:, :1].astype(np.float32)
-    rows, mean, variance = _moments(jnp.where(real, k - origin, np.nan), 1)
-    mean += origin
-    center = jnp.where(
-        (mean**2 > variance * jnp.maximum(1, _FEW_ROWS / jnp.maximum(rows, 1))) & (rows > 0), mean, 0
-    )
-    log_deviation = jnp.log(variance) / 2
+    is_extreme = (abs(origin) > _SAFE_TO_SQUARE) | (abs(origin) < 1 / _SAFE_TO_SQUARE) & (origin != 0)
+    unit = jnp.where(is_extreme, abs(origin), 1)
+    rows, mean, variance = _moments(jnp.where(real, (k - origin) / unit, np.nan), 1)
+    mean += origin / unit
+    stands_out = mean**2 > variance * jnp.maximum(1, _FEW_ROWS / jnp.maximum(rows, 1))
+    center = jnp.where(stands_out & (rows > 0), mean * unit, 0)
+    log_deviation = jnp.log(variance) / 2 + jnp.log(unit)
     ratio = jnp.exp(log_deviation - _moments(log_deviation, 3)[1])
     spread = jnp.where((ratio > _OUTLIER) & jnp.isfinite(ratio), ratio**_SHED, 1)
     value_rows, size, _ = _moments(jnp.log(jnp.where(real, row_sizes(v), 0).astype(np.float32)), 1)

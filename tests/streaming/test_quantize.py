@@ -64,6 +64,8 @@ HARD = {
     "one large row": (Q, K, V * one(5 * ROWS, 200, 1e4)[:, None, None]),
     "large": (Q / 1e15, K * 1e15, V * 1e25),
     "small": (Q * 1e15, K / 1e15, V / 1e25),
+    "key offset too large to square": (Q / 1e20, 1e20 * (K + 300 * K[0, 0]), V),
+    "large channel too small to square": (1e25 * Q / one(DIM, 3, 100), K * one(DIM, 3, 100) / 1e25, V),
     "zeros first": (Q, *(x * (np.arange(5 * ROWS) >= ROWS)[:, None, None] for x in (K, V / 1e4))),
     "unused channels": (Q, K * (np.arange(DIM) < 20), V),
 }
