@@ -149,7 +149,8 @@ def sharded_attention(attend: Callable[[Call], Outputs], call: Call, sharding: N
         padded = heads.pad(padded)
         specs = _in_specs(padded, split)
         per_device = functools.partial(_attend_with_all_to_all, attend, split.rows, call)
-        outputs = jax.shard_map(per_device, mesh=mesh, in_specs=(specs,), out_specs=specs.q)(padded)
+        # The `jit` keeps constants inside. As an argument of a `shard_map`, an empty one crashes XLA.
+        outputs = jax.shard_map(jax.jit(per_device), mesh=mesh, in_specs=(specs,), out_specs=specs.q)(padded)
         outputs = Outputs(*(heads.unpad(x)[:, :rows] for x in outputs))
         return lax.with_sharding_constraint(outputs, NamedSharding(mesh, P(*out_axes)))
 

@@ -45,6 +45,7 @@ def results(model):
     stream = model.start(TEXT, SIZE, **{"window": 8, "sink": 1} if is_wan else CONDITIONS)
     for noise in NOISE:
         chunk, stream = model.generate(stream, noise, *[PROXY] * (not is_wan), sigmas=[1])
+        stream = stream if is_wan else model.new_prompt(stream, -TEXT, text_rows=CONDITIONS["text_rows"])
     return (chunk, nnx.state(gradients(model, NOISE[0, 0]), nnx.Param)), stream
 
 

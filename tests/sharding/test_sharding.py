@@ -371,3 +371,16 @@ def test_no_keys_give_zeros_on_many_devices(types):
     with jax.set_mesh(sharding.mesh):
         results = both_passes(*jax.device_put((q, k[:, :0], v[:, :0], dout), sharding), sharding=sharding)
     np.testing.assert_array_equal(results[:2], np.zeros((2, *q.shape)))
+
+
+def test_a_span_with_no_room_for_video_gives_the_shard_map_no_empty_argument():
+    """XLA's partitioner crashes on one, but only in larger programs such as a sharded H3's `new_prompt`."""
+    q = inputs_of(rows=3)[0]
+
+    @jax.jit
+    def attend(q, rows):
+        return rj.attention(q, q, q, rj.df_mask(rows, 0, 0, 0, geometry=SMALL, capacity=3), sharding=on("a"))
+
+    maps = [line for line in attend.lower(q, 3).as_text().splitlines() if "sdy.manual_computation" in line]
+    assert maps and not any("tensor<0x" in line for line in maps)
+    np.testing.assert_allclose(attend(q, 3), exact(q, q, q, None)[0], atol=1e-5)
