@@ -25,7 +25,7 @@ class LoRAAlpha(nnx.Variable):
 
 
 class LoRAChoice(nnx.Variable):
-    """An adapter's multiplier, filling [*layers, 1 + the module's adapters in use, 1 + whether it is one].
+    """An adapter's multiplier, filling [*layers, 1 + the adapters in use, 1 + whether it is one].
 
     The choice must be static under `jit`, so that idle adapters cost nothing, and yet be restored from any
     checkpoint of arrays. Only an array's shape is both. An idle adapter's multiplier is for merging it.

@@ -180,10 +180,12 @@ class TorchModule(nnx.Module):
             raise TypeError(f"which must be a name, a dict of multipliers or None, got {which!r}")
         self._require_adapters(*chosen)
         multipliers = {name: checks.finite(f"the multiplier of {name!r}", x) for name, x in chosen.items()}
+        # Each module records the others' adapters too, so that it notices a checkpoint that lacks one.
+        choices = {
+            name: (multipliers.get(name, 1.0), bool(chosen.get(name))) for name in self._adapter_names()
+        }
         for module in self._adapted_modules():
-            module._choose(
-                {name: (multipliers.get(name, 1.0), bool(chosen.get(name))) for name in module.lora}
-            )
+            module._choose(choices)
 
     def merge_lora(self, name: str = "default", multiplier: float | None = None) -> None:
         """Adds an adapter to the module's own weights, rounding once, and removes it.
@@ -192,7 +194,7 @@ class TorchModule(nnx.Module):
         """
         self._require_adapters(name)
         given = None if multiplier is None else np.array(checks.finite("multiplier", multiplier), np.float32)
-        modules = [module for module in self._adapted_modules() if name in list(module.lora)]
+        modules = self._adapted_modules()
         choices = [module._choices() for module in modules]
         for _, weight in torch_names.walk(self):
             if entries := adapters.entries_of(weight, name):
@@ -203,8 +205,9 @@ class TorchModule(nnx.Module):
                     new = jax.device_put(new, torch_names.sharding_of(old))
                 weight.variable.set_value(new)
         for module, kept in zip(modules, choices, strict=True):
-            del module.lora[name], kept[name]
-            module._choose({other: (choice.multiplier, choice.in_use) for other, choice in kept.items()})
+            if name in list(module.lora):
+                del module.lora[name]
+            module._choose({other: (x.multiplier, x.in_use) for other, x in kept.items() if other != name})
 
     def lora_state_dict(self, prefix: str = "", *, name: str = "default") -> dict[str, np.ndarray]:
         """Returns an adapter as NumPy arrays, under `prefix`, the torch names and kohya's endings."""
@@ -286,16 +289,18 @@ class TorchModule(nnx.Module):
                 entry.place()
 
     def _choose(self, choices: Mapping[str, tuple[Any, bool]]) -> None:
-        """Sets each of its own adapters' multiplier, and whether it is in use."""
+        """Sets each adapter's multiplier, and whether it is in use."""
         stack, count = next(iter(self.lora_choice.values())).shape[:-2], sum(x for _, x in choices.values())
         del self.lora_choice
-        if choices:
+        if len(self.lora):
             self.lora_choice = nnx.Dict(
                 {name: LoRAChoice.of(x, stack, count, in_use) for name, (x, in_use) in choices.items()}
             )
 
     def _choices(self) -> dict[str, LoRAChoice]:
-        choices = {name: self.lora_choice[name] for name in sorted(self.lora)}
+        choices = (
+            {name: self.lora_choice[name] for name in sorted(self.lora_choice)} if len(self.lora) else {}
+        )
         in_use = [name for name, choice in choices.items() if choice.in_use]
         if any(choice.count != len(in_use) for choice in choices.values()):
             raise ValueError(
@@ -306,7 +311,11 @@ class TorchModule(nnx.Module):
 
     def _changes(self, key: str) -> list[tuple[Any, Multiplier]]:
         """Returns the entries under `key` of its own adapters in use, with their multipliers."""
-        in_use = {name: choice for name, choice in self._choices().items() if choice.in_use}
+        in_use = {
+            name: choice
+            for name, choice in self._choices().items()
+            if choice.in_use and name in list(self.lora)
+        }
         return [(self.lora[n][key], x.multiplier) for n, x in in_use.items() if key in list(self.lora[n])]
 
     @staticmethod

@@ -16,6 +16,7 @@ import rtcwm_jax as rj
 from rtcwm_jax.nn.lora import LoRAChoice
 from tests.helpers import dense_models as dense
 from tests.helpers.paths import ROOT
+from tests.helpers.toy_models import CHANNELS, TEXT_FEATURES, toy_wan
 
 FEATURES, PREFIX = 16, "lora_unet_blocks_1_attn_"
 X = np.random.default_rng(0).standard_normal((1, 6, FEATURES), np.float32)
@@ -192,6 +193,29 @@ def test_a_checkpoint_that_knows_only_some_adapters_does_not_run_the_others(whic
     nnx.update(layer, nnx.state(with_adapters(which, ["student"])))
     with pytest.raises(ValueError, match="call use_lora"):
         output(layer)
+
+
+def test_nor_does_it_run_one_that_adapts_other_modules_and_merging_one_keeps_the_rest():
+    def build(**targets):
+        model = toy_wan({"blocks": 1})
+        for name, pattern in targets.items():
+            model.add_lora(name, rank=1, targets=pattern, rngs=nnx.Rngs(0))
+        return model
+
+    def run(model):
+        return jax.eval_shape(
+            lambda: model(np.ones((1, CHANNELS, 1, 2, 2), "f"), 1, np.ones((1, 1, TEXT_FEATURES), "f"))
+        )
+
+    model = build(student=".*self_attn.q", critic=".*ffn.0")
+    nnx.update(model, nnx.state(build(student=".*self_attn.q")))
+    with pytest.raises(ValueError, match="call use_lora"):
+        run(model)
+    model.use_lora({"student": 0.5, "critic": 1})
+    model.merge_lora("critic")
+    wanted = build(student=".*self_attn.q")
+    wanted.use_lora({"student": 0.5})
+    chex.assert_trees_all_equal(*(nnx.state(x, LoRAChoice) for x in (model, wanted)))
 
 
 @pytest.mark.parametrize(
