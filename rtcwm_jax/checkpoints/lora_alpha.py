@@ -13,7 +13,8 @@ import numpy as np
 PEFT_CONFIG = "adapter_config.json"
 DIFFUSERS_HEADER = "lora_adapter_metadata"
 _PLAIN_HEADERS = ("alpha", "lora_alpha", "ss_network_alpha")
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "lora_ga")
+# PEFT's other values of `init_lora_weights` change the base weights.
+_KEEP_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _DOWN = re.compile(r"(.+?)\.lora_(?:down|A)(?:\.[^.]+)?\.weight")
 
 
@@ -78,18 +79,19 @@ def add_alphas(tree: Any, header: Mapping[str, str], file: Path) -> None:
     if not lacking:
         return
     config, beside = _header_config(header), file.with_name(PEFT_CONFIG)
-    if not config and beside.exists():
+    is_pefts = file.name.startswith("adapter_model") and lacking[0][1].startswith("base_model.model.")
+    if (is_pefts or not config) and beside.exists():  # PEFT itself reads no header.
         config = _json_object(beside.read_bytes(), f"the {PEFT_CONFIG} beside it")
-    if str(start := config.get("init_lora_weights")).startswith(_CHANGE_THE_BASE):
+    if str(start := config.get("init_lora_weights")).lower() not in _KEEP_THE_BASE:
         raise ValueError(
-            f"an adapter with init_lora_weights={start!r} is for weights that PEFT changed: save it again "
-            "with path_initial_model_for_weight_conversion, which makes it a plain LoRA"
+            f"an adapter with init_lora_weights={start!r} may be for weights that PEFT changed: save it "
+            "again with path_initial_model_for_weight_conversion, which makes it a plain LoRA"
         )
     for tensors, module, rank in lacking:
         try:
             if (alpha := _alpha(config, module, rank)) is not None:
                 tensors[module + ".alpha"] = np.array(alpha, np.float32)
-            elif file.name.startswith("adapter_model") and module.startswith("base_model.model."):
+            elif is_pefts:
                 tensors[module + ".alpha"] = np.array(np.nan, np.float32)
         except (ValueError, TypeError, AttributeError, re.error) as error:
             raise ValueError(f"the alpha in its header or {PEFT_CONFIG} cannot be read ({error})") from error

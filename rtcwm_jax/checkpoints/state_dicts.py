@@ -19,7 +19,9 @@ _INNER_WRAPPERS = re.compile(r"(?<![^.])(_fsdp_wrapped_module|_checkpoint_wrappe
 _OUTER_WRAPPERS = re.compile(
     r"^((module|model|base_model|diffusion_model|transformer(_ref|_2)?)\.|lora_unet_)+"
 )
-_GENERATOR = re.compile(r"(.*\.)?(generator\w*|model|module|state_dict|(\w+_)?ema(_\w+)?)")
+# A network of such a name may be the generator. But "critic.model" and "teacher_ema" are not.
+_MAYBE_GENERATOR = re.compile(r"(.*\.)?(generator\w*|model|module|state_dict|(\w+_)?ema(_\w+)?)")
+_GENERATOR_PART = re.compile(r"(ema_)?(generator\w*|model|module|state_dict)(_ema)?")
 _NETWORK_IN_KEY = re.compile(r"((generator|critic)\w*)\.(.+)")
 _MAX_DEPTH = 3
 
@@ -73,8 +75,10 @@ def _chosen_network(tree: Mapping[Any, Any], network: str | None, adapter: bool)
         return found[network]
     names = [name for name in found if adapter and any(map(is_adapter_key, found[name]))] or list(found)
     if len(names) > 1:
-        generators = [name for name in names if _GENERATOR.fullmatch(name)]
-        if len(generators) != 1:
+        generators = [name for name in names if _MAYBE_GENERATOR.fullmatch(name)]
+        shared = set.intersection(*(set(name.split(".")) for name in names))
+        own_parts = [part for name in generators for part in name.split(".") if part not in shared]
+        if len(generators) != 1 or not all(map(_GENERATOR_PART.fullmatch, own_parts)):
             raise ValueError(
                 f"the checkpoint has the networks {names}, and no one clear generator: "
                 f"pass one as network=, such as network={(generators or names)[-1]!r}"

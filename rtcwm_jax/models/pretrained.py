@@ -93,8 +93,11 @@ def _fields(
     return shapes | dict(given)
 
 
-def _abstract(cls: Any, config: Any, dtype: DTypeLike, options: dict[str, Any]) -> Any:
-    return nnx.eval_shape(lambda: cls(config, dtype=dtype, param_dtype=dtype, **options, rngs=nnx.Rngs(0)))
+def _abstract(
+    cls: Any, config: Any, dtype: DTypeLike, param_dtype: DTypeLike | None, options: dict[str, Any]
+) -> Any:
+    stored = dtype if param_dtype is None else param_dtype
+    return nnx.eval_shape(lambda: cls(config, dtype=dtype, param_dtype=stored, **options, rngs=nnx.Rngs(0)))
 
 
 def _check(model: VideoModel, stored: StoredWeights) -> None:
@@ -135,6 +138,7 @@ def load_wan(
     path: Source,
     *,
     dtype: DTypeLike = jnp.bfloat16,
+    param_dtype: DTypeLike | None = None,
     sharding: NamedSharding | None = None,
     weight_sharding: NamedSharding | None = None,
     network: str | None = None,
@@ -148,7 +152,9 @@ def load_wan(
 
     Args:
         path: a file, a shard index, a folder such as a hub download, or what `parity.load` returns.
-        dtype: what the model stores and computes in, except for the weights that it keeps in float32.
+        dtype: what the model computes in.
+        param_dtype: what it stores, except for the weights that it keeps in float32. By default `dtype`.
+            Training every weight needs float32, since bfloat16 rounds a small update away.
         sharding, remat, backend, reproducible, precision: as for the constructor.
         weight_sharding: as for `shard_weights`. Each weight goes straight to its shards. By default they are
             replicated over the mesh of `sharding`.
@@ -160,7 +166,7 @@ def load_wan(
     stored = StoredWeights(path, "", network, diffusers_names.WAN)
     options = {"sharding": sharding, "remat": remat, "backend": backend, "reproducible": reproducible}
     options["precision"] = precision
-    model = _abstract(cls, _wan_config(stored, notes, config), dtype, options)
+    model = _abstract(cls, _wan_config(stored, notes, config), dtype, param_dtype, options)
     _check(model, stored)
     _fill(model, stored, weight_sharding)
     return model
@@ -226,6 +232,7 @@ def load_h3(
     path: Source,
     *,
     dtype: DTypeLike = jnp.bfloat16,
+    param_dtype: DTypeLike | None = None,
     sharding: NamedSharding | None = None,
     weight_sharding: NamedSharding | None = None,
     network: str | None = None,
@@ -249,9 +256,9 @@ def load_h3(
     sizes = _h3_config(stored, notes, config)
     options = {"sharding": sharding, "remat": remat, "backend": backend, "reproducible": reproducible}
     options["precision"] = precision
-    whole = _abstract(cls, dataclasses.replace(sizes, folded_sigmas=None), dtype, options)
+    whole = _abstract(cls, dataclasses.replace(sizes, folded_sigmas=None), dtype, param_dtype, options)
     _check(whole, stored)
-    model = _abstract(cls, sizes, dtype, options) if sizes.folded_sigmas else whole
+    model = _abstract(cls, sizes, dtype, param_dtype, options) if sizes.folded_sigmas else whole
     _fill(model, stored, weight_sharding)
     if sizes.folded_sigmas:
         _fold(whole, model, stored)

@@ -88,9 +88,17 @@ def test_alpha_becomes_a_tensor_unless_there_is_one(tmp_path, header, config, al
     assert [loaded.get(f"transformer.b.{name}.alpha") for name in "qkv"] == [*alphas, 9]
 
 
-def test_an_adapter_for_weights_that_peft_changed_is_refused(tmp_path):
+def test_in_a_folder_of_peft_s_the_config_wins_over_the_header(tmp_path):
+    tensors = {"base_model.model.q.lora_A.weight": np.zeros((4, 2))}
+    save_file(tensors, tmp_path / "adapter_model.safetensors", diffusers(lora_alpha=8))
+    (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 3, "init_lora_weights": "Gaussian"}')
+    assert parity.load(tmp_path)["base_model.model.q.alpha"] == 3
+
+
+@pytest.mark.parametrize("start", ["pissa_niter_4", "OLoRA", "astra", "loftq"])
+def test_an_adapter_for_weights_that_peft_changed_is_refused(tmp_path, start):
     save_file({"q.lora_A.weight": np.zeros((4, 2))}, tmp_path / "adapter_model.safetensors")
-    (tmp_path / "adapter_config.json").write_text('{"lora_alpha": 4, "init_lora_weights": "pissa_niter_4"}')
+    (tmp_path / "adapter_config.json").write_text(json.dumps({"lora_alpha": 4, "init_lora_weights": start}))
     with pytest.raises(ValueError, match="makes it a plain LoRA"):
         parity.load(tmp_path)
 

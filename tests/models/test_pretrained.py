@@ -102,6 +102,7 @@ def zeros(tensors):
             None,
         ),
         (lambda: wrapped("model.diffusion_model."), None),
+        (lambda: {"run": {"model": wrapped(""), "critic": zeros(wrapped(""))}}, None),
         (lambda: zeros(wrapped("critic.model.")) | wrapped("generator.model."), None),
         (lambda: {"generator": zeros(wrapped("")), "generator_ema": wrapped("")}, "generator_ema"),
     ],
@@ -124,6 +125,14 @@ def test_a_native_hub_folder_gives_its_transformer_in_the_asked_dtype(tmp_path, 
         is_wide = any(part in key for part in ("time_embedding", "modulation", "norm3"))
         wanted = native_weights("wan")[key].astype(np.float32 if is_wide else ml_dtypes.bfloat16)
         np.testing.assert_array_equal(weight, wanted, strict=True)
+
+
+@pytest.mark.parametrize("name", ["wan", "h3"])
+def test_weights_for_training_are_stored_in_float32_and_computed_in_bfloat16(name):
+    model = pretrained(name, native_weights(name), dtype=ml_dtypes.bfloat16, param_dtype=np.float32)
+    assert model.dtype == ml_dtypes.bfloat16
+    for key, weight in torch_weights(model).items():
+        np.testing.assert_array_equal(weight, native_weights(name)[key], strict=True)
 
 
 @pytest.mark.parametrize("ending", [".scale_weight", ".weight_scale", None])
@@ -219,9 +228,12 @@ def test_a_file_that_does_not_fit_says_why(name, change, message):
 
 def test_what_is_ambiguous_says_what_to_pass():
     weights = native_weights("wan")
-    for names in (["generator", "generator_ema"], ["critic", "teacher"]):
+    for names in (["generator", "generator_ema"], ["critic", "teacher"], ["student", "teacher_ema"]):
         with pytest.raises(ValueError, match=f"no one clear generator.*network='{names[1]}'"):
             pretrained("wan", dict.fromkeys(names, weights))
+    for other in ({"critic": {"model": weights}}, {"ema": weights}):
+        with pytest.raises(ValueError, match="no one clear generator"):
+            pretrained("wan", {"student": weights} | other)
     with pytest.raises(ValueError, match=r"no network named 'ema'; it has \['model'\]"):
         pretrained("wan", {"model": weights}, network="ema")
     with pytest.raises(FileNotFoundError, match="snapshot_download"):
