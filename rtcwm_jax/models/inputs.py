@@ -56,12 +56,13 @@ def checked_levels(name: str, value: Any) -> Any:
         raise TypeError(f"{name} must be float32, got {levels.dtype}, which is too coarse for a timestep")
     if levels.dtype.kind not in "fiu":
         raise TypeError(f"{name} must hold real numbers, got {levels.dtype}")
+    levels = levels.astype(np.float32)
+    in_range = (levels >= -_ROUNDING) & (levels <= 1 + _ROUNDING)
     if checks.is_traced(levels):
-        levels = levels.astype(np.float32)
-        return jnp.where((levels >= -_ROUNDING) & (levels <= 1 + _ROUNDING), levels, np.nan)
-    if not ((levels >= 0) & (levels <= 1)).all():
+        return jnp.where(in_range, levels, np.nan)
+    if not in_range.all():
         raise ValueError(f"{name} must be from 0 (clean) to 1 (noise), and is not a timestep, got {levels}")
-    return levels.astype(np.float32)
+    return levels
 
 
 def checked_sigma(sigma: Any, latents: Latents) -> Sigma:

@@ -152,7 +152,8 @@ class Wan(VideoModel):
         Args:
             text: [batch, rows, text_features], with zeros after the prompt's end.
             size: the latents' (height, width).
-            window: the frames that a chunk sees, counting the sink and its own: `local_attn_size`.
+            window: the frames that a chunk sees, counting the sink and its own: `local_attn_size`. Where
+                Self-Forcing has -1, it is 21.
             sink: how many of the first frames stay in view.
             quantize: keep the caches in 8 bits, which is approximate and has no gradient.
         """
@@ -269,6 +270,8 @@ class Wan(VideoModel):
     def _check_stream(self, stream: WanStream, where: Any = None, **latents: Any) -> Where:
         """Checks a stream and the latents that go with it, and returns the checked `where`."""
         check_stream(stream, WanStream, len(self.blocks))
+        if (rows := stream.text.shape[1]) != self.config.text_len:
+            raise ValueError(f"the stream is from a model with text_len={rows}, not {self.config.text_len}")
         batch, _, _, *size = stream.latents.shape
         for name, x in latents.items():
             inputs.check_latents(name, x, self.config.channels, batch, None, size)

@@ -81,6 +81,7 @@ def test_a_traced_sigma_out_of_range_gives_nan_for_its_sample(wan):
     for wrong in (750, -0.5):
         flow = np.asarray(forward(np.float32([[wrong], [1 + 2e-7]])))
         assert np.isnan(flow[0]).all() and np.isfinite(flow[1]).all()
+    assert_same(wan(X, np.float32([[1], [1 + 2e-7]]), TEXT)[1], flow[1])
 
 
 def test_a_stored_stream_goes_on_with_the_same_bits(wan):
@@ -213,6 +214,7 @@ def test_the_released_size_has_the_released_count_and_bfloat16_stays_bfloat16():
         (lambda wan: wan(X, 1, np.tile(TEXT, (1, 2, 1))), ValueError, "at most text_len=6 rows, got 8"),
         (lambda wan: wan.generate(None, NOISE[0]), TypeError, "must be the WanStream"),
         (lambda wan: wan.generate(start(wan), NOISE[0]), ValueError, r"\[steps=4, batch=2,"),
+        (lambda wan: wan.push(start(toy_wan({"text_len": 7})), X), ValueError, "text_len=7, not 6"),
         (lambda wan: wan.generate(start(wan), 0), TypeError, "if it is not one PRNG key"),
         (lambda wan: wan.denoise(start(wan), X.swapaxes(3, 4), 1), ValueError, "height=2, width=4"),
         (lambda wan: wan.push(start(wan), X, [(np.ones((2, 2, 2, 12)),) * 2] * 2), ValueError, "'s 4 rows"),
