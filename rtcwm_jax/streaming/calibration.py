@@ -48,17 +48,22 @@ def _moments(x: Float32[Array, "*shape"], axis: int) -> tuple[Array, Array, Arra
     return count, mean, jnp.maximum(squares / jnp.maximum(count, 1) - mean**2, 0)
 
 
+def _factor_for_squares(x: Float32[Array, "*shape"]) -> Float32[Array, "*shape"]:
+    """Returns a power of two that brings the square of a number like x well into float32's range."""
+    step, is_tiny = np.float32(_SAFE_TO_SQUARE**2), (abs(x) < 1 / _SAFE_TO_SQUARE) & (x != 0)
+    return jnp.where(abs(x) > _SAFE_TO_SQUARE, 1 / step, jnp.where(is_tiny, step, 1))
+
+
 def _calibration_of(k: Keys, v: Keys, real: Bool[AnyArray, "#batch #rows 1 1"]) -> Calibration:
     """Typical sizes are geometric means. Zeros have no finite logarithm, and so do not count in them."""
     # Measuring from the first row keeps a large offset from swamping the variance.
     origin = k[:, :1].astype(np.float32)
-    is_extreme = (abs(origin) > _SAFE_TO_SQUARE) | (abs(origin) < 1 / _SAFE_TO_SQUARE) & (origin != 0)
-    unit = jnp.where(is_extreme, abs(origin), 1)
-    rows, mean, variance = _moments(jnp.where(real, (k - origin) / unit, np.nan), 1)
-    mean += origin / unit
+    factor = _factor_for_squares(origin)
+    rows, mean, variance = _moments(jnp.where(real, (k - origin) * factor, np.nan), 1)
+    mean += origin * factor
     stands_out = mean**2 > variance * jnp.maximum(1, _FEW_ROWS / jnp.maximum(rows, 1))
-    center = jnp.where(stands_out & (rows > 0), mean * unit, 0)
-    log_deviation = jnp.log(variance) / 2 + jnp.log(unit)
+    center = jnp.where(stands_out & (rows > 0), mean / factor, 0)
+    log_deviation = jnp.log(jnp.sqrt(variance) / factor)
     ratio = jnp.exp(log_deviation - _moments(log_deviation, 3)[1])
     spread = jnp.where((ratio > _OUTLIER) & jnp.isfinite(ratio), ratio**_SHED, 1)
     value_rows, size, _ = _moments(jnp.log(jnp.where(real, row_sizes(v), 0).astype(np.float32)), 1)
