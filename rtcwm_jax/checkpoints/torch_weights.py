@@ -26,6 +26,7 @@ _KINDS_WE_LACK = {
         "has a pruned AdaLN, which is approximate: use the full file, whose AdaLN can be folded as it loads"
     ),
 }
+_FOLDED_AWAY = re.compile(r"adaln_proj|time_embedder|norm_out[._]linear")
 
 
 def refuse_other_kinds(keys: list[str]) -> None:
@@ -33,6 +34,10 @@ def refuse_other_kinds(keys: list[str]) -> None:
     for pattern, reason in _KINDS_WE_LACK.items():
         if found := [key for key in keys if re.search(pattern, key)]:
             raise ValueError(f"the checkpoint {reason}. Its keys include {some(found)}")
+    if keys and all(map(_FOLDED_AWAY.search, keys)):
+        raise ValueError(
+            f"the module has no place for {some(keys)}. If its AdaLN is folded, load and merge before folding"
+        )
 
 
 def _hint(keys: list[str]) -> str:

@@ -188,6 +188,10 @@ def test_adaln_folds_on_the_host(monkeypatch):
     model = pretrained("h3", folded_sigmas=rj.models.SIGMAS)
     assert (8, 6, 12) in placed and not {(5, 3, 6, 12), (5, 1, 2, 12)} & set(placed)
     assert_same(output(model), RECORDED["h3.base"])
+    adapter = {f"blocks.0.adaln_proj.linear.lora_{side}.weight": np.ones((1, 1)) for side in "AB"}
+    for load, source in ((model.load_torch, native_weights("h3")), (model.load_lora, adapter)):
+        with pytest.raises(ValueError, match="before folding"):
+            load(source)
 
 
 @pytest.mark.parametrize(
