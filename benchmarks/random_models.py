@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Float32
 import rtcwm_jax as rj
 from benchmarks.jax_programs import normal
 from benchmarks.sizes import Sizes
+from rtcwm_jax.models.adaln import folded_times
 
 _KEY_CODE = 30  # A key of 1 is this in a random 8-bit cache.
 
@@ -49,6 +50,8 @@ def filled(abstract: Any) -> Any:
 
     def draw(path: Any, x: Any) -> Array:
         name, mean, deviation = name_of(path), 0.0, 1.0
+        if name == "folded_times":
+            return jnp.array(folded_times(abstract.config.folded_sigmas))
         if name.endswith("kernel"):
             deviation = math.prod(x.shape[: 2 if name.endswith("attn.out.kernel") else 1]) ** -0.5
         elif name.endswith(("gain", "scale")):

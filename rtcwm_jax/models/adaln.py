@@ -33,15 +33,33 @@ def folded_times(sigmas: Sequence[float]) -> Float32[np.ndarray, " times"]:
     return np.concatenate([CONDITION_TIMES, 1 - np.array(sigmas, np.float32)])
 
 
-def places_among(times: Times, sigmas: Sequence[float]) -> Int32[Array, "#batch times"]:
-    """Returns each time's place among the folded ones, or a place past their end."""
-    same = jnp.abs(times[..., None] - folded_times(sigmas)) <= _SAME_TIME
-    return jnp.where(same.any(-1), same.argmax(-1), same.shape[-1]).astype(jnp.int32)
+class FoldedTimes(nnx.Variable):
+    """The times of the tables' rows. It is stored with them, so that no other schedule can read them."""
+
+    def is_for(self, sigmas: Sequence[float]) -> Any:
+        stored, wanted = self.get_value(), folded_times(sigmas)
+        stored = stored if checks.is_traced(stored) else np.asarray(stored)
+        # A user may have cast the whole model.
+        return stored.shape == wanted.shape and (stored == wanted.astype(stored.dtype)).all()
 
 
-def check_folded(name: str, sigma: Any, sigmas: Sequence[float] | None) -> None:
-    """Raises if a folded model has no table for a concrete `sigma`. A traced one gives NaN later."""
-    if sigmas is None or checks.is_traced(sigma):
+def places_among(times: Times, sigmas: Sequence[float], stored: FoldedTimes) -> Int32[Array, "#batch times"]:
+    """Returns each time's place among the folded ones, or a place past the tables' end."""
+    same = (jnp.abs(times[..., None] - folded_times(sigmas)) <= _SAME_TIME) & stored.is_for(sigmas)
+    return jnp.where(same.any(-1), same.argmax(-1), stored.size).astype(jnp.int32)
+
+
+def check_folded(name: str, sigma: Any, sigmas: Sequence[float] | None, stored: FoldedTimes) -> None:
+    """Raises if a folded model has no table for `sigma`. What is traced gives NaN later."""
+    if sigmas is None:
+        return
+    if not checks.is_traced(stored.get_value()) and not stored.is_for(sigmas):
+        levels = 1 - np.asarray(stored.get_value(), np.float32)[len(CONDITION_TIMES) :]
+        raise ValueError(
+            f"AdaLN's tables were folded for the levels ({', '.join(f'{x:g}' for x in levels)}), "
+            f"but this model has folded_sigmas={sigmas}: build it with the checkpoint's"
+        )
+    if checks.is_traced(sigma):
         return
     if not (np.abs(1 - sigma[..., None] - folded_times(sigmas)) <= _SAME_TIME).any(-1).all():
         raise ValueError(

@@ -185,7 +185,7 @@ class H3(H3Network):
         """
         self._check_stream(stream, proxy=proxy)
         sigmas, budget = sampling.checked_schedule(sigmas), checked_budget(budget)
-        adaln.check_folded("sigmas", sigmas, self.config.folded_sigmas)
+        adaln.check_folded("sigmas", sigmas, self.config.folded_sigmas, self.folded_times)
         sampling.check_noise(noise, len(sigmas), self._chunk_shape(stream))
         ready = self._ready_for(stream, proxy, extra)
         return _first_or_later(
@@ -245,7 +245,7 @@ class H3(H3Network):
 
     def _checked_sigma(self, sigma: Any, latents: Latents) -> Sigma:
         sigma = inputs.checked_sigma(sigma, latents)
-        adaln.check_folded("sigma", sigma, self.config.folded_sigmas)
+        adaln.check_folded("sigma", sigma, self.config.folded_sigmas, self.folded_times)
         return sigma
 
     def _check_stream(self, stream: H3Stream, **latents: Any) -> None:

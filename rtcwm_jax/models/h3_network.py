@@ -14,7 +14,7 @@ from jaxtyping import Array, Int32
 
 from rtcwm_jax.checkpoints import diffusers_names
 from rtcwm_jax.models import adaln, inputs
-from rtcwm_jax.models.adaln import CONDITION_TIMES, AdaLN, Embedded, TimeEmbedding, Times
+from rtcwm_jax.models.adaln import CONDITION_TIMES, AdaLN, Embedded, FoldedTimes, TimeEmbedding, Times
 from rtcwm_jax.models.base import Remat, VideoModel, compiled, parts_of
 from rtcwm_jax.models.h3_block import H3Block, H3Config, H3Context, RefinerBlock, modulated, normed
 from rtcwm_jax.models.h3_inputs import Audio, Caption
@@ -50,6 +50,7 @@ class H3Network(VideoModel):
     LORA_TARGETS = r"blocks\.\d+\.(attn|mlp)\..*"
 
     time_embedding: Any  # This is None once AdaLN is folded.
+    folded_times: Any  # This is None until then.
 
     def __init__(
         self,
@@ -75,13 +76,15 @@ class H3Network(VideoModel):
         self.audio_in = nnx.Linear(config.audio_channels, features, **FLOAT32, rngs=rngs)
         self.text_in = nnx.Linear(config.text_features, features, **common)
         widths = config.freq_dim, config.time_hidden, config.time_features
-        self.time_embedding = nnx.data(None if config.folded_sigmas else TimeEmbedding(*widths, rngs=rngs))
+        sigmas = config.folded_sigmas
+        self.time_embedding = nnx.data(None if sigmas else TimeEmbedding(*widths, rngs=rngs))
+        self.folded_times = nnx.data(FoldedTimes(jnp.array(adaln.folded_times(sigmas))) if sigmas else None)
         self.refiner = nnx.List(
             [RefinerBlock(config, options | {"rope_dims": 0}, **common) for _ in range(config.refiner_blocks)]
         )
         self.refiner_gain, self.final_gain = (nnx.Param(jnp.ones(features, param_dtype)) for _ in range(2))
         self.blocks = nnx.List([H3Block(config, **options, **common) for _ in range(config.blocks)])
-        self.final_adaln = AdaLN(config.time_features, (1, 2, features), config.folded_sigmas, **common)
+        self.final_adaln = AdaLN(config.time_features, (1, 2, features), sigmas, **common)
         self.video_out = nnx.Linear(features, patch, **FLOAT32, rngs=rngs)
         # No call predicts audio. This is here so that a checkpoint loads, and is stored, whole.
         self.audio_out = nnx.Linear(features, config.audio_channels, **FLOAT32, rngs=rngs)
@@ -98,9 +101,10 @@ class H3Network(VideoModel):
             name for x in (self.time_embedding, *modules) for name in x.lora if len(x.lora[name])
         }:
             raise ValueError(f"the adapters {sorted(adapters)} change what would be folded; merge them first")
-        for module, table in zip(modules, self._tables(adaln.folded_times(sigmas)[None]), strict=True):
+        times, *tables = self._tables(adaln.folded_times(sigmas)[None])
+        for module, table in zip(modules, tables, strict=True):
             module.projection, module.table = None, nnx.Param(table)
-        self.config, self.time_embedding = config, None
+        self.config, self.time_embedding, self.folded_times = config, None, FoldedTimes(times)
 
     def _torch_constants(self) -> dict[str, np.ndarray]:
         layers = parts_of(self.blocks, SpanAttention)
@@ -111,12 +115,13 @@ class H3Network(VideoModel):
 
     @compiled(placed=False)
     def _tables(self, times: Times) -> list[jax.Array]:
+        """Returns the times, placed as the tables are, and then each AdaLN's table."""
         time = self.time_embedding(times)
-        return [module(time)[0].astype(module.projection.param_dtype) for module in self._adalns()]
+        return [times[0], *(each(time)[0].astype(each.projection.param_dtype) for each in self._adalns())]
 
     def _embed_times(self, times: Times) -> Embedded:
         if self.config.folded_sigmas:
-            return adaln.places_among(times, self.config.folded_sigmas)
+            return adaln.places_among(times, self.config.folded_sigmas, self.folded_times)
         return self.time_embedding(times)
 
     def _embed(self, linear: str, rows: Rows, batch: int, levels: Any) -> EmbeddedRows:

@@ -217,7 +217,9 @@ def _h3_config(stored: StoredWeights, notes: Mapping[str, Any], given: Mapping[s
 def _fold(whole: Any, folded: Any, stored: StoredWeights) -> None:
     """Computes each AdaLN's table on the host. `whole` is the abstract model that is not folded."""
     torch_names.fill(whole.time_embedding._torch_weights(), stored, "time_embedder.")
-    time = np.asarray(whole.time_embedding(adaln.folded_times(folded.config.folded_sigmas)[None]))[0]
+    times = adaln.folded_times(folded.config.folded_sigmas)
+    torch_names.assign(folded.folded_times, times)
+    time = np.asarray(whole.time_embedding(times[None]))[0]
     keys = {(id(x.module), x.part): key for key, x in whole._torch_weights().items()}
     for source, target in zip(whole._adalns(), folded._adalns(), strict=True):
         weight, bias = (stored.read(keys[id(source), part]) for part in ("kernel", "bias"))

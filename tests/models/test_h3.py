@@ -136,6 +136,20 @@ def test_folding_is_exact_and_other_levels_are_refused(small):
     assert np.isnan(run(folded, sigma / 2)).all()
 
 
+def test_tables_that_were_folded_for_other_levels_are_refused():
+    saved, same, other = (toy_h3(SMALL) for _ in range(3))
+    for model, sigmas in ((saved, SIGMAS), (same, SIGMAS), (other, (1.0, 0.5))):
+        model.fold_adaln(sigmas)
+        nnx.update(model, nnx.state(saved))
+    run = jax.jit(lambda h3, sigma: h3(X, sigma, TEXT, proxy=PROXY[0], **STATIC, **CAPTION, causal=False))
+    assert np.isnan(run(other, 0.5)).all()
+    assert np.isfinite(run(same, 0.625)).all()
+    with pytest.raises(ValueError, match=r"folded for the levels \(1, 0.625\).*\(1.0, 0.5\)"):
+        forward(other)
+    rounded = jax.tree.map(lambda x: x.astype(jnp.bfloat16), same)
+    assert np.isfinite(forward(rounded, causal=False, **CAPTION)).all()
+
+
 def test_an_adapter_of_adaln_must_be_merged_before_folding():
     h3 = toy_h3()
     h3.add_lora(rank=1, targets=".*0.adaln.*", rngs=nnx.Rngs(0))
