@@ -38,11 +38,13 @@ def test_padding_vectors_take_memory_linear_in_the_rows(combine):
     def attend(x, real):
         return rj.attention(x, x, x, combine(causal(x.shape[1]), real.swapaxes(2, 3), real), backend="xla")
 
+    used = temporaries(attend, X, REAL)
     if jax.default_backend() == "cpu":
-        assert temporaries(attend, X, REAL) < 1000 * ROWS
-    else:  # A GPU's steps are far larger, so only their growth is checked.
+        assert used < 1000 * ROWS
+    else:  # Compiled for an H100, these take 1010 to 1390 bytes a row. A bit for each pair would be 18,000.
+        assert used < 2000 * ROWS
         doubled = X.update(shape=(1, 2 * ROWS, 1, 8)), REAL.update(shape=(1, 1, 1, 2 * ROWS))
-        assert temporaries(attend, *doubled) < 2.1 * temporaries(attend, X, REAL)
+        assert temporaries(attend, *doubled) < 2.1 * used
 
 
 @pytest.mark.slow
