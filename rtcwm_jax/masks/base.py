@@ -59,6 +59,10 @@ class Mask(abc.ABC):
         """Returns False for keys that may hold NaN although they precede the padding, or None if none can."""
         return None
 
+    def _may_be_self_attention(self) -> Bool[AnyArray, " #batch"]:
+        """Returns False where a plain mask shows that its keys are other tokens than its queries."""
+        return np.ones(1, bool)
+
     def _plain_masks(self) -> "Iterator[tuple[Mask, int]]":
         """Yields the masks that this one combines, or itself, each with its depth in the expression."""
         yield self, 0
@@ -66,7 +70,7 @@ class Mask(abc.ABC):
     def _map_plain_masks(self, function: "Callable[[Mask], Mask]") -> "Mask":
         return function(self)
 
-    def _query_groups(self, may_be_several: bool = True) -> list[QueryGroup]:
+    def _query_groups(self) -> list[QueryGroup]:
         """Returns groups with smaller tables than its own, if any. A query in none of them sees no key."""
         return []
 

@@ -123,8 +123,8 @@ class Combination(Mask):
     def _examined(self) -> "Combination":
         return self._map_plain_masks(lambda mask: mask._examined())
 
-    def _query_groups(self, may_be_several: bool = True) -> list[QueryGroup]:
-        groups = split_queries(self._operands if self._sign == "&" else [self], may_be_several)
+    def _query_groups(self) -> list[QueryGroup]:
+        groups = split_queries(self._operands if self._sign == "&" else [self])
         return [(queries, Combination(tuple(operands), "&")) for queries, operands in groups]
 
     def _tile_flags(self, block_q: int, block_kv: int) -> tuple[TileFlags, TileFlags]:

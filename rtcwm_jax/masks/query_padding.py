@@ -14,9 +14,10 @@ from collections.abc import Iterable, Sequence
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Bool
 
 from pallas_kernels import bits
-from pallas_kernels.bits import WORD
+from pallas_kernels.bits import WORD, AnyArray
 from pallas_kernels.tables import EMPTY, FULL, TileMap, count_tiles
 from rtcwm_jax.masks.base import Mask, QueryFlags, QueryGroup, layout_of
 from rtcwm_jax.masks.block_selection import BlockSelection, pair_mask
@@ -54,12 +55,20 @@ def _vectors(masks: Iterable[Mask], axis: int) -> list[BlockSelection]:
     return [x for x in arrays if x.keep.shape[axis] == x.shape[axis] > 1 == x.keep.shape[5 - axis]]
 
 
-def split_queries(operands: Sequence[Mask], may_be_several: bool) -> list[tuple[QueryFlags, list[Mask]]]:
+def used_rows(mask: Mask) -> Bool[AnyArray, "#batch rows"] | None:
+    """Returns False for rows that a mask's vectors hide both as queries and as keys, or None for all True."""
+    groups, keys = mask._query_groups(), mask._finite_keys()
+    if not groups or keys is None:
+        return None
+    return functools.reduce(operator.or_, (queries.any(1) for queries, _ in groups), keys)
+
+
+def split_queries(operands: Sequence[Mask]) -> list[tuple[QueryFlags, list[Mask]]]:
     """Splits the queries of the `&` of `operands` by their flags, and gives each group its own operands."""
     plain, rows = [x for operand in operands for x, _ in operand._plain_masks()], operands[0].shape[2:]
     required = {id(x): x for x in _vectors(operands, 2)}
     nested = {id(x): x for x in _vectors(plain, 2) if id(x) not in required}
-    if not may_be_several or len(nested) > _MAX_NESTED or math.prod(rows) <= _FEW_PAIRS:
+    if len(nested) > _MAX_NESTED or math.prod(rows) <= _FEW_PAIRS:
         nested = {}
     if not (vectors := required | nested) or not _vectors(plain, 3):
         return []

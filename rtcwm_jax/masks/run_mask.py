@@ -66,6 +66,15 @@ def _max_partial_masks(allows: Bool[np.ndarray, "batch q_runs kv_runs"]) -> int 
     return None if 3 * changes > allows[0].size else 1 << int(3 * changes).bit_length()
 
 
+def _are_same_runs(
+    q_lengths: Int[AnyArray, "batch q_runs"], kv_lengths: Int[AnyArray, "batch kv_runs"]
+) -> Bool[AnyArray, " #batch"]:
+    """A single run of queries, as in a mask that only pads the keys, says nothing of what they are."""
+    if q_lengths.shape[1] == 1 or q_lengths.shape[1] != kv_lengths.shape[1]:
+        return np.array([q_lengths.shape[1] == 1])
+    return (q_lengths == kv_lengths).all(1)
+
+
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True, repr=False)
 class StaticRunMask(Mask):
@@ -82,6 +91,9 @@ class StaticRunMask(Mask):
         q_lengths, kv_lengths = (np.array([x], np.int32) for x in (self._q_lengths, self._kv_lengths))
         allows = np.frombuffer(self._allows, bool).reshape(1, q_lengths.size, kv_lengths.size)
         return Runs(q_lengths, kv_lengths, allows, *self.shape[2:])
+
+    def _may_be_self_attention(self) -> Bool[AnyArray, " #batch"]:
+        return _are_same_runs(np.array([self._q_lengths]), np.array([self._kv_lengths]))
 
     def _outline(self, sample: int, head: int) -> Outline:
         runs = self._layout()
@@ -134,6 +146,9 @@ class PaddedRunMask(Mask):
         end = first + allows.astype(jnp.int32).sum(2, dtype=jnp.int32)
         intervals = run_intervals(q_lengths, kv_lengths, *self._capacities, (first, end))
         return dataclasses.replace(intervals, run_structure=runs.runs())
+
+    def _may_be_self_attention(self) -> Bool[AnyArray, " #batch"]:
+        return _are_same_runs(self._q_lengths, self._kv_lengths)
 
     def _outline(self, sample: int, head: int) -> Outline:
         return _labelled_outline(self, (self._q_lengths, self._kv_lengths, self._allows), sample)

@@ -32,11 +32,16 @@ def _on_device(flags: Bool[AnyArray, "*shape"]) -> Bool[Array, "*#shape"]:
 def _keep(
     q: Queries, k: Keys, pins: Bool[Array, "..."], within: Mask, budget: float, block_q: int, block_kv: int
 ) -> Bool[Array, "batch heads q_tiles kv_tiles"]:
-    real, within = next(iter(within._query_groups(may_be_several=False)), (None, within))
-    layout, rows = layout_of(within), within.shape[2:]
-    real_q, real_kv = layout.real_rows() or np.array(rows, np.int32)[:, None]
+    rows = within.shape[2:]
+    real_q, real_kv = layout_of(within).real_rows() or np.array(rows, np.int32)[:, None]
     blocks, diagonal = (min(block_q, rows[0]), min(block_kv, rows[1])), real_kv - real_q
-    eligible = jax.tree.map(_on_device, rule.Eligible.of(layout.tile_map(*blocks), *rows, diagonal, real))
+    groups: list[Any] = within._query_groups() or [(None, within)]
+    sights = (rule.Sight.of(layout_of(mask).tile_map(*blocks), members) for members, mask in groups)
+    same_tokens = diagonal == 0
+    for mask, _ in within._plain_masks():
+        same_tokens = same_tokens & mask._with_batch_axis()._may_be_self_attention()
+    sight = functools.reduce(rule.Sight.joined, sights)
+    eligible = jax.tree.map(_on_device, rule.Eligible.of(sight, blocks, rows, diagonal, same_tokens))
     scores = rule.block_scores(
         rule.block_means(q, block_q, eligible.queries), rule.block_means(k, block_kv, eligible.keys)
     )
@@ -74,7 +79,8 @@ def select_blocks(
         pins: broadcasts to [batch, heads, q tiles, kv tiles]; nonzero keeps a tile. Boolean if traced.
         within: a mask to choose inside, which the result then includes. Nothing that it hides from a query
             has a say in that query's choice: its partial tiles are all kept, only its full ones are ranked,
-            and a query tile's mean is over the rows that all of them may see.
+            and a query tile's mean is over the rows that all of them may see. As many queries as keys count
+            as the same tokens, unless a `run_mask` gives the keys other runs.
     """
     check_array("q", q)
     check_keys(q, k)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Float32, Int32
+from jaxtyping import Array, Bool, Float, Float32, Int32, UInt32
 
 from pallas_kernels import bits
 from pallas_kernels.bits import WORD, AnyArray, namespace
@@ -23,6 +23,66 @@ from rtcwm_jax.masks.tables.layout import TileFlags
 
 Means = Float32[Array, "batch tiles heads dim"]
 Scores = Float32[Array, "batch heads q_tiles kv_tiles"]
+
+
+class Sight(NamedTuple):
+    """What the real queries of each query tile see, as a bit for each row of a tile.
+
+    Attributes:
+        touched: the tiles with an allowed pair.
+        queries, keys: the rows that are not padding.
+        shared: the keys that all of the query tile's real rows see.
+        sees_more: the queries that see other keys too.
+    """
+
+    touched: TileFlags
+    queries: UInt32[AnyArray, "batch heads q_tiles q_words"]
+    keys: UInt32[AnyArray, "batch kv_tiles kv_words"]
+    shared: UInt32[AnyArray, "batch heads q_tiles kv_tiles kv_words"]
+    sees_more: UInt32[AnyArray, "batch heads q_tiles q_words"]
+
+    @classmethod
+    def of(cls, tiles: TileMap, members: Bool[Array, "#batch #heads q_rows"] | None = None) -> "Sight":
+        """Reads a table at the selection's block size. If it is right for only some queries, pass them."""
+        xp = namespace(tiles.mask_index, tiles.partial_masks)
+        masks, index = xp.asarray(tiles.partial_masks), xp.asarray(tiles.mask_index)
+        sample = np.arange(len(masks))[:, None, None, None]
+
+        # These are worked out once for each partial mask, so no step takes a bit for every pair.
+        sees_any = (masks != 0).any(3, keepdims=True)
+        common = ~bits.union(xp.where(sees_any, ~masks, 0), 2) & bits.union(masks, 2)
+        sees_more = bits.pack((masks & ~common[:, :, None] != 0).any(3))[sample, index]
+        seeing = bits.pack(sees_any[..., 0])[sample, index]
+        if members is not None:
+            members = jnp.pad(members, [(0, 0), (0, 0), (0, -members.shape[2] % tiles.block_q)])
+            packed = bits.pack(members.reshape(*members.shape[:2], index.shape[2], 1, -1))
+            seeing, sees_more = seeing & packed, sees_more & packed
+
+        queries = bits.union(seeing, 3)
+        by_all = (seeing == queries[:, :, :, None]).all(4, keepdims=True)
+        return cls(
+            index != EMPTY,
+            queries,
+            bits.union(bits.union(masks, 2)[sample, index], (1, 2)),
+            xp.where(by_all, common[sample, index], 0),
+            bits.union(xp.where(by_all, sees_more, seeing), 3),
+        )
+
+    def joined(self, other: "Sight") -> "Sight":
+        """Adds another group of queries. A group with no row in a tile has no say in what that shares."""
+        both = self, other
+        mine, theirs = (jnp.where(x.queries.any(3)[..., None, None], x.shared, ~np.uint32(0)) for x in both)
+        shared = mine & theirs
+        mine, theirs = (
+            jnp.where((x.shared != shared).any((3, 4))[..., None], x.queries, x.sees_more) for x in both
+        )
+        return Sight(
+            self.touched | other.touched,
+            self.queries | other.queries,
+            self.keys | other.keys,
+            shared,
+            mine | theirs,
+        )
 
 
 class Eligible(NamedTuple):
@@ -42,56 +102,35 @@ class Eligible(NamedTuple):
     @classmethod
     def of(
         cls,
-        tiles: TileMap,
-        q_rows: int,
-        kv_rows: int,
+        sight: Sight,
+        blocks: tuple[int, int],
+        rows: tuple[int, int],
         diagonal: Int32[AnyArray, " batch"],
-        real: Bool[Array, "#batch #heads q_rows"] | None = None,
+        same_tokens: Bool[AnyArray, " batch"],
     ) -> "Eligible":
-        """Reads a mask's table at the selection's block size. Query i's own key is i + `diagonal`.
-
-        `real` flags the queries that are not padding, if the table does not show that.
-        """
-        xp = namespace(tiles.mask_index, tiles.partial_masks, diagonal)
-        masks, index = xp.asarray(tiles.partial_masks), xp.asarray(tiles.mask_index)
-        batch, heads, q_tiles, _ = index.shape
-        sample = np.arange(len(masks))[:, None, None, None]
-
-        # These are worked out once for each partial mask, so no step takes a bit for every pair.
-        sees_any = (masks != 0).any(3, keepdims=True)
-        common = ~bits.union(xp.where(sees_any, ~masks, 0), 2) & bits.union(masks, 2)
-        sees_more = bits.pack((masks & ~common[:, :, None] != 0).any(3))[sample, index]
-        seeing = bits.pack(sees_any[..., 0])[sample, index]
-        if real is not None:
-            real = jnp.pad(real, [(0, 0), (0, 0), (0, -q_rows % tiles.block_q)])
-            seeing &= bits.pack(real.reshape(*real.shape[:2], q_tiles, 1, -1))
-
-        real_queries, real_keys = (
-            bits.union(seeing, 3),
-            bits.union(bits.union(masks, 2)[sample, index], (1, 2)),
+        """Query i's own key is i + `diagonal`. With `same_tokens`, that key is known to be its own token."""
+        xp = namespace(*sight, diagonal, same_tokens)
+        (block_q, block_kv), (q_rows, kv_rows), shared = blocks, rows, xp.asarray(sight.shared)
+        batch, heads, q_tiles, _, words = shared.shape
+        own = (
+            xp.arange(q_tiles * block_q, dtype=np.int32).reshape(q_tiles, -1) + diagonal[:, None, None, None]
         )
-        by_all = (seeing == real_queries[:, :, :, None]).all(4, keepdims=True)
-        shared = xp.where(by_all, common[sample, index], 0)
-        sees_more = bits.union(xp.where(by_all, sees_more, seeing), 3)
-
-        offset = diagonal[:, None, None, None]
-        own = xp.arange(q_tiles * tiles.block_q, dtype=np.int32).reshape(q_tiles, -1) + offset
-        own_tile, column = xp.divmod(own.clip(0, kv_rows - 1), tiles.block_kv)
+        own_tile, column = xp.divmod(own.clip(0, kv_rows - 1), block_kv)
         word = xp.take_along_axis(
-            shared.reshape(batch, heads, q_tiles, -1), own_tile * shared.shape[4] + column // WORD, axis=3
+            shared.reshape(batch, heads, q_tiles, -1), own_tile * words + column // WORD, axis=3
         )
         is_seen = (word >> (column % WORD).astype(np.uint32) & 1 == 1) | (own < 0)
-        # Queries and keys of different lengths may be different tokens. A query that sees more than the
-        # others in its tile may then be a later one, or another document's.
-        is_seen &= (offset == 0) | ~bits.unpack(sees_more, tiles.block_q)
-        queries = is_seen & bits.unpack(real_queries, tiles.block_q)
+        # Among other tokens, a query that sees more than the rest of its tile may be a later one, or another
+        # document's.
+        is_seen = is_seen & (same_tokens[:, None, None, None] | ~bits.unpack(sight.sees_more, block_q))
+        queries = is_seen & bits.unpack(sight.queries, block_q)
 
-        touched, whole = index != EMPTY, (shared == real_keys[:, None, None]).all(4)
+        whole = (shared == sight.keys[:, None, None]).all(4)
         return cls(
-            touched,
-            touched & whole & queries.any(3, keepdims=True),
+            sight.touched,
+            sight.touched & whole & queries.any(3, keepdims=True),
             queries.reshape(batch, heads, -1)[..., :q_rows].swapaxes(1, 2),
-            bits.unpack(real_keys, tiles.block_kv).reshape(batch, -1, 1)[:, :kv_rows],
+            bits.unpack(sight.keys, block_kv).reshape(batch, -1, 1)[:, :kv_rows],
         )
 
 

@@ -17,6 +17,7 @@ from rtcwm_jax import checks
 from rtcwm_jax.core.arguments import checked_sinks
 from rtcwm_jax.core.attention import attention
 from rtcwm_jax.masks.base import Mask, layout_of
+from rtcwm_jax.masks.query_padding import used_rows
 from rtcwm_jax.nn.rope import Angles, Heads, Rope, check_positions
 from rtcwm_jax.nn.torch_module import TorchModule
 from rtcwm_jax.sharding.placement import explicit_sharding
@@ -54,11 +55,14 @@ def _normed(epsilon: float, x: Heads, gain: Float[Array, "*heads dim"]) -> Heads
 
 @checks.usual_modes()
 def _zero_padding_rows(x: Float[Array, "batch rows features"], mask: Any) -> Array:
-    real = layout_of(mask).real_rows() if isinstance(mask, Mask) else None
-    if real is None:
+    if not isinstance(mask, Mask):
         return x
-    row = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
-    return jnp.where((row < real[0][:, None])[..., None], x, 0)
+    if (used := used_rows(mask._with_batch_axis())) is not None:
+        x = jnp.where(used[..., None], x, 0)
+    if real := layout_of(mask).real_rows():
+        row = jnp.arange(x.shape[1], dtype=jnp.int32)[None]
+        x = jnp.where((row < real[0][:, None])[..., None], x, 0)
+    return x
 
 
 class AttentionLayer(TorchModule):

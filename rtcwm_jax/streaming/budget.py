@@ -105,7 +105,8 @@ def _eligible(masks: Sequence[Mask], is_causal: bool) -> rule.Eligible:
     # The step's own keys go first, since the rule must know whether the queries are the same tokens.
     tables = [tile_map(own, BLOCK_Q, BLOCK_KV, is_causal), *(tile_map(x, BLOCK_Q, BLOCK_KV) for x in held)]
     q_rows, own_rows = own.shape[2:]
-    eligible = rule.Eligible.of(join_keys(tables), q_rows, own_rows, np.array([own_rows - q_rows], np.int32))
+    sight, diagonal = rule.Sight.of(join_keys(tables)), np.array([own_rows - q_rows], np.int32)
+    eligible = rule.Eligible.of(sight, (BLOCK_Q, BLOCK_KV), (q_rows, own_rows), diagonal, diagonal == 0)
     return eligible._replace(ranked=jnp.roll(eligible.ranked, -count_tiles(own_rows, BLOCK_KV), 3))
 
 

@@ -7,7 +7,7 @@ import pytest
 from jax.experimental.serialize_executable import serialize
 
 import rtcwm_jax as rj
-from rtcwm_jax.masks import block_causal, causal, query_padding
+from rtcwm_jax.masks import block_causal, causal, query_padding, window
 from tests.helpers.attention import assert_accurate, both_passes, dense_runs, random_inputs
 from tests.helpers.tables import as_tiles
 
@@ -48,9 +48,12 @@ def test_padding_vectors_take_memory_linear_in_the_rows(combine):
 
 
 @pytest.mark.slow
-def test_selecting_within_padding_vectors_takes_no_bit_for_every_pair():
+@pytest.mark.parametrize("padding_sees_itself", [False, True])
+def test_selecting_within_padding_vectors_takes_no_bit_for_every_pair(padding_sees_itself):
     def select(x, real):
-        return rj.select_blocks(x, x, block_kv=256, within=causal(ROWS) & real & real.swapaxes(2, 3)).keep
+        past, queries = causal(ROWS) & real, real.swapaxes(2, 3)
+        within = past | ~queries & window(ROWS, 0) if padding_sees_itself else past & queries
+        return rj.select_blocks(x, x, block_kv=256, within=within).keep
 
     assert temporaries(select, X, REAL) < ROWS**2 / 8 / 4
 

@@ -10,16 +10,18 @@ import numpy as np
 import pytest
 
 import rtcwm_jax as rj
+from rtcwm_jax.masks import query_padding
 from tests.helpers import expressions
 from tests.helpers.attention import assert_accurate, both_passes, dense_causal, random_inputs
 from tests.helpers.expressions import BATCH, HEADS, KV, ROWS
 
 
-def chosen_one_by_one(q, k, budget, block_q, block_kv, pins=False, pairs=True, offset=None):
+def chosen_one_by_one(q, k, budget, block_q, block_kv, pins=False, pairs=True, same_tokens=None):
     q, k = np.float64(q), np.float64(k).repeat(q.shape[2] // k.shape[2], 2)
     (batch, q_rows, heads, _), kv_rows = q.shape, k.shape[1]
     pairs = np.broadcast_to(pairs, (batch, heads, q_rows, kv_rows))
-    offset = kv_rows - q_rows if offset is None else offset
+    offset = kv_rows - q_rows
+    same_tokens = offset == 0 if same_tokens is None else same_tokens
     keep = np.zeros((batch, heads, -(-q_rows // block_q), -(-kv_rows // block_kv)), bool)
     key_tile, pins = np.arange(kv_rows) // block_kv, np.broadcast_to(pins, keep.shape)
     for sample, head, tile in np.ndindex(keep.shape[:3]):
@@ -29,7 +31,7 @@ def chosen_one_by_one(q, k, budget, block_q, block_kv, pins=False, pairs=True, o
         row, shared = keep[sample, head, tile], sees[real].all(0)
         row[key_tile[sees[real].any(0)]] = True
         counted = [i for i in real if i + offset < 0 or shared[i + offset]]
-        if not (counted := [i for i in counted if offset == 0 or (sees[i] == shared).all()]):
+        if not (counted := [i for i in counted if same_tokens or (sees[i] == shared).all()]):
             continue
         mean = q[sample, counted, head].mean(0)
         scores = {
@@ -83,15 +85,37 @@ def test_selecting_within_a_mask_matches_a_plain_loop(kinds):
     )
 
 
-@pytest.mark.parametrize(("q_lengths", "kv_lengths"), [([50, 43], [30, 21]), ([17, 20], [60, 55])])
-def test_later_queries_have_no_say_in_cross_attention(q_lengths, kv_lengths):
+@pytest.mark.parametrize(
+    ("q_lengths", "kv_lengths", "capacity"),
+    [
+        ([50, 43], [30, 21], None),
+        ([17, 20], [60, 55], None),
+        ([17, 76], [60, 33], None),
+        ([17, 76], [60, 33], 93),
+    ],
+)
+def test_later_queries_have_no_say_in_cross_attention(q_lengths, kv_lengths, capacity):
     q, k, *_ = random_inputs(sum(q_lengths), sum(kv_lengths), dim=8, dtype=np.float32)
-    within = rj.run_mask(q_lengths, np.tri(2, dtype=bool), kv_lengths=kv_lengths)
+    within = rj.run_mask(q_lengths, np.tri(2, dtype=bool), kv_lengths=kv_lengths, capacity=capacity)
     later = (np.arange(q.shape[1]) >= q_lengths[0])[:, None, None]
     first, second = (select_small(x, k, within=within).keep for x in (q, np.where(later, -99 * q, q)))
-    np.testing.assert_array_equal(first, chosen_one_by_one(q, k, "0.3", 12, 8, pairs=within.to_dense()))
+    wanted = chosen_one_by_one(q, k, "0.3", 12, 8, pairs=within.to_dense(), same_tokens=False)
+    np.testing.assert_array_equal(first, wanted)
     earlier = np.s_[:, :, : -(-q_lengths[0] // 12)]
     np.testing.assert_array_equal(first[earlier], second[earlier])
+
+
+@pytest.mark.parametrize("kv_rows", [96, 104])
+def test_selecting_within_groups_of_queries_matches_a_plain_loop(kv_rows, monkeypatch):
+    monkeypatch.setattr(query_padding, "_FEW_PAIRS", 0)
+    q, k, *_ = random_inputs(96, kv_rows, batch=2, dim=8, dtype=np.float32)
+    rng = np.random.default_rng(0)
+    queries, keys = rng.random((2, 1, 96, 1)) < 0.9, rng.random((2, 1, 1, kv_rows)) < 0.9
+    early = rj.run_mask([96], [[1, 0]], kv_lengths=[40, kv_rows - 40])
+    within = keys & (rj.masks.causal(96, kv_rows=kv_rows) & queries | early)
+    assert len(within._query_groups()) == 2
+    keep = select_small(q, k, within=within).keep
+    np.testing.assert_array_equal(keep, chosen_one_by_one(q, k, "0.3", 12, 8, pairs=within.to_dense()))
 
 
 def test_a_selection_holds_its_mask_once():

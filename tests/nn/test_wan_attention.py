@@ -273,3 +273,18 @@ def test_the_precision_reaches_the_projections_and_attention():
         return set(re.findall(r"precision = \[(\w+)", traced.lower(lowering_platforms=("cuda",)).as_text()))
 
     assert (precisions("high"), precisions(None)) == ({"HIGH"}, {"HIGHEST"})
+
+
+def test_rows_that_vectors_hide_as_queries_and_as_keys_are_padding():
+    x, real = VIDEO[:6].reshape(1, 12, FEATURES), (np.arange(12) < 9)[None, None, None]
+    positions = rj.nn.frame_positions(6, GRID)
+
+    @jax.jit
+    def both_passes(x, mask):
+        y, pull_back = jax.vjp(lambda layer: layer(x, mask, positions), LAYER)
+        return jax.tree.leaves((y, pull_back(x)))
+
+    got = both_passes(np.where(real.reshape(1, 12, 1), x, np.nan), rj.masks.causal(12) & real & real.mT)
+    wanted = both_passes(x, rj.masks.causal(12) & rj.masks.documents([9], capacity=12))
+    for pair in zip(got, wanted, strict=True):
+        np.testing.assert_allclose(*pair, atol=1e-4, equal_nan=False)
