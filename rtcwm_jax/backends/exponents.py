@@ -5,6 +5,7 @@ scaling by a power of two rounds nothing.
 """
 
 import functools
+import operator
 from collections.abc import Sequence
 from typing import NamedTuple, TypeVar
 
@@ -79,6 +80,16 @@ class RowSizes(NamedTuple):
         )
 
 
+def channel_sizes(
+    arrays: Sequence[ByRow], kv_heads: int, used: Sequence[UsedRows]
+) -> Int32[Array, "batch kv_heads dim"]:
+    by_head = (
+        jnp.where(counts[..., None], _magnitude_bits(x), 0).max(1)
+        for x, counts in zip(arrays, used, strict=True)
+    )
+    return _size_of_bits(largest_of(*(x.reshape(len(x), kv_heads, -1, x.shape[2]).max(2) for x in by_head)))
+
+
 def largest_of(*values: Array | int) -> Array:
     return jnp.asarray(functools.reduce(jnp.maximum, values))
 
@@ -109,15 +120,21 @@ def real_rows(x: ByRow, rows: RealRows) -> UsedRows:
     return rows[:, None, None] > np.arange(x.shape[1], dtype=np.int32)[None, :, None]
 
 
-def seen_keys(call: Call) -> list[UsedRows]:
-    """Returns each segment's keys that some query sees, which leaves out a cache's stale rows too."""
-    operands, seen = call.operands(), []
+def rows_in_use(call: Call) -> tuple[UsedRows, list[UsedRows]]:
+    """Returns the queries that see some key, and each segment's keys that some query sees.
+
+    That leaves out padding of any kind, and a cache's stale rows.
+    """
+    operands, seeing, seen = call.operands(), [], []
     for k, rows, tiles in zip(operands.k, operands.kv_rows, call.tile_maps(TILE, TILE), strict=True):
         xp = bits.namespace(tiles.mask_index, tiles.partial_masks)
-        columns = xp.bitwise_or.reduce(xp.asarray(tiles.partial_masks), axis=2)
-        by_tile = columns[np.arange(len(columns))[:, None, None, None], tiles.mask_index]
+        masks = xp.asarray(tiles.partial_masks)
+        each_tile = np.arange(len(masks))[:, None, None, None], tiles.mask_index
+        by_tile = xp.bitwise_or.reduce(masks, axis=2)[each_tile]
         batch, tables, _, kv_tiles, words = by_tile.shape
         by_kv_head = by_tile.reshape(batch, min(tables, k.shape[2]), -1, kv_tiles * words)
         flags = bits.unpack(xp.bitwise_or.reduce(by_kv_head, axis=2), k.shape[1])
         seen.append(flags.swapaxes(1, 2) & real_rows(k, rows))
-    return seen
+        by_query = xp.bitwise_or.reduce(bits.pack((masks != 0).any(3))[each_tile], axis=3)
+        seeing.append(bits.unpack(by_query.reshape(batch, tables, -1), call.q.shape[1]).swapaxes(1, 2))
+    return functools.reduce(operator.or_, seeing) & real_rows(call.q, operands.q_rows), seen

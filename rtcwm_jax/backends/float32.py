@@ -51,6 +51,10 @@ _LSE = 13
 _V_SPREAD = 14
 # Rows of v, and of q and k, that are smaller than these may make whole gradients underflow.
 _SMALL_V, _SMALL_QK = _V - 5, 5
+# A channel of v may be this much smaller than the largest, and still has all its bits.
+_CHANNEL_SPREAD = _V - _NORMAL
+# Where v is large in other channels than the cotangent, dP may fall short of their product by this much.
+_DP_SHORTFALL = 12
 # The tangents of the logits and of v have at most these sizes, and the output's must have this much.
 _DS, _DV, _SMALLEST_TANGENT = 3, 12, -8
 
@@ -88,7 +92,7 @@ class _Narrowing:
         self.original, operands = call, call.operands()
         q, keys, values = operands.q, operands.k, operands.v
         self.kv_heads = keys[0].shape[2]
-        self.real, self.seen = exponents.real_rows(q, operands.q_rows), exponents.seen_keys(call)
+        self.real, self.seen = exponents.rows_in_use(call)
         self.v_offset: Float32[Array, "batch kv_heads dim"] | None = None
         # The keys' offset magnifies the rounding of delta, and under a cap it must stay. Taking the values'
         # off instead makes delta small.
@@ -99,6 +103,7 @@ class _Narrowing:
             self.sizes([q], [self.real]),
             *(self.sizes(x, self.seen) for x in (keys, values)),
         )
+        self.v_channels = exponents.channel_sizes(values, self.kv_heads, self.seen)
         self.offset: Float32[Array, "batch kv_heads dim"] | None = None
         self.k_size = self.k.largest
         if not call.options.soft_cap:  # A cap is not the same for shifted logits.
@@ -116,6 +121,9 @@ class _Narrowing:
         self.fits = (
             (self.k_peak <= _LARGEST)
             & (self.v.largest - self.v.smallest <= _V_SPREAD)
+            & (
+                is_zero(self.v_channels) | (self.v.largest[..., None] - self.v_channels <= _CHANNEL_SPREAD)
+            ).all(2)
             & (largest_of(self.q.largest, self.k_size, self.v.largest) < NOT_FINITE)
         )
         segments = tuple(
@@ -177,7 +185,10 @@ class Float32Passes:
         cotangents, has_keys = unfolded(cotangents), residuals.lse != -jnp.inf
         key_count = sum(segment.k.shape[1] for segment in call.segments)
         query_count = call.q.shape[1] * call.q.shape[2] // narrow.kv_heads
-        dout_size, dlse_size = (narrow.sizes([x], [has_keys]).largest for x in cotangents)
+        dout_channels = exponents.channel_sizes([cotangents.out], narrow.kv_heads, [has_keys])
+        dout_size, dlse_size = dout_channels.max(2), narrow.sizes([cotangents.lse], [has_keys]).largest
+        dp_size = (dout_channels + narrow.v_channels).max(2)
+        shortfall = jnp.where(is_zero(dp_size), 0, dout_size + narrow.v.largest - dp_size)
         dlse = jnp.where(has_keys, cotangents.lse, 0)
         # Lowering the LSE by this gain keeps a P of 1 / keys normal, and the cotangents make up for it.
         gain = max(size_of_count(key_count) - 1 + _NORMAL, 0)
@@ -204,7 +215,7 @@ class Float32Passes:
             # Each dS is off by up to 2**-25, and the sum must be 2**11 times the noise from that.
             floor = jnp.maximum(_SCALE + peak - 15 + size_of_count(terms) // 2, _NORMAL)
             # Where no row is small, a small gradient comes from cancellation, as it would in float32.
-            no_small_rows = (narrow.v.smallest + narrow.v_shift >= _SMALL_V) & (
+            no_small_rows = (narrow.v.smallest + narrow.v_shift - shortfall >= _SMALL_V) & (
                 factor.smallest + shift >= _SMALL_QK
             )
             is_exact = is_zero(ds_shift) | is_zero(-shift)
@@ -212,6 +223,7 @@ class Float32Passes:
 
         fits = (
             narrow.fits
+            & (shortfall <= _DP_SHORTFALL)
             & (narrow.sizes([residuals.lse], [has_keys]).largest <= _LSE)
             & is_intact([dq], narrow.k, narrow.k_shift, narrow.k_peak, key_count)
             & is_intact(dk, narrow.q, narrow.q_shift, narrow.q_peak, query_count)

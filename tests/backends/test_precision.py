@@ -115,6 +115,26 @@ def test_far_larger_later_tokens_leave_earlier_ones_accurate(kernels, which, siz
     assert_as_accurate_as_tf32([x[:, :60] for x in run(kernels, q, k, v, dout)], *earlier, scale=0.25)
 
 
+@pytest.mark.parametrize(("size", "fits"), [(1e-3, True), (1e-6, False), (1e-12, False)])
+def test_a_small_channel_of_v_may_have_a_large_cotangent(kernels, size, fits):
+    channel = np.where(np.arange(16) == 0, size, 1)
+    inputs = times((1, 1, channel, 1 / channel))
+    assert check(kernels, *inputs) == fits
+    out, wanted = run(kernels, *inputs)[0][..., 0], exact(*inputs, ALLOWED, 0.25)[0][..., 0]
+    np.testing.assert_allclose(out, wanted, rtol=0, atol=2**-8 * abs(wanted).max())
+
+
+def test_queries_that_see_no_key_change_no_bit(kernels):
+    mask = rj.masks.causal(ROWS) & (np.arange(ROWS) >= 20)[None, None, None]
+    before, after = (
+        both_passes(*times((factor, 1, 1, 1)), mask, backend=kernels, precision="default")
+        for factor in (1, np.where(np.arange(ROWS) < 20, 1e9, 1)[:, None, None])
+    )
+    for index in (0, 2, 3):
+        np.testing.assert_array_equal(after[index], before[index])
+    assert is_from_float16(after[3])
+
+
 def test_keys_with_a_large_offset_keep_their_bits_and_the_true_lse(kernels):
     q, k, v, dout = INPUTS
     inputs, dlse = (q, k + 100 * k[:, :1], v, dout), dout[..., 0]
