@@ -52,6 +52,9 @@ class KeptBlocks(Mask):
     def _blocks(self) -> tuple[int, int]:
         return BLOCK_Q, BLOCK_KV
 
+    def _with_batch_axis(self) -> "KeptBlocks":
+        return dataclasses.replace(self, within=self.within._with_batch_axis())
+
     def _layout(self) -> _KeptLayout:
         within = layout_of(self.within)
         # An invalid sample is left unmasked, so that NaN reaches all its results.

@@ -247,6 +247,23 @@ def test_both_options_under_sharding_leave_the_cache_where_it_is(axes, kv_heads)
 
 
 @pytest.mark.slow
+def test_a_kv_cache_takes_both_options_under_sharding_vmap_and_scan():
+    mesh = jax.make_mesh((2, 2, 2), tuple("abc"), (AxisType.Auto,) * 3, devices=jax.devices("cpu"))
+
+    def step(k, v, sharding=None):
+        own = Q[:, -ROWS:], k[:, -ROWS:], v[:, -ROWS:]
+        return chunked(k, v).attend(*own, budget=0.3, backend="xla", sharding=sharding)
+
+    wanted, stacked = np.asarray(jax.jit(step)(K, V)), (np.stack([V, K]), np.stack([K, V]))
+    for got in (
+        jax.jit(functools.partial(step, sharding=NamedSharding(mesh, P("a", "b", "c"))))(K, V),
+        jax.jit(jax.vmap(step))(*stacked)[1],
+        jax.lax.map(lambda kv: step(*kv), stacked)[1],
+    ):
+        dense.assert_close(got, wanted, 2e-3)
+
+
+@pytest.mark.slow
 def test_span_attention_turns_its_8_bit_static_keys_without_drift():
     geometry, x = rj.Geometry(8, 2, 3), np.random.default_rng(0).standard_normal((3, 1, 16, 32), np.float32)
     layer = rj.nn.SpanAttention(32, 1, 32, backend="xla", rngs=nnx.Rngs(0))
