@@ -22,6 +22,7 @@ _OUTER_WRAPPERS = re.compile(
 # A network of such a name may be the generator. But "critic.model" and "teacher_ema" are not.
 _MAYBE_GENERATOR = re.compile(r"(.*\.)?(generator\w*|model|module|state_dict|(\w+_)?ema(_\w+)?)")
 _GENERATOR_PART = re.compile(r"(ema_)?(generator\w*|model|module|state_dict)(_ema)?")
+_NOT_GENERATOR = re.compile(r"critic|teacher|discriminator|(fake|real)_score")
 _NETWORK_IN_KEY = re.compile(r"((generator|critic)\w*)\.(.+)")
 _MAX_DEPTH = 3
 
@@ -32,6 +33,10 @@ def unwrapped(key: str) -> str:
 
 def is_adapter_key(key: Any) -> bool:
     return bool(re.search(r"\.(lora_\w+\.|diff(_b)?$)", str(key)))
+
+
+def _is_weight_key(key: Any) -> bool:
+    return not is_adapter_key(key) and not str(key).endswith(".alpha")
 
 
 def some(keys: Iterable[Any]) -> str:
@@ -73,7 +78,13 @@ def _chosen_network(tree: Mapping[Any, Any], network: str | None, adapter: bool)
             has = f"it has {list(found)}" if any(found) else "it is one network, so leave network= out"
             raise ValueError(f"the checkpoint has no network named {network!r}; {has}")
         return found[network]
-    names = [name for name in found if adapter and any(map(is_adapter_key, found[name]))] or list(found)
+    is_wanted = is_adapter_key if adapter else _is_weight_key
+    names = [name for name in found if any(map(is_wanted, found[name]))] or list(found)
+    if len(names) == 1 < len(found) and _NOT_GENERATOR.search(names[0]):
+        raise ValueError(
+            f"of the networks {list(found)}, only {names[0]!r} has {'an adapter' if adapter else 'weights'}, "
+            f"and it is no generator: if you want it, pass network={names[0]!r}"
+        )
     if len(names) > 1:
         generators = [name for name in names if _MAYBE_GENERATOR.fullmatch(name)]
         shared = set.intersection(*(set(name.split(".")) for name in names))

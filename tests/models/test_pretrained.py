@@ -102,6 +102,7 @@ def zeros(tensors):
             None,
         ),
         (lambda: wrapped("model.diffusion_model."), None),
+        (lambda: {"generator": wrapped(""), "generator_lora": parity.load(FOLDER / "wan/peft")}, None),
         (lambda: {"run": {"model": wrapped(""), "critic": zeros(wrapped(""))}}, None),
         (lambda: zeros(wrapped("critic.model.")) | wrapped("generator.model."), None),
         (lambda: {"generator": zeros(wrapped("")), "generator_ema": wrapped("")}, "generator_ema"),
@@ -238,6 +239,11 @@ def test_what_is_ambiguous_says_what_to_pass():
     for other in ({"critic": {"model": weights}}, {"ema": weights}):
         with pytest.raises(ValueError, match="no one clear generator"):
             pretrained("wan", {"student": weights} | other)
+    adapter = parity.load(FOLDER / "wan/peft")
+    with pytest.raises(ValueError, match="only 'critic' has weights"):
+        pretrained("wan", {"critic": weights, "generator_lora": adapter})
+    with pytest.raises(ValueError, match="pass network='critic_lora'"):
+        pretrained("wan").load_lora({"generator": weights, "critic_lora": adapter})
     with pytest.raises(ValueError, match=r"no network named 'ema'; it has \['model'\]"):
         pretrained("wan", {"model": weights}, network="ema")
     with pytest.raises(FileNotFoundError, match="snapshot_download"):
