@@ -245,6 +245,7 @@ class Wan(VideoModel):
         """
         where = self._check_stream(stream, where)
         self._check_text(text, len(stream.latents))
+        text = jnp.copy(text)  # It may be the stream's own, which is consumed.
         if not checks.static_bool("keep_sink", keep_sink):
             return self._new_prompt(stream, text, where, extra, keep_sink=False)
         has_slid = stream.frames > stream.caches[0].window
@@ -259,6 +260,7 @@ class Wan(VideoModel):
         self._check_stream(stream)
         if text is not None:
             self._check_text(text, len(stream.latents))
+            text = jnp.copy(text)  # It may be the stream's own, which is consumed.
         return self._restart(stream, inputs.checked_where(where, len(stream.latents)), text)
 
     def _check_text(self, text: Any, batch: int | None) -> None:

@@ -76,6 +76,13 @@ def test_a_stream_reads_its_prompt_with_the_weights_of_each_call(wan):
         assert_same(*(rollout(other, x, NOISE[:2])[0] for x in (stream, start(other, text))), 0)
 
 
+def test_a_stream_s_own_prompt_may_be_given_again(wan):
+    for again in (wan.new_prompt, lambda stream, text: wan.restart(stream, FIRST, text)):
+        stream = start(wan)
+        text = np.array(stream.text)
+        np.testing.assert_array_equal(again(stream, stream.text).text, text)
+
+
 def test_a_traced_sigma_out_of_range_gives_nan_for_its_sample(wan):
     forward = jax.jit(lambda sigma: wan(X, sigma, TEXT))
     for wrong in (750, -0.5):
