@@ -115,8 +115,9 @@ def quantize(k: Keys, v: Keys, calibration: Calibration) -> tuple[EightBit, Eigh
 @usual_modes()
 @jax.jit
 def widen(x: EightBit, calibration: Calibration) -> Keys:
-    wide = x.codes.astype(jnp.float32) * x.scales
     is_keys = x.codes.dtype == jnp.int8
+    # Without the barrier, XLA skips the rounding of values that the same program has just quantised.
+    wide = (x.codes if is_keys else lax.optimization_barrier(x.codes)).astype(jnp.float32) * x.scales
     wide = wide * calibration.spread + calibration.center if is_keys else wide * calibration.level
     largest = float(jnp.finfo(x.dtype).max)
     return wide.clip(-largest, largest).astype(x.dtype)
@@ -125,8 +126,7 @@ def widen(x: EightBit, calibration: Calibration) -> Keys:
 @jax.custom_jvp
 def rounded(k: Keys, v: Keys, calibration: Calibration) -> tuple[Keys, Keys]:
     """Returns k and v as a cache would give them back. Their tangents pass straight through."""
-    # Without the barrier, XLA may skip a conversion to e4m3 and back.
-    keys, values = lax.optimization_barrier(quantize(k, v, calibration))
+    keys, values = quantize(k, v, calibration)
     return widen(keys, calibration), widen(values, calibration)
 
 
