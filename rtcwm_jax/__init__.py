@@ -20,7 +20,7 @@ from rtcwm_jax.streaming.rolling_cache import RollingCache
 if TYPE_CHECKING:
     from rtcwm_jax import models, nn
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DUV",
