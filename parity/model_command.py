@@ -64,4 +64,6 @@ def compare(path: Path, dtype: str, **options: Any) -> bool:
     print(f"{kind.__name__} in {dtype}, against diffusers in float32")
     print(f"relative L2 error {error:.1e}, largest error {largest:.1e} of the largest value")
     print(f"they {'agree' if agrees else 'DIFFER'}: the limit is {LIMITS[dtype]:g}")
+    for name in sorted(options.keys() & {"heads", "qkv_order"}):
+        print(f"both sides took your --{name.replace('_', '-')}, so this does not show that it is right")
     return agrees

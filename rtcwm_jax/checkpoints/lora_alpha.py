@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-PEFT_CONFIG = "adapter_config.json"
+PEFT_CONFIG, _PEFT_FILE = "adapter_config.json", "adapter_model"
 DIFFUSERS_HEADER = "lora_adapter_metadata"
 _PLAIN_HEADERS = ("alpha", "lora_alpha", "ss_network_alpha")
 # PEFT's other values of `init_lora_weights` change the base weights.
@@ -44,7 +44,7 @@ def _header_config(header: Mapping[str, str]) -> dict[str, Any]:
         if any(key.endswith("lora_alpha") for key in config):
             return config
     for key in _PLAIN_HEADERS:
-        if header.get(key, "None") != "None":
+        if header.get(key, "None") not in ("None", "0", "0.0"):  # kohya writes 0 for no alpha.
             return {"lora_alpha": header[key], "use_rslora": header.get("use_rslora", "").lower() == "true"}
     return {}
 
@@ -58,14 +58,34 @@ def _alpha(config: Mapping[str, Any], module: str, rank: int) -> float | None:
     patterns = config.get(start + "alpha_pattern") or {}
     matches = (value for pattern, value in patterns.items() if re.fullmatch(rf"(.*\.)?({pattern})", name))
     alpha = float(next(matches, config[start + "lora_alpha"]))
+    if not alpha:  # As a tensor, it would mean a scale of 1.
+        raise ValueError(f"it is 0 for {module}, which turns that module off: remove its factors")
     return alpha * math.sqrt(rank) if config.get(start + "use_rslora") else alpha
+
+
+def _config_beside(file: Path, ranks: set[int]) -> dict[str, Any] | None:
+    """Returns PEFT's config for this file, which is empty if there is none. None means that it is in doubt.
+
+    A folder may hold many adapters and one config. Only the file of PEFT's own name is sure to be meant.
+    """
+    if not (beside := file.with_name(PEFT_CONFIG)).exists():
+        return {}
+    config = _json_object(beside.read_bytes(), f"the {PEFT_CONFIG} beside it")
+    if file.stem == _PEFT_FILE:
+        return config
+    patterns = config.get("rank_pattern")
+    its_ranks = [config.get("r"), *(patterns.values() if isinstance(patterns, dict) else ())]
+    if "r" in config and any(rank not in its_ranks for rank in ranks):
+        return {}
+    is_taken = any(file.with_name(_PEFT_FILE + suffix).exists() for suffix in (".safetensors", ".bin"))
+    return None if is_taken else config
 
 
 def add_alphas(tree: Any, header: Mapping[str, str], file: Path) -> None:
     """Gives each pair of factors that has no `.alpha` the one from the header, or a config beside `file`.
 
     As a tensor, it stays with its factors when the dict is filtered, renamed or saved again. It is NaN in a
-    file of PEFT's own that has lost its config, since PEFT keeps its alpha nowhere else.
+    file of PEFT's whose config is lost or in doubt, since PEFT keeps its alpha nowhere else.
     """
     nested = [value for value in tree.values() if isinstance(value, dict)] if isinstance(tree, dict) else []
     lacking = [
@@ -78,10 +98,12 @@ def add_alphas(tree: Any, header: Mapping[str, str], file: Path) -> None:
     ]
     if not lacking:
         return
-    config, beside = _header_config(header), file.with_name(PEFT_CONFIG)
-    is_pefts = file.name.startswith("adapter_model") and lacking[0][1].startswith("base_model.model.")
-    if (is_pefts or not config) and beside.exists():  # PEFT itself reads no header.
-        config = _json_object(beside.read_bytes(), f"the {PEFT_CONFIG} beside it")
+    config, has_peft_keys = _header_config(header), lacking[0][1].startswith("base_model.model.")
+    is_pefts = has_peft_keys and file.name.startswith(_PEFT_FILE)
+    if (is_pefts and file.stem == _PEFT_FILE) or not config:  # PEFT itself reads no header.
+        beside = _config_beside(file, {rank for *_, rank in lacking})
+        is_pefts |= has_peft_keys and beside is None
+        config = beside or config
     if str(start := config.get("init_lora_weights")).lower() not in _KEEP_THE_BASE:
         raise ValueError(
             f"an adapter with init_lora_weights={start!r} may be for weights that PEFT changed: save it "

@@ -102,7 +102,7 @@ def _read_factors(parts: _Parts, shape: Shape) -> Factors:
     if alpha.size != 1 or alpha.dtype.kind in "OUSc" or not math.isfinite(alpha.item()):
         raise ValueError(
             f"{alpha_key} must be one finite number, got {alpha!r}. It is NaN if a PEFT file lacks its "
-            f"{lora_alpha.PEFT_CONFIG}: put that beside it, with at least its lora_alpha"
+            f"{lora_alpha.PEFT_CONFIG}: put the two in a folder of their own. It needs at least lora_alpha"
         )
     down, up = down.reshape(rank, inputs).astype(np.float32), up.reshape(outputs, rank).astype(np.float32)
     return Factors(down, up, float(alpha.item()) or rank)
@@ -277,7 +277,6 @@ def write_adapter(
         header[lora_alpha.DIFFUSERS_HEADER] = json.dumps({f"transformer.{k}": x for k, x in config.items()})
     path.parent.mkdir(parents=True, exist_ok=True)
     safetensors.numpy.save_file(tensors, path, header)
-    beside = path.with_name(lora_alpha.PEFT_CONFIG)
-    # A config that is already there belongs to the file of PEFT's own name.
-    if format == "peft" and (path.stem == form.file_name or not beside.exists()):
-        beside.write_text(json.dumps(config, indent=2), "utf-8")
+    # PEFT opens no file of another name, and the folder's other adapters could take its config for theirs.
+    if format == "peft" and path.stem == form.file_name:
+        path.with_name(lora_alpha.PEFT_CONFIG).write_text(json.dumps(config, indent=2), "utf-8")

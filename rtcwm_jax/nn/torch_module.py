@@ -190,7 +190,7 @@ class TorchModule(nnx.Module):
     def merge_lora(self, name: str = "default", multiplier: float | None = None) -> None:
         """Adds an adapter to the module's own weights, rounding once, and removes it.
 
-        Without a `multiplier` it merges at the one that `use_lora` gave it, or at 1 if it is not in use.
+        Without a `multiplier` it merges at the one that `use_lora` gave it, even 0, or at 1 if it gave none.
         """
         self._require_adapters(name)
         given = None if multiplier is None else np.array(checks.finite("multiplier", multiplier), np.float32)
@@ -225,7 +225,8 @@ class TorchModule(nnx.Module):
         """Writes an adapter for another tool, whatever its multiplier here.
 
         Args:
-            path: a `.safetensors` file, or else a folder for a file of the tool's usual name.
+            path: a `.safetensors` file, or else a folder for a file of the tool's usual name. PEFT opens
+                only that name, so only it gets an `adapter_config.json`.
             name: which adapter.
             format: `"diffusers"`, `"peft"`, `"comfyui"` or `"kohya"`.
             names: the names of the torch model that will take it, `"native"` or `"diffusers"`. By default

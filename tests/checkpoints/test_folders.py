@@ -95,6 +95,33 @@ def test_in_a_folder_of_peft_s_the_config_wins_over_the_header(tmp_path):
     assert parity.load(tmp_path)["base_model.model.q.alpha"] == 3
 
 
+@pytest.mark.parametrize(
+    ("prefix", "rank", "is_taken", "alpha"),
+    [
+        ("base_model.model.", 4, False, 32),
+        ("base_model.model.", 4, True, np.nan),
+        ("base_model.model.", 2, True, None),
+        ("diffusion_model.", 4, True, None),
+        ("diffusion_model.", 2, False, None),
+    ],
+)
+def test_a_file_does_not_take_another_adapter_s_config(tmp_path, prefix, rank, is_taken, alpha):
+    save_file({f"{prefix}q.lora_A.weight": np.zeros((rank, 2))}, tmp_path / "style.safetensors")
+    (tmp_path / "adapter_config.json").write_text('{"r": 8, "rank_pattern": {"q": 4}, "lora_alpha": 32}')
+    if is_taken:
+        save_file(TENSORS, tmp_path / "adapter_model.safetensors")
+    np.testing.assert_equal(parity.load(tmp_path / "style.safetensors").get(f"{prefix}q.alpha"), alpha)
+
+
+def test_an_alpha_of_0_means_none_for_kohya_and_is_refused_where_it_means_off(tmp_path):
+    tensors, path = {"q.lora_A.weight": np.zeros((4, 2))}, tmp_path / "a.safetensors"
+    save_file(tensors, path, {"ss_network_alpha": "0.0"})
+    assert "q.alpha" not in parity.load(path)
+    save_file(tensors, path, diffusers(lora_alpha=8, alpha_pattern={"q": 0}))
+    with pytest.raises(ValueError, match="0 for q, which turns that module off"):
+        parity.load(path)
+
+
 @pytest.mark.parametrize("start", ["pissa_niter_4", "OLoRA", "astra", "loftq"])
 def test_an_adapter_for_weights_that_peft_changed_is_refused(tmp_path, start):
     save_file({"q.lora_A.weight": np.zeros((4, 2))}, tmp_path / "adapter_model.safetensors")

@@ -113,6 +113,15 @@ def test_a_file_of_peft_needs_its_config_and_another_tool_s_of_that_name_does_no
     assert_same(changes(adapted("wan", path)), changes(adapted("wan", factors)), 0)
 
 
+@pytest.mark.parametrize("saved", ["mine.safetensors", "."])
+def test_saving_for_peft_leaves_the_folder_s_other_adapters_as_they_were(tmp_path, saved):
+    model, other = adapted("wan", FOLDER / "wan/diffusers"), tmp_path / "downloaded.safetensors"
+    factors = {key: x for key, x in model.lora_state_dict().items() if not key.endswith("alpha")}
+    save_file(factors, other)
+    model.save_lora(tmp_path / saved, format="peft")
+    assert_same(changes(adapted("wan", other)), changes(adapted("wan", factors)), 0)
+
+
 def test_diffsynth_s_h3_adapters_need_their_order():
     model = adapted("h3", FOLDER / "h3/diffusers")
     tensors = {

@@ -32,7 +32,9 @@ def test_a_nested_float8_wan_agrees_and_a_misplaced_weight_shows(torch, tmp_path
     )
     command = ["model", str(tmp_path / "a.pt"), "--heads", "2", "--network", "generator_ema"]
     assert main(command) == 0
-    assert float(capsys.readouterr().out.partition("relative L2 error ")[2][:7]) < 1e-5
+    printed = capsys.readouterr().out
+    assert float(printed.partition("relative L2 error ")[2][:7]) < 1e-5
+    assert "both sides took your --heads" in printed
 
     read = StoredWeights.read
     monkeypatch.setattr(
