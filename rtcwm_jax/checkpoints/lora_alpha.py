@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-PEFT_CONFIG, _PEFT_FILE = "adapter_config.json", "adapter_model"
+PEFT_CONFIG, PEFT_FILE = "adapter_config.json", "adapter_model"
 DIFFUSERS_HEADER = "lora_adapter_metadata"
 _PLAIN_HEADERS = ("alpha", "lora_alpha", "ss_network_alpha")
 # PEFT's other values of `init_lora_weights` change the base weights.
@@ -71,13 +71,13 @@ def _config_beside(file: Path, ranks: set[int]) -> dict[str, Any] | None:
     if not (beside := file.with_name(PEFT_CONFIG)).exists():
         return {}
     config = _json_object(beside.read_bytes(), f"the {PEFT_CONFIG} beside it")
-    if file.stem == _PEFT_FILE:
+    if file.stem == PEFT_FILE:
         return config
     patterns = config.get("rank_pattern")
     its_ranks = [config.get("r"), *(patterns.values() if isinstance(patterns, dict) else ())]
     if "r" in config and any(rank not in its_ranks for rank in ranks):
         return {}
-    is_taken = any(file.with_name(_PEFT_FILE + suffix).exists() for suffix in (".safetensors", ".bin"))
+    is_taken = any(file.with_name(PEFT_FILE + suffix).exists() for suffix in (".safetensors", ".bin"))
     return None if is_taken else config
 
 
@@ -99,8 +99,8 @@ def add_alphas(tree: Any, header: Mapping[str, str], file: Path) -> None:
     if not lacking:
         return
     config, has_peft_keys = _header_config(header), lacking[0][1].startswith("base_model.model.")
-    is_pefts = has_peft_keys and file.name.startswith(_PEFT_FILE)
-    if (is_pefts and file.stem == _PEFT_FILE) or not config:  # PEFT itself reads no header.
+    is_pefts = has_peft_keys and file.name.startswith(PEFT_FILE)
+    if (has_peft_keys and file.stem == PEFT_FILE) or not config:  # PEFT itself reads no header.
         beside = _config_beside(file, {rank for *_, rank in lacking})
         is_pefts |= has_peft_keys and beside is None
         config = beside or config

@@ -33,7 +33,7 @@ class LoRAFormat(NamedTuple):
 _A, _B, _DOWN, _UP = ".lora_A.weight", ".lora_B.weight", ".lora_down.weight", ".lora_up.weight"
 FORMATS = {
     "diffusers": LoRAFormat("transformer.", ".", _A, _B, "diffusers", False, "pytorch_lora_weights"),
-    "peft": LoRAFormat("base_model.model.", ".", _A, _B, "native", False, "adapter_model"),
+    "peft": LoRAFormat("base_model.model.", ".", _A, _B, "native", False, lora_alpha.PEFT_FILE),
     "comfyui": LoRAFormat("diffusion_model.", ".", _A, _B, "native", True, "lora"),
     "kohya": LoRAFormat("lora_unet_", "_", _DOWN, _UP, "native", True, "lora"),
 }
